@@ -1,0 +1,164 @@
+"""The peak memory of a layout, from a model's facts. It follows what worker/train/step.py holds at each moment."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lowmem_ui.plan.facts import ModelFacts
+from lowmem_ui.plan.layout import Home, Layout, Pool, micro_batches, padded_tokens
+from lowmem_ui.plan.readings import torch_has_cuda
+from lowmem_ui.plan.schedule import Schedule
+from lowmem_ui.plan.settings import Compute, Recipe
+
+STAGING_BYTES = 2**24  # The buffer between a file and a card.
+CUDA_CONTEXT_BYTES = 600_000_000  # Until a worker has measured it.
+HEAD_TOKENS_AT_ONCE = 2048
+_MARGIN = 1.04  # On whatever varies with the tokens.
+_STEPS_EXAMINED = 2000
+
+
+@dataclass(frozen=True)
+class Footprint:
+    ram_bytes: int
+    vram_bytes: int = 0
+
+    def of(self, pool: Pool) -> int:
+        return self.vram_bytes if pool == "vram" else self.ram_bytes
+
+    def fits(self, room: "Footprint") -> bool:
+        return self.ram_bytes <= room.ram_bytes and self.vram_bytes <= room.vram_bytes
+
+
+@dataclass(frozen=True)
+class Work:
+    """All that memory depends on, apart from the layout."""
+
+    facts: ModelFacts
+    rank: int
+    has_dropout: bool
+    compute: Compute
+    on_card: bool
+    runtime: Footprint  # Python, the libraries and CUDA.
+    longest_row: int
+    heavy_steps: tuple[tuple[int, ...], ...]  # The rows' lengths in the steps with the most tokens.
+
+    @property
+    def device_home(self) -> Pool:
+        return "vram" if self.on_card else "ram"
+
+    @property
+    def value_bytes(self) -> int:
+        return 4 if self.compute == "fp32" else 2
+
+    @property
+    def state_bytes(self) -> int:
+        """Of the adapter and AdamW's two moments, which is what a checkpoint holds."""
+        return 12 * self.facts.adapter_weights(self.rank)
+
+    def most_tokens(self, micro_batch_limit: int) -> tuple[int, int]:
+        """The padded tokens of the largest micro-batch and of the largest step."""
+        micro_batch = step = self.longest_row
+        for lengths in self.heavy_steps:
+            groups = micro_batches(lengths, micro_batch_limit, self.facts.rope_threshold)
+            sizes = [padded_tokens(lengths, group) for group in groups]
+            micro_batch, step = max(micro_batch, *sizes), max(step, sum(sizes))
+        return micro_batch, step
+
+
+def heavy_steps(recipe: Recipe, lengths: Sequence[int]) -> tuple[tuple[int, ...], ...]:
+    """A layout's limits are taken from these. A heavier step that was not examined only takes one more wave."""
+    schedule = Schedule(recipe, len(lengths))
+    steps = range(1, min(schedule.total_steps, _STEPS_EXAMINED) + 1)
+    return tuple(
+        heapq.nlargest(8, (tuple(int(lengths[i]) for i in schedule.examples(step)) for step in steps), key=sum)
+    )
+
+
+def runtime_footprint(*, on_card: bool, quantised: bool) -> Footprint:
+    """What a worker holds before any weight, as measured with the tested versions."""
+    if on_card:
+        return Footprint(1_900_000_000, CUDA_CONTEXT_BYTES)
+    return Footprint((800_000_000 if torch_has_cuda() else 462_000_000) + 10_000_000 * quantised)
+
+
+def peak(work: Work, layout: Layout) -> Footprint:
+    facts, device = work.facts, work.device_home
+    held: dict[Home, float] = {"vram": work.runtime.vram_bytes, "ram": work.runtime.ram_bytes, "disk": 0}
+    for home, count in layout.split().items():
+        held[home] += count * facts.layer_bytes
+    held[layout.head_home] += facts.head_bytes
+    if layout.head_home != device or layout.homes.count(device) < facts.num_layers:
+        held[device] += (1 + layout.read_ahead) * facts.layer_bytes
+    held["ram"] += work.on_card * STAGING_BYTES + layout.snapshot * work.state_bytes
+    held[layout.adapter_home] += 16 * facts.adapter_weights(work.rank)
+
+    hidden_bytes = layout.wave_tokens * facts.hidden_size * work.value_bytes
+    held[layout.inputs_home] += (facts.num_layers - layout.kept_layers) * hidden_bytes
+    working = hidden_bytes + _recorded_bytes(work, layout) + max(_head_bytes(work, layout), _layer_bytes(work, layout))
+    held[device] += _MARGIN * (working + layout.kept_layers * kept_layer_bytes(work, layout))
+    return Footprint(round(held["ram"]), round(held["vram"]))
+
+
+def kept_layer_bytes(work: Work, layout: Layout) -> int:
+    copied = layout.adapter_home != work.device_home or work.compute != "fp32"
+    adapter_bytes = copied * work.value_bytes * work.facts.adapter_weights(work.rank) // work.facts.num_layers
+    return layout.wave_tokens * _graph_bytes_per_token(work) + adapter_bytes
+
+
+def _graph_bytes_per_token(work: Work) -> int:
+    """What autograd keeps of one layer: each product's input or output, and each norm's input in fp32."""
+    facts, size = work.facts, work.value_bytes
+    widths = [rows + columns - facts.hidden_size for rows, columns in facts.matrices]  # The side that is not hidden.
+    values = sum(widths) + 2 * facts.hidden_size + len(widths) * work.rank
+    is_gated = widths.count(max(widths)) == 3 or max(widths) == 2 * sorted(widths)[-2]
+    inner = min(width for width in widths if 2 * width >= max(widths)) if is_gated else max(widths)
+    values += inner * (is_gated + 3 * facts.spelled_out_activation)
+    dropped = work.has_dropout * (len(widths) * facts.hidden_size + inner) * (size + 1)
+    attention = facts.eager_attention * facts.num_heads * work.longest_row * (4 + size + (size if size < 4 else 0))
+    mask = _is_masked(work) * work.longest_row * size
+    return values * size + 4 * facts.norm_width + (size < 4) * size * facts.hidden_size + dropped + attention + mask
+
+
+def _layer_bytes(work: Work, layout: Layout) -> int:
+    """One micro-batch's way back through one layer."""
+    facts = work.facts
+    widest = max(max(shape) for shape in facts.matrices)
+    passing = (2 * widest + 2 * facts.hidden_size) * work.value_bytes
+    passing += facts.eager_attention * facts.num_heads * work.longest_row * 8
+    recomputed = _graph_bytes_per_token(work) if layout.kept_layers < facts.num_layers else 0
+    # The layers that kept their graph have given it up by the time that one is recomputed.
+    recomputed = max(layout.micro_batch_tokens * recomputed - layout.kept_layers * kept_layer_bytes(work, layout), 0)
+    adapter_bytes = (8 + 3 * work.value_bytes) * facts.adapter_weights(work.rank) // facts.num_layers
+    decoded = _decoded_bytes(work, min(layout.block_weights, facts.largest_matrix_weights), facts.is_quantised)
+    decoded *= 1 + (layout.block_weights < facts.largest_matrix_weights)
+    return recomputed + layout.micro_batch_tokens * passing + adapter_bytes + decoded
+
+
+def _head_bytes(work: Work, layout: Layout) -> int:
+    """The final norm's graph and the loss's tallies for a whole wave, and one block of logits."""
+    facts, size = work.facts, work.value_bytes
+    at_once = min(layout.wave_tokens, HEAD_TOKENS_AT_ONCE)
+    slice_rows = min(
+        facts.layer_bytes * facts.vocab_size // facts.head_bytes, layout.block_weights // facts.hidden_size
+    )
+    rows = min(slice_rows, facts.vocab_size)
+    logits = min(rows * at_once, layout.logit_block) * (8 + facts.eager_attention * 5 * size)
+    tallies = facts.hidden_size * (layout.wave_tokens * (2 * size + 4 + (size < 4) * 4) + at_once * size)
+    norm_gradient = layout.micro_batch_tokens * facts.hidden_size * 12
+    return tallies + max(logits + 2 * _decoded_bytes(work, rows * facts.hidden_size, False), norm_gradient)
+
+
+def _decoded_bytes(work: Work, num_weights: int, quantised: bool) -> int:
+    converts = work.facts.float_type != work.compute
+    return num_weights * (quantised * work.facts.decoded_bytes + converts * work.value_bytes)
+
+
+def _recorded_bytes(work: Work, layout: Layout) -> int:
+    """Masks and position encodings, which each micro-batch keeps for all its layers."""
+    positions = 2 * work.facts.hidden_size // work.facts.num_heads * work.value_bytes
+    mask = work.longest_row * (2 * work.value_bytes if work.facts.eager_attention else _is_masked(work))
+    return layout.wave_tokens * (positions + mask)
+
+
+def _is_masked(work: Work) -> bool:
+    return work.facts.sliding_window is not None and work.longest_row >= work.facts.sliding_window

@@ -1,0 +1,179 @@
+"""The plan before a run: whether it fits a machine, at what peak, and what would help where it does not."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypedDict
+
+from lowmem_ui.plan.base import Base
+from lowmem_ui.plan.estimate import Footprint, Work, heavy_steps, peak, runtime_footprint
+from lowmem_ui.plan.facts import read_facts, stored_quantisation
+from lowmem_ui.plan.layout import Pool
+from lowmem_ui.plan.readings import Memory, drive_of, read_disk, read_ram, roomiest, torch_has_cuda, visible_cards
+from lowmem_ui.plan.schedule import Schedule
+from lowmem_ui.plan.settings import Budget, Compute, Recipe
+from lowmem_ui.plan.split import choose, layout_for, leanest, room_on_machine, within_budget
+from lowmem_ui.words import in_words, rounded_up
+
+_SYSTEM_RAM_SHARE = 0.2  # What the system and a browser are taken to hold on a machine that is only described.
+
+
+class Plan(TypedDict):
+    fits: bool
+    advice: str  # Where it does not fit: why, and the smallest changes that would.
+    device: str
+    compute: Compute
+    ram_bytes: int
+    vram_bytes: int
+    disk_bytes: int  # Still to be written: the download, the quantised copy and the checkpoints.
+    download_bytes: int
+    layers: dict[str, int]
+    total_steps: int
+    total_tokens: int
+    seconds: float | None  # Known once this model has taken a step on this machine.
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Machine:
+    ram: Memory
+    vram: Memory | None
+    device_name: str = "CPU"
+    has_bf16: bool = True
+    is_real: bool = True
+
+
+def this_machine(budget: Budget, assume_ram: int | None = None, assume_vram: int | None = None) -> Machine:
+    """The machine as the gauge shows it, except for what the user has described."""
+    ram = Memory(assume_ram, round(assume_ram * (1 - _SYSTEM_RAM_SHARE)), 0) if assume_ram else read_ram([])
+    is_real = assume_ram is None and assume_vram is None
+    cards = visible_cards() if assume_vram is None and torch_has_cuda() else []
+    if budget.vram == 0 or not (cards or assume_vram):
+        return Machine(ram, None, is_real=is_real)
+    if assume_vram:
+        return Machine(ram, Memory(assume_vram, assume_vram, 0), f"a card with {in_words(assume_vram)}", is_real=False)
+    card = roomiest(cards)
+    return Machine(ram, card.memory, card.name, card.has_bf16, is_real)
+
+
+def work_of(
+    base: Base, recipe: Recipe, lengths: Sequence[int], longest_row: int, compute: Compute, on_card: bool
+) -> Work:
+    facts = read_facts(base.config, base.tensors(), recipe.quant)
+    runtime = runtime_footprint(on_card=on_card, quantised=facts.is_quantised)
+    steps = heavy_steps(recipe, lengths)
+    return Work(facts, recipe.rank, recipe.dropout > 0, compute, on_card, runtime, longest_row, steps)
+
+
+def forecast(
+    base: Base,
+    recipe: Recipe,
+    budget: Budget,
+    machine: Machine,
+    lengths: Sequence[int],
+    longest_row: int,
+    run_path: Path,
+) -> Plan:
+    on_card = machine.vram is not None
+    compute = recipe.compute or (("bf16" if machine.has_bf16 else "fp16") if on_card else "fp32")
+    room = room_on_machine(budget, machine.ram, machine.vram)
+
+    def work_with(**changes: object) -> Work:
+        changed = recipe.model_copy(update=changes)
+        most = changed.max_length or longest_row
+        cut = [min(length, most) for length in lengths] if most < longest_row else lengths
+        return work_of(base, changed, cut, min(longest_row, most), compute, on_card)
+
+    work = work_with()
+    layout = layout_for(work, room, budget)
+    advice = "" if layout else _advice(work_with, base, recipe, room, budget)
+    shown = layout or leanest(work, work.device_home)
+    writes = _writes(base, recipe, work, run_path)
+    if machine.is_real:
+        advice = advice or _disk_advice(writes)
+    schedule = Schedule(recipe, len(lengths))
+    return {
+        "fits": not advice,
+        "advice": advice,
+        "device": machine.device_name,
+        "compute": compute,
+        "ram_bytes": peak(work, shown).ram_bytes,
+        "vram_bytes": peak(work, shown).vram_bytes,
+        "disk_bytes": sum(size for _, size in writes),
+        "download_bytes": writes[0][1],
+        "layers": {home: count for home, count in shown.split().items()},  # noqa: C416 (widens the keys' type)
+        "total_steps": schedule.total_steps,
+        "total_tokens": round(schedule.num_epochs * sum(lengths)),
+        "seconds": None,
+        "warnings": [],
+    }
+
+
+def shortage(work: Work, room: Footprint, budget: Budget) -> str:
+    """Which memory is too small for even the leanest layout, and how to get enough."""
+    limits = within_budget(room, budget)
+    least = peak(work, leanest(work, "vram"))
+    pool: Pool = "vram" if least.vram_bytes > limits.vram_bytes else "ram"
+    if pool == "ram":
+        with_more_ram = (Footprint(size, limits.vram_bytes) for size in range(0, least.ram_bytes, 50_000_000))
+        least = next((each for each in with_more_ram if choose(work, each)), least)
+    needed, name = least.of(pool), pool.upper()
+    text = f"At its leanest this run needs {rounded_up(needed)} of {name}"
+    if needed <= room.of(pool):
+        flag = f"--{pool} {rounded_up(needed).replace(' ', '')}"
+        return f"{text}, and the budget is {in_words(limits.of(pool))}. Raise it with {flag}."
+    also = ", or lower --keep-free" if pool == "ram" else ", or use the CPU with --vram 0"
+    return (
+        f"{text}, and {in_words(max(limits.of(pool), 0))} can be had. Free {rounded_up(needed - room.of(pool))}{also}."
+    )
+
+
+def _advice(work_with: Callable[..., Work], base: Base, recipe: Recipe, room: Footprint, budget: Budget) -> str:
+    """Each single change to the recipe that would fit, at its smallest; failing that, all of them together."""
+    work = work_with()
+    options: dict[str, Sequence[object]] = {
+        "quant": []
+        if stored_quantisation(base.config)
+        else {"none": ["int8", "nf4"], "int8": ["nf4"], "nf4": []}[recipe.quant],
+        "max_length": [length for length in (2**power for power in range(17, 5, -1)) if length < work.longest_row],
+        "rank": [rank for rank in (2**power for power in range(9, 1, -1)) if rank < recipe.rank],
+    }
+
+    def first_that_fits(candidates: list[dict[str, object]]) -> str:
+        changes = next((each for each in candidates if layout_for(work_with(**each), room, budget)), None)
+        return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in (changes or {}).items())
+
+    fixes = [first_that_fits([{name: value} for value in values]) for name, values in options.items()]
+    if not any(fixes):
+        lightest = {name: values[-1] for name, values in options.items() if values}
+        fixes = [first_that_fits([{**lightest, "max_length": value} for value in options["max_length"]] or [lightest])]
+    ways = " or with ".join(filter(None, fixes))
+    return f"{shortage(work, room, budget)} " + (
+        f"It would also fit with {ways}." if ways else "Or choose a smaller model."
+    )
+
+
+def _writes(base: Base, recipe: Recipe, work: Work, run_path: Path) -> list[tuple[Path, int]]:
+    """The download first, then what else is still to be written, each with its folder."""
+    cache, quantised = base.quantised_folder(recipe.quant), 0
+    if recipe.quant != "none" and not stored_quantisation(base.config):
+        done = sum(path.stat().st_size for path in cache.glob("*.safetensors"))
+        quantised = max(work.facts.num_layers * work.facts.layer_bytes - done, 0)
+    # Two checkpoints, a third on its way in, and the adapter.
+    return [
+        (base.folder, base.download_bytes()),
+        (cache, quantised),
+        (run_path, 3 * work.state_bytes + work.state_bytes // 3),
+    ]
+
+
+def _disk_advice(writes: list[tuple[Path, int]]) -> str:
+    for folder, size in writes:
+        needed = sum(other_size for other, other_size in writes if drive_of(other) == drive_of(folder))
+        free = read_disk(folder).free_bytes
+        if size and needed > free:
+            return (
+                f"The disk holding {folder} has {in_words(free)} free, and this run needs {in_words(needed)} there. "
+                "Free some space, or move downloads with HF_HOME and runs with LOWMEM_HOME."
+            )
+    return ""

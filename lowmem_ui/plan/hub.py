@@ -1,0 +1,146 @@
+"""The Hugging Face Hub: a model's small files at once, its headers on request, its weights when a run needs them."""
+
+import contextlib
+import functools
+import hashlib
+import io
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+import filelock
+import huggingface_hub as hf
+from huggingface_hub import errors as hf_errors
+from huggingface_hub.file_download import http_get
+from huggingface_hub.utils import build_hf_headers, disable_progress_bars  # type: ignore[attr-defined]
+
+from lowmem_ui import system
+from lowmem_ui.errors import InputError
+from lowmem_ui.plan.headers import Span, require_known_types
+from lowmem_ui.words import in_words
+
+_TIMEOUT_SECONDS = 15
+# What a model needs beside its weights and config.json, and what an export carries over.
+COMPANION_PATTERNS = (
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "chat_template.*",
+    "additional_chat_templates/*",
+    "*processor_config.json",
+)
+
+
+def fetch_small_files(name: str, revision: str | None = None) -> tuple[Path, list[str]]:
+    """The model's folder in the Hub's cache, holding all but its weights, and the names of all its files."""
+    try:
+        with _explained(name), disable_progress_bars():
+            info = hf.model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
+            wanted = ["config.json", "model.safetensors.index.json", *COMPANION_PATTERNS]
+            folder = Path(hf.snapshot_download(name, revision=revision, allow_patterns=wanted))
+            return folder, [file.rfilename for file in info.siblings or []]
+    except _UnreachableError:
+        if cached := cached_folder(name, revision):
+            return cached, [path.name for path in cached.iterdir()]
+        raise
+
+
+def cached_folder(name: str, revision: str | None) -> Path | None:
+    config = hf.try_to_load_from_cache(name, "config.json", revision=revision)
+    return Path(config).parent if isinstance(config, str) else None
+
+
+@functools.cache
+def remote_header(name: str, revision: str, file: str) -> dict[str, Span]:
+    """Types and shapes of a file that is not downloaded. The spans' offsets mean nothing."""
+    with _explained(name):
+        header = hf.parse_safetensors_file_metadata(name, file, revision=revision)
+    spans = {key: Span(Path(file), 0, tensor.dtype, tuple(tensor.shape)) for key, tensor in header.tensors.items()}
+    require_known_types(spans)
+    return spans
+
+
+def download(name: str, revision: str, targets: list[Path], on_progress: Callable[[int, int], None]) -> None:
+    """Fetch weight files into the Hub's cache. huggingface_hub discards a broken download; this one goes on from it."""
+    with _explained(name), disable_progress_bars():
+        urls = {path: hf.hf_hub_url(name, path.name, revision=revision) for path in targets if not path.exists()}
+        files = {path: hf.get_hf_file_metadata(url) for path, url in urls.items()}
+        total_bytes, done_bytes = sum(file.size or 0 for file in files.values()), 0
+        for path, file in files.items():
+            partial = path.with_name(f"{path.name}.partial")
+            with filelock.FileLock(path.with_name(f"{path.name}.lock")):
+                if not path.exists():
+                    _require_room(partial, total_bytes - done_bytes)
+                    with _WatchedFile(partial, on_progress, done_bytes, total_bytes) as output:
+                        sink, headers = cast(BinaryIO, output), build_hf_headers()
+                        http_get(urls[path], sink, resume_size=output.tell(), headers=headers, expected_size=file.size)
+                        system.sync_file(output)
+                    _require_checksum(partial, file.etag)
+                    system.rename(partial, path)
+            done_bytes += file.size or 0
+
+
+class _WatchedFile(io.BufferedWriter):
+    def __init__(self, path: Path, on_progress: Callable[[int, int], None], earlier_bytes: int, total_bytes: int):
+        super().__init__(io.FileIO(path, "ab"))
+        self._report: Callable[[], None] = lambda: on_progress(earlier_bytes + self.tell(), total_bytes)
+
+    def write(self, chunk: Any, /) -> int:
+        written = super().write(chunk)
+        self._report()
+        return written
+
+
+def _require_room(partial: Path, needed_bytes: int) -> None:
+    needed_bytes -= partial.stat().st_size if partial.exists() else 0
+    free_bytes = shutil.disk_usage(partial.parent).free
+    if needed_bytes > free_bytes:
+        raise InputError(
+            f"The download needs {in_words(needed_bytes)}, and the disk holding {partial.parent} has "
+            f"{in_words(free_bytes)} free. Free some space, or set HF_HOME to a folder on another drive."
+        )
+
+
+def _require_checksum(partial: Path, etag: str | None) -> None:
+    if etag and len(etag) == 64:  # The Hub tags large files with their SHA-256.
+        with partial.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        if digest != etag:
+            partial.unlink()
+            raise InputError(f"{partial.stem} arrived damaged and was deleted. Try again to download it afresh.")
+
+
+class _UnreachableError(InputError):
+    pass
+
+
+@contextlib.contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except hf_errors.GatedRepoError:
+        raise InputError(
+            f"{name} is gated. Accept its licence at https://huggingface.co/{name}, "
+            "then set HF_TOKEN to an access token or run `hf auth login`."
+        ) from None
+    except hf_errors.HFValidationError:
+        raise InputError(f"{name!r} is neither a folder nor a Hub name such as Qwen/Qwen3-0.6B. Check it.") from None
+    except Exception as error:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403, 404):
+            raise InputError(
+                f"{name} was not found: it is not a folder here, and the Hub has no such model that you may read. "
+                "Check the spelling. For a private model, set HF_TOKEN or run `hf auth login`."
+            ) from None
+        # huggingface_hub lets the errors of its HTTP library through, and changes that library between releases.
+        from_network = any(kind.__module__.startswith("httpx") for kind in type(error).__mro__)
+        if from_network or isinstance(error, hf_errors.OfflineModeIsEnabled | hf_errors.LocalEntryNotFoundError):
+            raise _UnreachableError(
+                f"{name} is not downloaded yet, and the Hub cannot be reached ({type(error).__name__}). "
+                "Check the network connection and try again, or give a folder that holds the model."
+            ) from None
+        raise

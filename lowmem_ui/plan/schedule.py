@@ -1,0 +1,45 @@
+"""Which examples each step sees and at what learning rate. All of it follows from the recipe and the step's number."""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lowmem_ui.plan.settings import Recipe
+
+
+class Schedule:
+    """Steps count from 1. Step 0 is the untrained adapter."""
+
+    def __init__(self, recipe: Recipe, num_examples: int) -> None:
+        self._recipe, self._num_examples = recipe, num_examples
+        self._steps_per_epoch = math.ceil(num_examples / recipe.batch_size)
+        self.total_steps = recipe.max_steps or math.ceil(recipe.epochs * self._steps_per_epoch)
+        self.num_epochs = self.total_steps / self._steps_per_epoch
+
+    def examples(self, step: int) -> list[int]:
+        epoch, position = divmod(step - 1, self._steps_per_epoch)
+        start = position * self._recipe.batch_size
+        order = _shuffled(self._num_examples, self._recipe.seed, epoch)
+        return [int(index) for index in order[start : start + self._recipe.batch_size]]
+
+    def learning_rate(self, step: int) -> float:
+        """transformers' linear schedule, so that a run can be compared with its Trainer's."""
+        warmup = self.total_steps // 20 if self._recipe.warmup is None else self._recipe.warmup
+        done = step - 1
+        share = done / warmup if done < warmup else (self.total_steps - done) / (self.total_steps - warmup)
+        return self._recipe.lr * share
+
+    def evaluates_after(self, step: int) -> bool:
+        return step % steps_between_evaluations(self._recipe, self.total_steps) == 0 or step == self.total_steps
+
+
+def steps_between_evaluations(recipe: Recipe, total_steps: int) -> int:
+    return recipe.eval_every or max(total_steps // 10, 10)
+
+
+@lru_cache(maxsize=1)
+def _shuffled(num_examples: int, seed: int, epoch: int) -> NDArray[np.int_]:
+    # RandomState's stream is frozen across NumPy releases, and a stored run depends on that.
+    return np.random.RandomState([seed, epoch]).permutation(num_examples)

@@ -1,0 +1,129 @@
+"""Every setting, with its default and its help. Flags, presets and the page derive from these two models."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+)
+
+from lowmem_ui.errors import InputError
+
+Quant = Literal["none", "nf4", "int8"]
+Compute = Literal["fp32", "bf16", "fp16"]
+
+
+def _tidy(value: Any) -> Any:
+    """Letter case and stray spaces do not matter, and "auto" is how a flag or a preset leaves a choice to us."""
+    if not isinstance(value, str):
+        return value
+    word = value.strip().lower()
+    return None if word == "auto" else word
+
+
+def _has_unit(size: int | None) -> int | None:
+    if size is not None and 0 < size < 10**6:
+        raise ValueError("give the size with its unit, such as 6GB")
+    return size
+
+
+_Tidy = BeforeValidator(_tidy)
+Size = Annotated[ByteSize | None, _Tidy, AfterValidator(_has_unit)]
+
+
+class _Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Recipe(_Settings):
+    """What is learned. Nothing changes it once a run has begun."""
+
+    quant: Annotated[Quant, _Tidy] = Field(
+        "none", description="Store the frozen weights as they are (none), in 4 bits (nf4, QLoRA) or in 8 (int8)."
+    )
+    rank: int = Field(16, ge=1, le=1024, description="The adapter's rank. Higher can learn more and takes more memory.")
+    alpha: float = Field(32, gt=0, description="The adapter's output is scaled by alpha / rank.")
+    dropout: float = Field(0, ge=0, lt=1, description="The share of the adapter's inputs that is dropped in training.")
+    lr: float = Field(2e-4, gt=0, le=1, description="The peak learning rate. It falls in a straight line to zero.")
+    warmup: Annotated[int | None, _Tidy] = Field(
+        None, ge=0, description="Steps over which the rate first rises. Auto: a twentieth of the run."
+    )
+    epochs: float = Field(1, gt=0, description="Passes over the data.")
+    max_steps: Annotated[int | None, _Tidy] = Field(
+        None, ge=1, description="Train for exactly this many steps, whatever the epochs."
+    )
+    batch_size: int = Field(8, ge=1, description="Examples in one step. It does not have to fit in memory at once.")
+    max_length: Annotated[int | None, _Tidy] = Field(
+        None, ge=2, description="Tokens in an example. Chats are cut here, text is split. Auto: 1024, if the model can."
+    )
+    seed: int = Field(0, ge=0, lt=2**32, description="Decides the order of examples and the adapter's first values.")
+    eval_fraction: Annotated[float | None, _Tidy] = Field(
+        None, ge=0, lt=1, description="The share of examples held out to judge the run. Auto: 5%, at most 128."
+    )
+    eval_every: Annotated[int | None, _Tidy] = Field(
+        None, ge=1, description="Steps between held-out evaluations. Auto: a tenth of the run, at least 10."
+    )
+    compute: Annotated[Compute | None, _Tidy] = Field(
+        None, description="The arithmetic: fp32, bf16 or fp16. Auto: bf16 or else fp16 on a card, fp32 on a CPU."
+    )
+
+
+class Budget(_Settings):
+    """Where and how fast a run goes. Any budget learns the same thing."""
+
+    ram: Size = Field(None, description="The most RAM that the worker may hold, such as 6GB. Auto: what is free.")
+    vram: Size = Field(
+        None, description="The most VRAM to take, CUDA's own share included; 0 uses the CPU. Auto: what is free."
+    )
+    keep_free: Size = Field(None, description="Available RAM to leave to other programs. Auto: 5%, at least 0.5GB.")
+    save_every: Annotated[int | None, _Tidy] = Field(
+        None, ge=1, description="Steps between checkpoints. Auto: by the clock, more often when memory is tight."
+    )
+
+
+_S = TypeVar("_S", bound=_Settings)
+
+
+def parse(kind: type[_S], values: Mapping[str, Any]) -> _S:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problems = (
+            _describe(kind, str(problem["loc"][0]), problem["input"], problem["msg"]) for problem in error.errors()
+        )
+        raise InputError("\n".join(problems)) from None
+
+
+def parse_both(values: Mapping[str, Any]) -> tuple[Recipe, Budget]:
+    of_budget = {name: value for name, value in values.items() if name in Budget.model_fields}
+    of_recipe = {name: value for name, value in values.items() if name not in of_budget}
+    return parse(Recipe, of_recipe), parse(Budget, of_budget)
+
+
+def parse_size(name: str, value: str | int) -> int:
+    try:
+        size: int | None = TypeAdapter(Size).validate_python(value)
+    except ValidationError:
+        size = None
+    if size is None:
+        raise InputError(f"{name} cannot be {value!r}. Give a size with its unit, such as 6GB.")
+    return int(size)
+
+
+def _describe(kind: type[_Settings], name: str, value: object, problem: str) -> str:
+    if name in kind.model_fields:
+        problem = problem.removeprefix("Value error, ")
+        return f"{name} cannot be {value!r}: {problem[0].lower()}{problem[1:]}. ({kind.model_fields[name].description})"
+    if name in Recipe.model_fields:
+        return f"{name} is part of the recipe, which is fixed once a run has begun. Start a new run to change it."
+    known = [*Recipe.model_fields, *Budget.model_fields]
+    close = difflib.get_close_matches(name, known, n=1)
+    return f"There is no setting {name!r}. " + (f"Did you mean {close[0]}?" if close else f"Use {', '.join(known)}.")

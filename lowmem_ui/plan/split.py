@@ -1,0 +1,140 @@
+"""Chooses a layout: the quickest one whose peak fits the room. A pure function, shared by the plan and the worker."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from lowmem_ui.plan.estimate import Footprint, Work, kept_layer_bytes, peak
+from lowmem_ui.plan.layout import Home, Layout, Pool, spread_homes
+from lowmem_ui.plan.readings import Memory
+from lowmem_ui.plan.settings import Budget
+
+# Rates of an ordinary gaming PC. They only rank layouts, and are never shown as times.
+_FLOPS = {"vram": 30e12, "ram": 100e9}
+_PCIE_BYTES_PER_SECOND = 10e9
+_DISK_BYTES_PER_SECOND = 1e9
+_CALL_SECONDS = 1e-3  # One micro-batch through one layer, however few its tokens.
+_DECODE_SECONDS_PER_WEIGHT = {"vram": 1e-11, "ram": 1.5e-9}
+
+_LARGEST_MICRO_BATCH = {"vram": 8192, "ram": 1024}
+_SMALL_BLOCK_WEIGHTS = {"vram": 2**23, "ram": 2**20}
+_VRAM_LEFT_FREE_BYTES = 200_000_000  # For the desktop, which draws on the same card.
+
+
+def room_on_machine(budget: Budget, ram: Memory, vram: Memory | None) -> Footprint:
+    """What other programs leave us."""
+    keep_free = max(ram.total_bytes // 20, 500_000_000) if budget.keep_free is None else budget.keep_free
+    left_free = min(_VRAM_LEFT_FREE_BYTES, vram.total_bytes // 20) if vram else 0
+    on_card = vram.ours_bytes + vram.free_bytes - left_free if vram else 0
+    return Footprint(ram.ours_bytes + ram.free_bytes - keep_free, max(on_card, 0))
+
+
+def within_budget(room: Footprint, budget: Budget) -> Footprint:
+    return Footprint(
+        room.ram_bytes if budget.ram is None else min(room.ram_bytes, budget.ram),
+        room.vram_bytes if budget.vram is None else min(room.vram_bytes, budget.vram),
+    )
+
+
+def layout_for(work: Work, machine_room: Footprint, budget: Budget) -> Layout | None:
+    """Leaves a little of the machine's room unused if it can, so that a flicker in the readings moves nothing."""
+    steady = Footprint(round(machine_room.ram_bytes * 0.96), round(machine_room.vram_bytes * 0.98))
+    return choose(work, within_budget(steady, budget)) or choose(work, within_budget(machine_room, budget))
+
+
+def choose(work: Work, room: Footprint) -> Layout | None:
+    layouts = (_filled(work, bare, room) for bare in _bare_layouts(work))
+    best = min(filter(None, layouts), key=lambda layout: step_cost(work, layout), default=None)
+    return best and _with_luxuries(work, best, room)
+
+
+def leanest(work: Work, short_of: Pool) -> Layout:
+    """The layout that takes the least of one memory, and then the least of the other."""
+
+    def size(layout: Layout) -> tuple[int, int]:
+        needs = peak(work, layout)
+        return (needs.vram_bytes, needs.ram_bytes) if short_of == "vram" else (needs.ram_bytes, needs.vram_bytes)
+
+    return min(_bare_layouts(work), key=size)
+
+
+def step_cost(work: Work, layout: Layout) -> float:
+    """Seconds for the heaviest step on an ordinary machine."""
+    facts, device = work.facts, work.device_home
+    tokens = sum(work.heavy_steps[0])
+    num_waves = max(tokens / layout.wave_tokens, 1)
+    layer_passes = 3 * facts.num_layers - layout.kept_layers
+    blocks_per_matrix = max(facts.largest_matrix_weights / layout.block_weights, 1)
+    per_call = _CALL_SECONDS * math.sqrt(blocks_per_matrix) + facts.layer_weights * _DECODE_SECONDS_PER_WEIGHT[device]
+    arithmetic = 2 * tokens * facts.layer_weights / _FLOPS[device]
+    computing = layer_passes * (arithmetic + max(tokens / layout.micro_batch_tokens, 1) * per_call)
+
+    rates = {"ram": _PCIE_BYTES_PER_SECOND, "disk": _DISK_BYTES_PER_SECOND}
+    away = {home: 2 * count * facts.layer_bytes for home, count in layout.split().items()}
+    away[layout.head_home] += facts.head_bytes
+    fetching = num_waves * sum(size / rates[home] for home, size in away.items() if size and home != device)
+    hidden = min(computing, fetching) * 0.8 * layout.read_ahead
+
+    inputs_bytes = 2 * tokens * facts.hidden_size * work.value_bytes * facts.num_layers
+    carried = (layout.inputs_home != device) * inputs_bytes + (
+        layout.adapter_home != device
+    ) * num_waves * 2 * work.state_bytes
+    return computing + fetching - hidden + carried / _PCIE_BYTES_PER_SECOND
+
+
+def _bare_layouts(work: Work) -> Iterator[Layout]:
+    """Every way of working that is considered, each with all frozen weights still on disk."""
+    device = work.device_home
+    places: list[Pool] = ["vram", "ram"] if work.on_card else ["ram"]
+    small = _SMALL_BLOCK_WEIGHTS[device]
+    # A card is quickest on whole matrices, and a CPU on blocks that stay in its cache.
+    blocks = [(2**31, 2**25) if work.on_card else (4 * small, 2 * small), (small, small // 2)]
+    sizes: dict[tuple[int, int], None] = {}
+    for limit in _halvings(_LARGEST_MICRO_BATCH[device], work.longest_row):
+        micro_batch, step = work.most_tokens(limit)
+        sizes |= dict.fromkeys((micro_batch, wave) for wave in _halvings(step, micro_batch))
+    for (micro_batch, wave), adapter, inputs, (block, logits), ahead in itertools.product(
+        sizes, places, places, blocks, (True, False)
+    ):
+        on_disk = spread_homes(work.facts.num_layers, 0, 0)
+        yield Layout(on_disk, "disk", adapter, inputs, wave, micro_batch, 0, block, logits, ahead, snapshot=False)
+
+
+def _halvings(start: int, floor: int) -> Iterator[int]:
+    while start > floor:
+        yield start
+        start = -(-start // 2)
+    yield floor
+
+
+def _filled(work: Work, bare: Layout, room: Footprint) -> Layout | None:
+    """`bare`, with as many weights as fit moved to VRAM and then to RAM."""
+    facts, device = work.facts, work.device_home
+    # With nothing streamed there are no transfer buffers, so this can fit where one layer fewer would not.
+    everywhere: tuple[Home, ...] = (device,) * facts.num_layers
+    resident = replace(bare, homes=everywhere, head_home=device)
+    if peak(work, resident).fits(room):
+        return resident
+    needs = peak(work, bare)
+    if not needs.fits(room):
+        return None
+    spare: dict[Home, int] = {"vram": room.vram_bytes - needs.vram_bytes, "ram": room.ram_bytes - needs.ram_bytes}
+    counts = {"vram": 0, "ram": 0}
+    head_home: Home = "disk"
+    for home in spare:
+        counts[home] = min(spare[home] // facts.layer_bytes, facts.num_layers - counts["vram"])
+        # The head is fetched once a wave and a layer twice, so it takes only what the layers leave.
+        if head_home == "disk" and spare[home] - counts[home] * facts.layer_bytes >= facts.head_bytes:
+            head_home = home
+    return replace(bare, homes=spread_homes(facts.num_layers, counts["vram"], counts["ram"]), head_home=head_home)
+
+
+def _with_luxuries(work: Work, layout: Layout, room: Footprint) -> Layout:
+    """Spend half of what is left on speed. The other half stays free for other programs."""
+    needs = peak(work, layout)
+    if room.ram_bytes - needs.ram_bytes >= 2 * work.state_bytes:
+        layout = replace(layout, snapshot=True)
+        needs = peak(work, layout)
+    spare = room.of(work.device_home) - needs.of(work.device_home)
+    return replace(layout, kept_layers=min(spare // 2 // kept_layer_bytes(work, layout), work.facts.num_layers))

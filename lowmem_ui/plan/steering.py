@@ -1,0 +1,128 @@
+"""When a live run changes its layout: at once when memory shrinks, and only after a calm spell when it grows.
+
+Nothing here reads a clock or a gauge, so any sequence of readings can be played to it.
+"""
+
+from dataclasses import dataclass
+
+from lowmem_ui.plan.estimate import Footprint, Work, peak
+from lowmem_ui.plan.layout import Layout, Pool
+from lowmem_ui.plan.settings import Budget
+from lowmem_ui.plan.split import choose, layout_for, leanest, within_budget
+from lowmem_ui.words import counted, in_words, split_in_words
+
+_NAMES = {"vram": "VRAM", "ram": "RAM", "disk": "disk"}
+_FIRST_HOLD_SECONDS, _LONGEST_HOLD_SECONDS = 10, 600
+_FIRST_CEILING_SECONDS = 60
+_BACK_OFFS = (0.7, 0.4, 0.0)  # The share of its memory above the leanest that a run keeps after each failure in a row.
+
+
+@dataclass(frozen=True)
+class Move:
+    layout: Layout | None  # None: nothing fits, so the run must wait.
+    reason: str
+    is_forced: bool  # Memory was taken from the run, so worse may follow.
+
+
+class Steering:
+    def __init__(self, work: Work) -> None:
+        self.work = work
+        self.layout: Layout | None = None
+        self._budget: Budget | None = None
+        self._room = Footprint(0)  # What other programs left when the layout was chosen.
+        self._wanted = Footprint(0)  # The most that the run has taken under this budget.
+        self._roomier_since: float | None = None
+        self._grew_at: float | None = None
+        self._hold_seconds: float = _FIRST_HOLD_SECONDS
+        self._ceilings: dict[Pool, int] = {}  # Learned from running out, whatever the gauge said.
+        self._ceilings_end = 0.0
+        self._ceiling_seconds: float = _FIRST_CEILING_SECONDS
+        self._ran_out_of: Pool | None = None
+
+    def fits(self, room: Footprint, budget: Budget) -> bool:
+        return self.layout is not None and peak(self.work, self.layout).fits(within_budget(room, budget))
+
+    def headroom_bytes(self, room: Footprint) -> int:
+        pools: list[Pool] = ["ram", "vram"] if self.work.on_card else ["ram"]
+        return min(room.of(pool) - self._wanted.of(pool) for pool in pools)
+
+    def observe(self, now: float, room: Footprint) -> None:
+        """Note a reading. A dip between two decisions restarts the calm spell."""
+        step = max(self.work.facts.layer_bytes, 0.05 * self._room.of(self.work.device_home))
+        if room.ram_bytes < self._room.ram_bytes + step and room.vram_bytes < self._room.vram_bytes + step:
+            self._roomier_since = None
+        elif self._roomier_since is None:
+            self._roomier_since = now
+
+    def ran_out(self, now: float, pool: Pool, failures_in_a_row: int, failed_bytes: int | None = None) -> bool:
+        """Aim lower for a while, after an allocation failed. False if there is no lower to aim."""
+        least = peak(self.work, leanest(self.work, pool)).of(pool)
+        used = failed_bytes or (peak(self.work, self.layout).of(pool) if self.layout else least)
+        kept = _BACK_OFFS[min(failures_in_a_row, len(_BACK_OFFS)) - 1]
+        self._ceilings[pool] = least + max(round((used - least) * kept), 0)
+        self._ceilings_end, self._ran_out_of = now + self._ceiling_seconds, pool
+        return used > least
+
+    def decide(self, now: float, room: Footprint, budget: Budget) -> Move | None:
+        """`room` is what other programs leave. Returns None while the layout should stay."""
+        self.observe(now, room)
+        reason, is_forced = self._reason_to_move(now, room, budget)
+        if reason is None:
+            return None
+        if not _same_limits(budget, self._budget):
+            self._wanted = Footprint(0)
+        limits = within_budget(room, budget)
+        capped: dict[str, int] = {pool: min(ceiling, limits.of(pool)) for pool, ceiling in self._ceilings.items()}
+        layout = layout_for(self.work, room, budget.model_copy(update=capped)) or layout_for(self.work, room, budget)
+        is_new = layout != self.layout or self._budget is None
+        self.layout, self._budget, self._room, self._roomier_since, self._ran_out_of = layout, budget, room, None, None
+        if layout:
+            needs = peak(self.work, layout)
+            self._wanted = Footprint(*(max(needs.of(pool), self._wanted.of(pool)) for pool in ("ram", "vram")))
+        return Move(layout, reason, is_forced) if is_new else None
+
+    def _reason_to_move(self, now: float, room: Footprint, budget: Budget) -> tuple[str | None, bool]:
+        if self._ran_out_of:
+            return f"The run was short of {self._ran_out_of.upper()}, and nothing was lost.", True
+        if self._budget is None:
+            return "", False
+        if not _same_limits(budget, self._budget):
+            return f"The budget is now {_limits_in_words(budget)}.", False
+        if self.layout is not None and not self.fits(room, budget):
+            if self._grew_at is not None and now - self._grew_at < 10 * self._hold_seconds:
+                self._hold_seconds = min(2 * self._hold_seconds, _LONGEST_HOLD_SECONDS)
+            self._grew_at = None
+            pool: Pool = "vram" if peak(self.work, self.layout).vram_bytes > room.vram_bytes else "ram"
+            return f"Another program took {in_words(self._room.of(pool) - room.of(pool))} of {pool.upper()}.", True
+        if self._ceilings and now >= self._ceilings_end:
+            self._ceilings, self._ceiling_seconds = {}, 2 * self._ceiling_seconds
+            return "Memory has not run short for a while.", False
+        is_calm = self._roomier_since is not None and now - self._roomier_since >= self._hold_seconds
+        if is_calm or (self.layout is None and choose(self.work, within_budget(room, budget))):
+            self._grew_at = now
+            pool = "vram" if room.vram_bytes - self._room.vram_bytes > room.ram_bytes - self._room.ram_bytes else "ram"
+            return f"{in_words(room.of(pool) - self._room.of(pool))} of {pool.upper()} came free.", False
+        return None, False
+
+
+def describe_move(old: Layout | None, new: Layout) -> str:
+    """What changed, in words: "Moved 6 layers to RAM"."""
+    if old is None:
+        return split_in_words(new.split())
+    targets = [after for before, after in zip(old.homes, new.homes, strict=True) if before != after]
+    if targets:
+        return "Moved " + " and ".join(
+            f"{counted(targets.count(to), 'layer')} to {_NAMES[to]}" for to in dict.fromkeys(targets)
+        )
+    if new.kept_layers != old.kept_layers:
+        return f"Now recomputing {counted(len(new.homes) - new.kept_layers, 'layer')} on the way back"
+    return f"Now taking up to {counted(new.wave_tokens, 'token')} through the layers at a time"
+
+
+def _same_limits(budget: Budget, other: Budget | None) -> bool:
+    return other is not None and (budget.ram, budget.vram, budget.keep_free) == (other.ram, other.vram, other.keep_free)
+
+
+def _limits_in_words(budget: Budget) -> str:
+    limits = {"of RAM": budget.ram, "of VRAM": budget.vram, "of RAM left free": budget.keep_free}
+    return ", ".join(f"{in_words(size)} {what}" for what, size in limits.items() if size is not None) or "what is free"

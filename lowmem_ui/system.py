@@ -1,0 +1,299 @@
+"""Everything that differs between operating systems: processes, locks, durable files and memory."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import filelock
+import psutil
+
+_SCANNER_PAUSES_SECONDS = (0.05, 0.2, 1.0, 3.0)
+
+
+# Processes
+
+
+def python_command(module: str) -> list[str]:
+    """Run one of our modules. -P keeps a user's own `tokenizers.py` in the working folder from being imported."""
+    return [sys.executable, "-P", "-m", module]
+
+
+def child_environment() -> dict[str, str]:
+    package_parent = str(Path(__file__).parent.parent)
+    search_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if Path(package_parent).name not in ("site-packages", "dist-packages"):
+        search_path.insert(0, package_parent)
+    tuning = {
+        # glibc otherwise keeps freed tensors, and resident memory drifts far above what is in use.
+        "MALLOC_MMAP_THRESHOLD_": str(2**20),
+        "MALLOC_TRIM_THRESHOLD_": str(2**23),
+        # Huge pages win back most of the time that fresh mappings cost.
+        "THP_MEM_ALLOC_ENABLE": "1",
+        # Lets torch return part of a block of VRAM, so that moving one layer out frees that much.
+        **({"PYTORCH_ALLOC_CONF": "expandable_segments:True"} if can_pin_memory() else {}),
+        # Number the cards as NVML does.
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "TRANSFORMERS_VERBOSITY": "error",
+    }
+    return {**tuning, **os.environ, "PYTHONUTF8": "1", "PYTHONPATH": os.pathsep.join(filter(None, search_path))}
+
+
+def start_process(command: list[str], *, errors_to: IO[Any] | int, detach: bool = False) -> subprocess.Popen[str]:
+    """Start a child with pipes to and from it. A detached one outlives our terminal and ignores its Ctrl-C."""
+    options: dict[str, Any] = {}
+    if sys.platform == "win32":
+        own_group = subprocess.CREATE_NEW_PROCESS_GROUP if detach else 0
+        options["creationflags"] = subprocess.CREATE_NO_WINDOW | own_group
+    else:
+        options["start_new_session"] = detach
+    return subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=errors_to,
+        encoding="utf-8",
+        env=child_environment(),
+        **options,
+    )
+
+
+def reap_later(process: subprocess.Popen[str]) -> None:
+    """A detached child is still our child, and would linger as a zombie for as long as we live."""
+    threading.Thread(target=process.wait, daemon=True).start()
+
+
+def ask_to_end(pid: int) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        psutil.Process(pid).terminate()
+
+
+def kill_process(pid: int) -> None:
+    """End a process and its children: on Windows a virtual environment's python.exe only launches the real one."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        for member in [*process.children(recursive=True), process]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+
+
+@contextlib.contextmanager
+def staying_awake() -> Iterator[None]:
+    """Keep the machine from going to sleep by itself. The screen may still turn off."""
+    if sys.platform == "win32":
+        continuous, system_required = 0x80000000, 0x1
+        ctypes.windll.kernel32.SetThreadExecutionState(ctypes.c_uint(continuous | system_required))
+        try:
+            yield
+        finally:
+            ctypes.windll.kernel32.SetThreadExecutionState(ctypes.c_uint(continuous))
+        return
+    inhibit = ["systemd-inhibit", "--no-ask-password", "--what=sleep", "--who=lowmem", "--why=Training a model"]
+    command = ["caffeinate", "-i"] if platform.system() == "Darwin" else inhibit
+    with contextlib.ExitStack() as stack:
+        if shutil.which(command[0]):
+            # `cat` ends when our end of its pipe closes, so the hold also ends if we are killed.
+            stack.enter_context(start_process([*command, "cat"], errors_to=subprocess.DEVNULL))
+        yield
+
+
+# Locks
+
+
+def take_lock(path: Path) -> filelock.BaseFileLock | None:
+    """Lock `path` until released or until this process dies. None if another process holds it."""
+    lock = filelock.FileLock(path, blocking=False, thread_local=False)
+    with _turnstile(path):
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            return None
+    return lock
+
+
+def is_locked(path: Path) -> bool:
+    if not path.exists():
+        return False
+    try:
+        with _turnstile(path), filelock.FileLock(path, blocking=False):
+            return False
+    except filelock.Timeout:
+        return True
+    except OSError:  # A read-only folder, which no run can be writing.
+        return False
+
+
+def _turnstile(path: Path) -> filelock.BaseFileLock:
+    """Looking at a lock takes it for a moment. Lookers queue here, so that none is mistaken for the owner."""
+    return filelock.FileLock(path.with_suffix(".turnstile"))
+
+
+# Durable files
+
+
+def sync_file(file: IO[Any]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def sync_folder(folder: Path) -> None:
+    """Make a folder's entries survive a power cut. Windows and some network drives cannot, and say so."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def rename(source: Path, target: Path) -> None:
+    _despite_scanners(lambda: source.replace(target))
+    sync_folder(target.parent)
+
+
+def remove_folder(folder: Path) -> None:
+    if folder.exists():
+        _despite_scanners(lambda: shutil.rmtree(folder))
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """Replace `path` so that a reader, or a power cut, finds the old content or the new."""
+    with replacing(path) as file:
+        file.write(content)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file that takes the place of `path` once it is whole and synced."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with draft.open("wb") as file:
+            yield file
+            sync_file(file)
+        rename(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def drafting(target: Path) -> Iterator[Path]:
+    """A hidden folder beside `target`, to fill and then `publish`. If it is not published, it is removed."""
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def publish(draft: Path, target: Path) -> None:
+    """Give a filled folder its name, which must be free or an empty folder."""
+    sync_folder(draft)
+    if target.exists():
+        target.rmdir()
+    rename(draft, target)
+
+
+def _despite_scanners(operation: Callable[[], object]) -> None:
+    """On Windows a virus scanner holds each new file for a moment, and renaming or deleting it fails meanwhile."""
+    for pause_seconds in _SCANNER_PAUSES_SECONDS:
+        try:
+            operation()
+        except PermissionError:
+            time.sleep(pause_seconds)
+        else:
+            return
+    operation()
+
+
+# Memory
+
+
+def ram_total_and_free(
+    cgroup_root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> tuple[int, int]:
+    """RAM in bytes, within the limits of a container. psutil alone reports the host's."""
+    host = psutil.virtual_memory()
+    total, free = host.total, host.available
+    for limit, used in _cgroup_limits(cgroup_root, membership):
+        total, free = min(total, limit), min(free, max(limit - used, 0))
+    return total, free
+
+
+def _cgroup_limits(root: Path, membership: Path) -> Iterator[tuple[int, int]]:
+    """Limit and use of each memory cgroup above this process. File cache is not use: the kernel drops it on demand."""
+    lines = membership.read_text(encoding="utf-8").splitlines() if membership.exists() else []
+    for _, controllers, group in (line.split(":", 2) for line in lines):
+        if controllers == "":
+            top, limit_file, use_file, prefix = root, "memory.max", "memory.current", ""
+        elif "memory" in controllers.split(","):
+            top, limit_file, use_file, prefix = (
+                root / "memory",
+                "memory.limit_in_bytes",
+                "memory.usage_in_bytes",
+                "total_",
+            )
+        else:
+            continue
+        own = Path(group.lstrip("/"))
+        for folder in (top / part for part in (own, *own.parents)):
+            with contextlib.suppress(OSError, ValueError):  # Not mounted here, or a limit of "max".
+                limit, used = (int((folder / name).read_bytes()) for name in (limit_file, use_file))
+                counts = dict(row.split() for row in (folder / "memory.stat").read_text(encoding="ascii").splitlines())
+                yield limit, used - sum(int(counts.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
+
+
+def resident_bytes(pid: int | None = None) -> int:
+    try:
+        return psutil.Process(pid).memory_info().rss
+    except psutil.Error:
+        return 0
+
+
+def peak_resident_bytes() -> int:
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    elif sys.platform == "linux":  # noqa: RET505 (mypy follows platforms only through elif)
+        # getrusage would report the parent's peak, which a process inherits.
+        return int(Path("/proc/self/status").read_bytes().split(b"VmHWM:")[1].split()[0]) * 1024
+    else:
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def count_memory_kills() -> int:
+    """How many processes the kernel has killed for lack of RAM. Only Linux does that, and counts it."""
+    with contextlib.suppress(OSError, IndexError):
+        return int(Path("/proc/vmstat").read_bytes().split(b"\noom_kill ")[1].split()[0])
+    return 0
+
+
+def own_mapping(num_bytes: int) -> mmap.mmap:
+    """Zeroed memory that goes back to the system the moment it is dropped, which the heap does not promise."""
+    if sys.platform == "win32":
+        return mmap.mmap(-1, num_bytes)
+    else:  # noqa: RET505
+        return mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
+
+
+def trim_heap() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def can_pin_memory() -> bool:
+    """Windows and WSL allow little pinned memory, and one refusal there breaks every later CUDA call."""
+    return sys.platform == "linux" and "microsoft" not in platform.release().lower()

@@ -1,0 +1,32 @@
+"""Sizes, durations and counts in the words that people use."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+
+def in_words(num_bytes: float) -> str:
+    """GB is 10^9 bytes here, as in the settings."""
+    return f"{num_bytes / 1e9:.1f} GB" if num_bytes >= 995e6 else f"{num_bytes / 1e6:.0f} MB"
+
+
+def rounded_up(num_bytes: float) -> str:
+    """In words, but never less: for a size that the user is told to allow."""
+    unit = 1e8 if num_bytes > 990e6 else 1e7
+    return in_words(math.ceil(num_bytes / unit) * unit)
+
+
+def duration_in_words(seconds: float) -> str:
+    if seconds < 90:
+        return counted(round(seconds), "second")
+    return counted(round(seconds / 60), "minute") if seconds < 90 * 60 else f"{seconds / 3600:.1f} hours"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def split_in_words(split: Mapping[Any, int]) -> str:
+    places = {"vram": "in VRAM", "ram": "in RAM", "disk": "on disk"}
+    counts = ", ".join(f"{count} {places[home]}" for home, count in split.items() if count)
+    return counts and f"Layers: {counts}"
