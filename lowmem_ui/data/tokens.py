@@ -1,0 +1,67 @@
+"""Tokenised rows on disk. The worker reads a step's rows when it needs them, so its memory ignores the data's size."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from lowmem_ui import system
+
+IGNORED = -100  # The label of a token that is not learned.
+TRAINING, HELD_OUT = "training.tokens", "held-out.tokens"
+_TOKEN = np.dtype([("id", "<i4"), ("learned", "?")])
+_LENGTH = np.dtype("<i4")
+
+
+@dataclass(frozen=True)
+class Row:
+    """Labels are unshifted, as transformers takes them, so the first is never learned."""
+
+    input_ids: Sequence[int]
+    labels: Sequence[int]
+    number: int = 0
+
+    @property
+    def num_learned(self) -> int:
+        return sum(label != IGNORED for label in self.labels[1:])
+
+
+def write_rows(path: Path, rows: Iterable[Row]) -> None:
+    lengths = []
+    with system.replacing(path) as file:
+        for row in rows:
+            tokens = np.empty(len(row.input_ids), _TOKEN)
+            tokens["id"], tokens["learned"] = row.input_ids, np.array(row.labels) != IGNORED
+            file.write(tokens.tobytes())
+            lengths.append(len(tokens))
+    system.write_file(path.with_suffix(".lengths"), np.array(lengths, _LENGTH).tobytes())
+
+
+class RowFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.lengths = np.fromfile(path.with_suffix(".lengths"), _LENGTH)
+        self._ends = np.cumsum(self.lengths, dtype=np.int64)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def stream(self, numbers: Iterable[int]) -> Iterator[Row]:
+        with self._path.open("rb") as file:
+            for number in numbers:
+                length = int(self.lengths[number])
+                file.seek((int(self._ends[number]) - length) * _TOKEN.itemsize)
+                tokens = np.frombuffer(file.read(length * _TOKEN.itemsize), _TOKEN, count=length)
+                labels = np.where(tokens["learned"], tokens["id"], IGNORED)
+                yield Row(tokens["id"].tolist(), labels.tolist(), number)
+
+
+def data_hash(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in (folder / TRAINING, folder / HELD_OUT):
+        for part in (path, path.with_suffix(".lengths")):
+            with part.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()

@@ -1,0 +1,83 @@
+"""Checkpoint folders. One is trusted only if its manifest, written last, verifies."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from lowmem_ui import system
+
+MANIFEST = "manifest.json"
+_NUM_KEPT = 2
+
+Pieces = Iterable[bytes | memoryview]
+
+
+def path_of(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:06d}"
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def listed(folder: Path) -> list[Path]:
+    """Oldest first, whole or not. A copy that the user has made under another name is theirs."""
+    return sorted((path for path in folder.glob("step-*") if path.name[5:].isdecimal()), key=step_of)
+
+
+def commit(target: Path, files: Mapping[str, Pieces]) -> None:
+    """Write a folder so that it appears whole or not at all."""
+    if not target.parent.exists():
+        target.parent.mkdir()  # Not its parents: a run's drive that is gone must not be stood in for.
+    with system.drafting(target) as draft:
+        manifest = {name: _write(draft / name, pieces) for name, pieces in files.items()}
+        _write(draft / MANIFEST, [json.dumps(manifest, indent=2).encode()])
+        system.remove_folder(target)
+        system.publish(draft, target)
+
+
+def is_whole(checkpoint: Path, *, thorough: bool = True) -> bool:
+    """Without `thorough`, only sizes are compared, which is quick enough for a status."""
+    try:
+        manifest = json.loads((checkpoint / MANIFEST).read_bytes())
+        return bool(manifest) and all(
+            (checkpoint / name).stat().st_size == entry["bytes"]
+            and (not thorough or _sha256(checkpoint / name) == entry["sha256"])
+            for name, entry in manifest.items()
+        )
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return False
+
+
+def newest_whole(folder: Path) -> Path | None:
+    return next(filter(is_whole, reversed(listed(folder))), None)
+
+
+def prune(folder: Path, just_saved: Path) -> None:
+    """Keep the two newest good checkpoints. What cannot be removed now is tried again after the next save."""
+    older = [path for path in reversed(listed(folder)) if step_of(path) < step_of(just_saved)]
+    kept = [just_saved]
+    for path in older:
+        if len(kept) < _NUM_KEPT and is_whole(path):
+            kept.append(path)
+    for path in [*listed(folder), *folder.glob(".*.partial")]:
+        if path not in kept:
+            with contextlib.suppress(OSError):
+                system.remove_folder(path)
+
+
+def _write(path: Path, pieces: Pieces) -> dict[str, int | str]:
+    digest = hashlib.sha256()
+    with path.open("wb") as file:
+        for piece in pieces:
+            digest.update(piece)
+            file.write(piece)
+        system.sync_file(file)
+        return {"bytes": file.tell(), "sha256": digest.hexdigest()}
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,176 @@
+"""A run's folder: what lies in it, and how it is made, found and asked to do things."""
+
+import contextlib
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from lowmem_ui import folders, system
+from lowmem_ui.errors import InputError
+from lowmem_ui.plan.base import Base, read_json
+from lowmem_ui.plan.settings import Budget, Recipe
+
+FORMAT = 1
+_NAME = re.compile(r"\w(?:[\w .()+-]{0,78}[\w)])?")
+
+
+class RunRecord(BaseModel):
+    """run.json. It is written once."""
+
+    format: int = FORMAT
+    created: float
+    base: Base
+    recipe: Recipe
+    data_name: str
+    data_hash: str
+    total_steps: int
+    versions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def data(self) -> Path:
+        return self.path / "data"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def adapter(self) -> Path:
+        return self.path / "adapter"
+
+    @property
+    def events(self) -> Path:
+        return self.path / "events.jsonl"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "worker.log"
+
+    @property
+    def supervisor_lock(self) -> Path:
+        return self.path / "supervisor.lock"
+
+    @property
+    def worker_lock(self) -> Path:
+        """A lock of its own, since a worker goes on when its supervisor is killed."""
+        return self.path / "worker.lock"
+
+    @property
+    def stop_request(self) -> Path:
+        return self.path / "stop"
+
+    @property
+    def force_request(self) -> Path:
+        """Beside a stop request: stop even if the last steps cannot be saved."""
+        return self.path / "stop-unsaved"
+
+    @cached_property
+    def record(self) -> RunRecord:
+        content = read_json(self.path / "run.json")
+        if isinstance(content.get("format"), int) and content["format"] > FORMAT:
+            raise InputError(f"{self.path} was made by a newer lowmem_ui. Update this one to open it.")
+        try:
+            return RunRecord.model_validate(content)
+        except ValidationError:
+            raise InputError(
+                f"{self.path / 'run.json'} is damaged. The run's checkpoints can still be exported."
+            ) from None
+
+    def write_record(self, record: RunRecord) -> None:
+        system.write_file(self.path / "run.json", record.model_dump_json(indent=2).encode())
+
+    def read_budget(self) -> Budget | None:
+        """A budget is only ever a preference, so one that cannot be read must not stop a run."""
+        try:
+            return Budget.model_validate_json((self.path / "budget.json").read_bytes())
+        except (OSError, ValidationError):
+            return None
+
+    def write_budget(self, budget: Budget) -> None:
+        system.write_file(self.path / "budget.json", budget.model_dump_json(indent=2).encode())
+
+    def is_live(self) -> bool:
+        return system.is_locked(self.supervisor_lock) or system.is_locked(self.worker_lock)
+
+    def remember(self) -> None:
+        """Have a run that lies outside the runs folder listed with the others."""
+        if self.path.parent != folders.runs():
+            with contextlib.suppress(OSError):
+                _elsewhere().mkdir(parents=True, exist_ok=True)
+                location = os.fsencode(self.path)
+                system.write_file(_elsewhere() / hashlib.sha256(location).hexdigest()[:16], location)
+
+
+def is_run(path: Path) -> bool:
+    return (path / "run.json").is_file()
+
+
+def all_runs() -> list[RunFolder]:
+    """Newest first."""
+    paths = [
+        *folders.runs().glob("[!.]*"),
+        *(Path(os.fsdecode(note.read_bytes())) for note in _elsewhere().glob("[!.]*")),
+    ]
+    runs = sorted(filter(is_run, paths), key=lambda path: (path / "run.json").stat().st_mtime, reverse=True)
+    return [RunFolder(path) for path in runs]
+
+
+def find_run(run: folders.PathLike) -> RunFolder:
+    path = folders.typed_path(run)
+    if is_run(path):
+        return RunFolder(path)
+    known = all_runs()
+    named = [each for each in known if each.path.name == os.fspath(run)]
+    if len(named) > 1:
+        raise InputError(
+            f"Several runs are called {run}. Give its folder: {', '.join(str(each.path) for each in named)}."
+        )
+    if not named:
+        recent = f" The latest runs are {', '.join(each.path.name for each in known[:5])}." if known else ""
+        raise InputError(f"{run} is neither a run's folder nor its name. Check the spelling.{recent}")
+    return named[0]
+
+
+def path_for_name(name: str) -> Path:
+    if not _NAME.fullmatch(name):
+        raise InputError(f"{name!r} cannot be a run's name. Use up to 80 letters, digits, spaces, dots and dashes.")
+    return folders.runs() / name
+
+
+def unused_path(model: str, data: str) -> Path:
+    parts = (Path(model.strip("\"' ")).name, Path(data.strip("\"' ")).stem)
+    stem = "-".join(re.sub(r"[^\w.]+", "-", part)[:32].strip("-.") or "run" for part in parts)
+    return folders.unused(folders.runs(), stem)
+
+
+@contextlib.contextmanager
+def creating(path: Path) -> Iterator[RunFolder]:
+    """Fill a draft that becomes the run at `path`. A refusal on the way leaves nothing behind."""
+    in_use = InputError(
+        f"The run {path.name} already exists, at {path}. Continue it with `lowmem resume`, or choose another name."
+    )
+    if path.exists() and (path.is_file() or any(path.iterdir())):
+        raise in_use if is_run(path) else InputError(f"{path} already exists and is not empty. Choose a new folder.")
+    with system.drafting(path) as draft:
+        yield RunFolder(draft)
+        try:
+            system.publish(draft, path)
+        except OSError:
+            if is_run(path):
+                raise in_use from None
+            raise
+
+
+def _elsewhere() -> Path:
+    return folders.home() / "elsewhere"

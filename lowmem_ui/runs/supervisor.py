@@ -1,0 +1,161 @@
+"""A small detached process that starts a run's worker, writes down what it reports, and restarts it when it dies.
+
+The worker reports through a pipe, so a run can still say what is wrong when the worker's own writes fail.
+"""
+
+import contextlib
+import json
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from lowmem_ui import system
+from lowmem_ui.errors import InputError, JobError
+from lowmem_ui.runs.events import EventLog
+from lowmem_ui.runs.folder import RunFolder
+
+OUT_OF_MEMORY_EXIT = 3  # A worker's way of asking for a fresh process, which has a heap without holes.
+_MAX_FRUITLESS_STARTS = 5
+_WORKER = "lowmem_ui.worker.train"
+
+
+def launch(run: RunFolder) -> None:
+    """Start a supervisor, and return once it holds the run."""
+    command = [*system.python_command("lowmem_ui.runs.supervisor"), str(run.path)]
+    run.remember()
+    with _opened_log(run) as log:
+        process = system.start_process(command, errors_to=log, detach=True)
+    assert process.stdin and process.stdout
+    with process.stdin, process.stdout:
+        answer = process.stdout.readline().strip()
+    system.reap_later(process)
+    if answer == "busy":
+        raise InputError(f"{run.path.name} is already running. See `lowmem status`, or stop it first.")
+    if answer != "started":
+        raise JobError(f"The run could not be started. {run.log} says why.")
+
+
+@dataclass
+class _Outcome:
+    """How one worker's life went."""
+
+    exit_code: int = 0
+    ended: bool = False  # It said that the run has finished, stopped or failed.
+    saved: bool = False
+    step: int = 0
+    peak_ram_bytes: int | None = None
+    lacked_memory: bool = False
+
+
+class Supervisor:
+    def __init__(self, run: RunFolder, log: EventLog) -> None:
+        self._run, self._log = run, log
+        self._worker_pid: int | None = None
+        self._shutting_down = False
+
+    def keep_going(self) -> None:
+        request: dict[str, Any] = {"run": str(self._run.path)}
+        fruitless_starts = 0
+        while True:
+            outcome = self._run_worker(request)
+            if outcome.ended or self._shutting_down:
+                return None
+            if self._run.stop_request.exists():
+                return self._log.report("ended", state="stopped", text="")
+            fruitless_starts = 1 if outcome.saved else fruitless_starts + 1
+            cause = self._cause(outcome)
+            if fruitless_starts >= _MAX_FRUITLESS_STARTS and outcome.exit_code != OUT_OF_MEMORY_EXIT:
+                text = (
+                    f"The worker {cause}, {fruitless_starts} times with no progress in between. The checkpoints are "
+                    f"safe. See {self._run.log}, and resume the run once the cause is gone."
+                )
+                self._log.report("note", step=outcome.step, text=text)
+                return self._log.report("ended", state="failed", text=text)
+            # A kill can be for memory without our seeing it, so a second in a row is treated as one.
+            leaner = outcome.lacked_memory or (fruitless_starts > 1 and outcome.exit_code < 0)
+            request["restarted"], request["was_out_of_memory"] = True, outcome.exit_code == OUT_OF_MEMORY_EXIT
+            if leaner and outcome.peak_ram_bytes:
+                request["failed_ram_bytes"] = outcome.peak_ram_bytes
+            manner = ", with less memory" if leaner else ""
+            text = f"The worker {cause}. Restarting from the newest checkpoint{manner}."
+            self._log.report("note", step=outcome.step, text=text)
+            self._log.report("activity", state="starting", text="Restarting")
+
+    def shut_down(self, *_: object) -> None:
+        """The machine is going down: the worker saves and leaves, and the run shows as interrupted."""
+        self._shutting_down = True
+        if self._worker_pid:
+            system.ask_to_end(self._worker_pid)
+
+    def _run_worker(self, request: dict[str, Any]) -> _Outcome:
+        outcome, earlier_kills = _Outcome(), system.count_memory_kills()
+        with (
+            _opened_log(self._run) as log,
+            system.start_process(system.python_command(_WORKER), errors_to=log) as worker,
+        ):
+            assert worker.stdin and worker.stdout
+            self._worker_pid = worker.pid
+            self._log.report("worker", pid=worker.pid)
+            with contextlib.suppress(OSError), worker.stdin:
+                json.dump(request, worker.stdin)
+            for line in worker.stdout:
+                if line.endswith("\n"):
+                    self._pass_on(line, outcome)
+        self._worker_pid, outcome.exit_code = None, worker.returncode
+        self._log.report("worker", pid=None)
+        killed_for_memory = outcome.exit_code < 0 and system.count_memory_kills() > earlier_kills
+        outcome.lacked_memory = killed_for_memory or outcome.exit_code == OUT_OF_MEMORY_EXIT
+        return outcome
+
+    def _pass_on(self, line: str, outcome: _Outcome) -> None:
+        event = json.loads(line)
+        self._log.append(line, kind=event["kind"])
+        outcome.step = event.get("step", outcome.step)
+        outcome.ended |= event["kind"] == "ended"
+        outcome.saved |= event["kind"] == "saved"
+        if event["kind"] == "layout":
+            outcome.peak_ram_bytes = event["ram_bytes"]
+
+    def _cause(self, outcome: _Outcome) -> str:
+        if outcome.lacked_memory:
+            return "ran out of RAM"
+        if outcome.exit_code <= 0:
+            return "was killed"
+        with contextlib.suppress(OSError, IndexError):
+            return f"crashed ({self._run.log.read_text(encoding='utf-8', errors='replace').splitlines()[-1][:300]})"
+        return "crashed"
+
+
+@contextlib.contextmanager
+def _opened_log(run: RunFolder) -> Iterator[IO[bytes] | int]:
+    with contextlib.ExitStack() as stack:
+        try:
+            log: IO[bytes] | int = stack.enter_context(run.log.open("ab"))
+        except OSError:
+            log = subprocess.DEVNULL
+        yield log
+
+
+def main(run: RunFolder) -> None:
+    lock = system.take_lock(run.supervisor_lock)
+    if lock is None or system.is_locked(run.worker_lock):
+        print("busy", flush=True)
+        return
+    run.stop_request.unlink(missing_ok=True)
+    run.force_request.unlink(missing_ok=True)
+    with contextlib.closing(EventLog(run.events)) as log, system.staying_awake():
+        supervisor = Supervisor(run, log)
+        signal.signal(signal.SIGTERM, supervisor.shut_down)
+        log.report("activity", state="starting", text="Starting")
+        with contextlib.suppress(OSError):  # Whoever started the run may be gone already.
+            print("started", flush=True)
+        supervisor.keep_going()
+    lock.release()
+
+
+if __name__ == "__main__":
+    main(RunFolder(Path(sys.argv[1])))

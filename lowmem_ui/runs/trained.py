@@ -1,0 +1,63 @@
+"""Something trained, as chat and export take it: a run, one of its checkpoints, or any PEFT adapter folder."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from lowmem_ui import folders
+from lowmem_ui.errors import InputError
+from lowmem_ui.plan.base import Base, find_base, read_json
+from lowmem_ui.plan.settings import Compute, Quant
+from lowmem_ui.runs import checkpoints
+from lowmem_ui.runs.folder import find_run
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+PROGRESS = "progress.json"
+
+
+class Progress(BaseModel):
+    """progress.json: how far an adapter was trained, and against which weights.
+
+    The data position and every random number follow from the step, so they need no state of their own.
+    """
+
+    base: Base
+    quant: Quant
+    compute: Compute
+    step: int = 0
+    loss_scale: float = 1.0
+    steps_since_overflow: int = 0
+
+
+class Trained(BaseModel):
+    adapter: Path
+    base: Base
+    quant: Quant
+
+
+def find_trained(source: folders.PathLike, base: str | None = None) -> Trained:
+    """`base` stands in for the model that the adapter names, for one that has moved."""
+    adapter = _adapter_folder(source)
+    if (adapter / PROGRESS).exists():
+        progress = Progress.model_validate(read_json(adapter / PROGRESS))
+        return Trained(adapter=adapter, base=find_base(base) if base else progress.base, quant=progress.quant)
+    name = base or read_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path")
+    if not name:
+        raise InputError(f"{adapter} does not say which model it was trained on. Name it with --base.")
+    return Trained(adapter=adapter, base=find_base(name), quant="none")
+
+
+def _adapter_folder(source: folders.PathLike) -> Path:
+    path = folders.typed_path(source)
+    if (path / checkpoints.MANIFEST).exists() and not checkpoints.is_whole(path):
+        raise InputError(f"{path} is damaged. Give the run's folder, and its newest good checkpoint is used.")
+    if (path / ADAPTER_CONFIG).exists():
+        if not (path / ADAPTER_WEIGHTS).exists():
+            raise InputError(f"{path} has no {ADAPTER_WEIGHTS}. Save the adapter as safetensors; pickles are not read.")
+        return path
+    run = find_run(source)
+    newest = run.adapter if checkpoints.is_whole(run.adapter) else checkpoints.newest_whole(run.checkpoints)
+    if newest is None:
+        raise InputError(f"{run.path.name} has no checkpoint yet. Wait for its first save, or stop it, which saves.")
+    return newest
