@@ -1,0 +1,1 @@
+"""Turning a base and an adapter into a model for other programs."""

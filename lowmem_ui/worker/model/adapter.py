@@ -1,0 +1,151 @@
+"""The adapter: PEFT's LoRA modules, whose values live in one flat tensor a layer, in VRAM or in RAM."""
+
+import copy
+import math
+import re
+import zlib
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+import torch
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from peft.tuners.lora import LoraLayer
+from torch import nn
+
+from lowmem_ui.plan.settings import Recipe
+from lowmem_ui.worker.device import HOST
+from lowmem_ui.worker.model.streamed import StreamedModel
+
+
+@dataclass
+class LayerState:
+    """One layer's share of everything that training changes, each flat and in fp32."""
+
+    weights: torch.Tensor
+    gradients: torch.Tensor
+    first_moments: torch.Tensor
+    second_moments: torch.Tensor
+
+
+class Adapter:
+    def __init__(self, model: StreamedModel, recipe: Recipe, base_name: str, device: torch.device = HOST) -> None:
+        self._model = model
+        linears = model.skeleton.linears
+        config = LoraConfig(
+            task_type="CAUSAL_LM",
+            r=recipe.rank,
+            lora_alpha=int(recipe.alpha) if recipe.alpha == int(recipe.alpha) else recipe.alpha,
+            lora_dropout=recipe.dropout,
+            target_modules=_target_modules(model),
+            fan_in_fan_out=any(linears.values()),
+        )
+        self._peft_model = get_peft_model(model.module, config, low_cpu_mem_usage=True).eval()
+        self.config = copy.deepcopy(self._peft_model.peft_config["default"])
+        self.config.base_model_name_or_path, self.config.inference_mode = base_name, True
+
+        self._dropout_keys = _DropoutKeys()
+        if recipe.dropout:
+            for name in linears:
+                lora = model.module.get_submodule(name)
+                lora.lora_dropout["default"] = _Dropout(recipe.dropout, name, lora.in_features, self._dropout_keys)
+
+        # For each layer, its A and B modules under the keys that PEFT saves them by.
+        names = {id(weight): name for name, weight in self._peft_model.named_parameters()}
+        self._matrices = [self._saved_keys(layer, names) for layer in model.layers]
+        self._shapes = [{key: module.weight.shape for key, module in layer.items()} for layer in self._matrices]
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(recipe.seed)
+            self.layers = [self._new_state(index, device) for index in range(len(model.layers))]
+
+    def move(self, device: torch.device) -> None:
+        """Move the state a tensor at a time. If that fails halfway, every value is still somewhere."""
+        self.unbind()
+        for state in self.layers:
+            for field in fields(state):
+                setattr(state, field.name, getattr(state, field.name).to(device))
+
+    def named(self, flats: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Views of one flat tensor a layer, under PEFT's keys."""
+        return {key: view for index, flat in enumerate(flats) for key, view in self._views(index, flat).items()}
+
+    def keys(self, index: int) -> list[str]:
+        return list(self._shapes[index])
+
+    def bind(self, index: int, flat: torch.Tensor) -> None:
+        """Have a layer's LoRA modules compute with `flat`, so that its gradient is theirs."""
+        for key, view in self._views(index, flat).items():
+            self._matrices[index][key]._parameters["weight"] = view
+
+    def unbind(self, index: int | None = None) -> None:
+        for layer in self._matrices if index is None else [self._matrices[index]]:
+            for module in layer.values():
+                module._parameters["weight"] = None
+
+    def drop_by(self, token_keys: torch.Tensor | None) -> None:
+        """Set the dropout masks of the next calls, from `dropout_keys`. None turns dropout off."""
+        self._dropout_keys.of_tokens = token_keys
+
+    def _saved_keys(self, layer: nn.Module, names: dict[int, str]) -> dict[str, Any]:
+        modules = {names[id(module.weight)]: module for name, module in layer.named_modules() if _is_matrix(name)}
+        weights = {name: module.weight for name, module in modules.items()}
+        saved = get_peft_model_state_dict(self._peft_model, state_dict=weights, save_embedding_layers=False)
+        return {key: modules[names[id(weight)]] for key, weight in saved.items()}
+
+    def _views(self, index: int, flat: torch.Tensor) -> dict[str, torch.Tensor]:
+        shapes = self._shapes[index]
+        pieces = flat.split([math.prod(shape) for shape in shapes.values()])
+        return {key: piece.view(shape) for (key, shape), piece in zip(shapes.items(), pieces, strict=True)}
+
+    def _new_state(self, index: int, device: torch.device) -> LayerState:
+        # Drawn on the CPU, so that a seed means the same on every device.
+        weights = torch.zeros(sum(math.prod(shape) for shape in self._shapes[index].values()))
+        self.bind(index, weights)
+        for module in self._model.layers[index].modules():
+            if isinstance(module, LoraLayer):
+                module.reset_lora_parameters("default", init_lora_weights=True)
+        self.unbind(index)
+        return LayerState(weights.to(device), *(torch.zeros_like(weights, device=device) for _ in range(3)))
+
+
+def _is_matrix(module_name: str) -> bool:
+    return module_name.endswith(("lora_A.default", "lora_B.default"))
+
+
+def _target_modules(model: StreamedModel) -> list[str] | str:
+    """Short names, which other tools expect, unless they would also match modules outside the layers."""
+    linears = model.skeleton.linears
+    short = sorted({name.rpartition(".")[2] for name in linears})
+    if all(name in linears for name, _ in model.module.named_modules() if name.rpartition(".")[2] in short):
+        return short
+    within_layer = sorted({name.removeprefix(f"{model.skeleton.stack_name}.").partition(".")[2] for name in linears})
+    return rf"{re.escape(model.skeleton.stack_name)}\.\d+\.({'|'.join(map(re.escape, within_layer))})"
+
+
+def dropout_keys(seed: list[int], count: int) -> torch.Tensor:
+    return torch.from_numpy(np.random.RandomState(seed).randint(-(2**31), 2**31, count, dtype=np.int32))
+
+
+@dataclass
+class _DropoutKeys:
+    of_tokens: torch.Tensor | None = None
+
+
+class _Dropout(nn.Module):
+    """Drops by a hash of the token's key and the feature's, not by the global generator.
+
+    So a mask is the same in any micro-batch, on any device, and when its layer is recomputed.
+    """
+
+    def __init__(self, rate: float, name: str, num_features: int, keys: _DropoutKeys) -> None:
+        super().__init__()
+        self._rate, self._keys = rate, keys
+        self._feature_keys = dropout_keys([zlib.crc32(name.encode())], num_features) | 1
+
+    def forward(self, inputs: torch.Tensor) -> Any:
+        if self._keys.of_tokens is None:
+            return inputs
+        self._feature_keys = self._feature_keys.to(inputs.device)
+        # The product of a random number and an odd one, wrapped to 32 bits, is uniform.
+        draws = self._keys.of_tokens.view(*inputs.shape[:-1], 1) * self._feature_keys
+        return inputs * (draws >= round((self._rate - 0.5) * 2**32)) / (1 - self._rate)

@@ -1,0 +1,159 @@
+"""A tensor that stands where a frozen matrix would, and holds no memory.
+
+A model's own code uses it like any weight. Products and look-ups are caught and done from the stored form, so no
+module is replaced and no family needs code of ours.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.utils._pytree import tree_map_only
+
+from lowmem_ui.worker.weights import files
+from lowmem_ui.worker.weights.homes import Bundle, Homes
+from lowmem_ui.worker.weights.stored import Blocks, Plain, Stored
+
+
+@dataclass
+class Supply:
+    """What all the frozen weights of one model share."""
+
+    homes: Homes
+    device: torch.device
+    dtype: torch.dtype
+    block_weights: int = 2**20
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A stored matrix, as slices of its rows and the bundle that carries each. One with no bundle stays in its file."""
+
+    stored: Stored
+    slices: Sequence[tuple[Stored, Bundle]]
+    supply: Supply
+
+    def blocks(self, max_weights: int | None = None) -> Blocks:
+        """Blocks of rows in the compute type. Each is good only until the next is asked for."""
+        supply = self.supply
+        max_weights = max_weights or supply.block_weights
+        if not self.slices:
+            for start, block in self.stored.read_blocks(max_weights):
+                yield start, block.to(supply.device, supply.dtype)
+        first_row = 0
+        for stored, bundle in self.slices:
+            for start, block in stored.blocks(supply.homes.parts(bundle, stored), max_weights):
+                yield first_row + start, block.to(supply.dtype)
+            first_row += stored.shape[0]
+
+    def product(self, left: torch.Tensor, *, transposed: bool) -> torch.Tensor:
+        """`left` times this matrix or its transpose."""
+        num_rows, num_columns = self.stored.shape
+        flat = left.reshape(-1, left.shape[-1])
+        result = flat.new_empty(*left.shape[:-1], num_rows if transposed else num_columns)
+        out = result.view(len(flat), -1)
+        for start, block in self.blocks():
+            rows = slice(start, start + len(block))
+            if transposed:
+                torch.mm(flat, block.T, out=out[:, rows])
+            else:
+                out.addmm_(flat[:, rows], block, beta=1 if start else 0)
+        return result
+
+    def rows(self, indices: torch.Tensor) -> torch.Tensor:
+        if not isinstance(self.stored, Plain):
+            return self.whole()[indices]
+        wanted, positions = indices.cpu().unique(return_inverse=True)
+        table = files.read_rows(self.stored.spans["weight"], wanted.tolist())
+        return table.to(self.supply.device, self.supply.dtype)[positions.to(self.supply.device)]
+
+    def whole(self) -> torch.Tensor:
+        return torch.cat([block.clone() for _, block in self.blocks()])
+
+
+class FrozenWeight(torch.Tensor):
+    matrix: Matrix
+    transposed: bool  # Whether the model sees the stored matrix turned over.
+
+    def __new__(cls, matrix: Matrix, transposed: bool = False) -> "FrozenWeight":
+        shape = matrix.stored.shape[::-1] if transposed else matrix.stored.shape
+        weight = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=matrix.supply.dtype, device=matrix.supply.device)
+        weight.matrix, weight.transposed = matrix, transposed
+        return weight
+
+    def __init__(self, matrix: Matrix, transposed: bool = False) -> None:
+        pass
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"FrozenWeight{tuple(self.shape)}"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = _CAUGHT[func](*args, **(kwargs or {})) if func in _CAUGHT else NotImplemented
+        if result is not NotImplemented:
+            return result
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Any other use gets a whole copy of the weight: costly, but right."""
+
+        def copy(weight: FrozenWeight) -> torch.Tensor:
+            return weight.matrix.whole().T if weight.transposed else weight.matrix.whole()
+
+        args, kwargs = tree_map_only(cls, copy, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+class _FrozenProduct(torch.autograd.Function):
+    """Saves a handle for the backward pass, never the weight: by then its buffer holds another layer."""
+
+    @staticmethod
+    def forward(ctx: Any, left: torch.Tensor, matrix: Matrix, transposed: bool) -> torch.Tensor:
+        ctx.matrix, ctx.transposed = matrix, transposed
+        return matrix.product(left, transposed=transposed)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return ctx.matrix.product(gradient, transposed=not ctx.transposed), None, None
+
+
+def _times(left: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *, turn: bool) -> Any:
+    if not isinstance(weight, FrozenWeight) or len(weight.matrix.stored.shape) != 2:
+        return NotImplemented
+    result = _FrozenProduct.apply(left, weight.matrix, weight.transposed != turn)  # type: ignore[no-untyped-call]
+    return result if bias is None else result.add_(bias)
+
+
+def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+    return _times(input, weight, bias, turn=True)
+
+
+def _addmm(bias: torch.Tensor, left: torch.Tensor, weight: torch.Tensor, **scales: float) -> Any:
+    return NotImplemented if scales else _times(left, weight, bias, turn=False)
+
+
+def _matmul(left: torch.Tensor, weight: torch.Tensor) -> Any:
+    return _times(left, weight, None, turn=False)
+
+
+def _turned(weight: FrozenWeight) -> FrozenWeight:
+    return FrozenWeight(weight.matrix, not weight.transposed)
+
+
+def _embedding(input: torch.Tensor, weight: FrozenWeight, **options: Any) -> Any:
+    return NotImplemented if options.get("max_norm") or weight.transposed else weight.matrix.rows(input)
+
+
+_CAUGHT: dict[Any, Callable[..., Any]] = {
+    F.linear: _linear,
+    F.embedding: _embedding,
+    torch.addmm: _addmm,
+    torch.matmul: _matmul,
+    torch.Tensor.matmul: _matmul,
+    torch.Tensor.__matmul__: _matmul,
+    torch.Tensor.T.__get__: _turned,  # type: ignore[attr-defined]
+}

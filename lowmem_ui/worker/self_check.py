@@ -1,0 +1,107 @@
+"""The job that proves a model can be trained exactly, before any of its weights are downloaded.
+
+A tiny copy of its architecture takes a step through the engine and through plain PEFT, and the two must agree.
+"""
+
+import copy
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import get_peft_model, set_peft_model_state_dict
+from transformers import AutoModelForCausalLM
+
+from lowmem_ui import jobs
+from lowmem_ui.data.tokens import IGNORED, Row
+from lowmem_ui.errors import InputError
+from lowmem_ui.plan.base import find_base
+from lowmem_ui.plan.facts import rope_threshold
+from lowmem_ui.plan.layout import Layout, spread_homes
+from lowmem_ui.plan.settings import Recipe
+from lowmem_ui.worker.device import Device
+from lowmem_ui.worker.model.adapter import Adapter
+from lowmem_ui.worker.model.shrink import VOCAB_SIZE, WINDOW, tiny_config
+from lowmem_ui.worker.model.skeleton import Skeleton, read_config
+from lowmem_ui.worker.model.streamed import StreamedModel
+from lowmem_ui.worker.train.step import Stepper
+
+# Rounding grows with depth, and the copy is as deep as the model. A broken rule shows as far more.
+_TOLERANCE = 2e-3
+_LENGTHS = (2 * WINDOW + 4, 2 * WINDOW + 1, WINDOW - 2)
+
+
+def check(folder: Path, keys: list[str]) -> None:
+    """Refuses the model with the config in `folder`, and these keys in its files, unless it trains exactly."""
+    config = read_config(folder)
+    try:
+        Skeleton(config, torch.float32).keys_on_disk(keys)
+        error = _largest_error(tiny_config(config))
+    except InputError:
+        raise
+    except Exception as failure:  # Whatever a family's own code raises, the verdict is the same.
+        problem = f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0][:160]}"
+    else:
+        if error < _TOLERANCE:
+            return
+        problem = f"its gradients came out {error:.1%} off"
+    raise InputError(
+        f"The {config.model_type} family cannot be trained exactly here, so it is refused rather than trained wrongly "
+        f"(a trial on a tiny copy failed: {problem}). Choose a Llama, Mistral, Qwen, Gemma or GPT-2 model."
+    )
+
+
+def _largest_error(config: Any) -> float:
+    torch.manual_seed(0)
+    plain = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
+    with torch.no_grad():
+        for weight in plain.parameters():
+            weight += torch.randn_like(weight) * 0.3 / weight.shape[-1] ** 0.5 if weight.dim() else 0
+    rows = [
+        Row(ids, [IGNORED, IGNORED, *ids[2:]]) for ids in (torch.randint(VOCAB_SIZE, (n,)).tolist() for n in _LENGTHS)
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        plain.save_pretrained(folder)
+        adapter, loss = _streamed_step(folder, rows)
+
+    tuned = get_peft_model(plain, copy.copy(adapter.config)).eval()
+    set_peft_model_state_dict(tuned, adapter.named([state.weights for state in adapter.layers]))
+    trained = {
+        name.replace(".default", ""): weight.requires_grad_()
+        for name, weight in tuned.named_parameters()
+        if "lora_" in name
+    }
+    summed = torch.stack([_summed_loss(tuned, row) for row in rows]).sum()
+    expected = summed / sum(row.num_learned for row in rows)
+    expected.backward()
+    errors = [abs(loss / expected.item() - 1)]
+    for index, state in enumerate(adapter.layers):
+        theirs = torch.cat([_gradient(trained[key]) for key in adapter.keys(index)])
+        errors.append(((state.gradients - theirs).norm() / theirs.norm().clamp_min(1e-12)).item())
+    return float(torch.tensor(errors).nan_to_num(nan=1.0).max())
+
+
+def _streamed_step(folder: str, rows: list[Row]) -> tuple[Adapter, float]:
+    base = find_base(folder)
+    model = StreamedModel(base, "none", Device(), torch.float32)
+    adapter = Adapter(model, Recipe(rank=2, alpha=2), base.name)
+    for state in adapter.layers:
+        state.weights.normal_(std=0.03)
+    num_layers = len(model.layers)
+    layout = Layout(
+        spread_homes(num_layers, 0, 0), "disk", "ram", "ram", 999, 999, 1, 2**20, 4000, read_ahead=True, snapshot=False
+    )
+    return adapter, Stepper(model, adapter, layout, rope_threshold(base.config)).gradients(rows)
+
+
+def _summed_loss(model: Any, row: Row) -> Any:
+    logits = model(input_ids=torch.tensor([row.input_ids]), use_cache=False).logits[0, :-1]
+    return torch.nn.functional.cross_entropy(logits, torch.tensor(row.labels[1:]), reduction="sum")
+
+
+def _gradient(weight: torch.Tensor) -> torch.Tensor:
+    return (torch.zeros_like(weight) if weight.grad is None else weight.grad).flatten()
+
+
+if __name__ == "__main__":
+    jobs.serve(lambda request, send: check(Path(request["folder"]), request["keys"]))

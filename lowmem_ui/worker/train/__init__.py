@@ -1,0 +1,1 @@
+"""The step, the loss, checkpoints and the loop."""

@@ -1,0 +1,61 @@
+"""What a checkpoint holds: a stock PEFT adapter, AdamW's state and the run's progress. The frozen model has no part."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from lowmem_ui.plan.headers import read_header
+from lowmem_ui.runs import checkpoints
+from lowmem_ui.runs.trained import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROGRESS, Progress
+from lowmem_ui.worker.device import HOST
+from lowmem_ui.worker.model.adapter import Adapter
+from lowmem_ui.worker.weights import files
+
+_OPTIMIZER = "optimizer.safetensors"
+
+
+@dataclass(frozen=True)
+class State:
+    """Views of the live tensors, or after `snapshot` copies that training cannot change."""
+
+    weights: dict[str, torch.Tensor]
+    moments: dict[str, torch.Tensor]
+    texts: dict[str, bytes]
+
+    @classmethod
+    def of(cls, adapter: Adapter, progress: Progress, extra_files: dict[str, bytes]) -> "State":
+        config = json.dumps(adapter.config.to_dict(), indent=2, sort_keys=True, default=sorted)
+        texts = {ADAPTER_CONFIG: config.encode(), PROGRESS: progress.model_dump_json(indent=2).encode(), **extra_files}
+        return cls(*_live_tensors(adapter), texts)
+
+    def snapshot(self) -> "State":
+        weights, moments = (
+            {key: tensor.to(HOST, copy=True) for key, tensor in tensors.items()}
+            for tensors in (self.weights, self.moments)
+        )
+        return replace(self, weights=weights, moments=moments)
+
+    def write(self, folder: Path, *, with_optimizer: bool = True) -> None:
+        """Tensor by tensor through RAM, so it allocates nothing on a card."""
+        contents: dict[str, checkpoints.Pieces] = {name: [text] for name, text in self.texts.items()}
+        contents[ADAPTER_WEIGHTS] = files.serialised(self.weights)
+        if with_optimizer:
+            contents[_OPTIMIZER] = files.serialised(self.moments)
+        checkpoints.commit(folder, contents)
+
+
+def restore(adapter: Adapter, checkpoint: Path) -> None:
+    for name, tensors in zip((ADAPTER_WEIGHTS, _OPTIMIZER), _live_tensors(adapter), strict=True):
+        spans = read_header(checkpoint / name)
+        for key, tensor in tensors.items():
+            tensor.copy_(files.read(spans[key]))
+
+
+def _live_tensors(adapter: Adapter) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+    first = adapter.named([state.first_moments for state in adapter.layers])
+    second = adapter.named([state.second_moments for state in adapter.layers])
+    moments = {f"{key}.exp_avg": value for key, value in first.items()}
+    moments |= {f"{key}.exp_avg_sq": value for key, value in second.items()}
+    return adapter.named([state.weights for state in adapter.layers]), moments

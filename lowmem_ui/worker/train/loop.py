@@ -1,0 +1,195 @@
+"""The training loop."""
+
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+
+from lowmem_ui import system
+from lowmem_ui.data.tokens import HELD_OUT, TRAINING, RowFile
+from lowmem_ui.errors import JobError
+from lowmem_ui.plan.facts import rope_threshold
+from lowmem_ui.plan.layout import Layout
+from lowmem_ui.plan.schedule import Schedule
+from lowmem_ui.runs.events import Report
+from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.worker.device import DTYPES, Device
+from lowmem_ui.worker.model.adapter import Adapter
+from lowmem_ui.worker.model.streamed import StreamedModel
+from lowmem_ui.worker.train import optimizer
+from lowmem_ui.worker.train.checkpoint import State, restore
+from lowmem_ui.worker.train.saver import Saver
+from lowmem_ui.worker.train.start import Start, progress_reporter
+from lowmem_ui.worker.train.step import Stepper
+from lowmem_ui.worker.train.steward import Steward
+
+_NON_FINITE_TRIES = 3
+_STEPS_BEFORE_SCALE_GROWS = 200
+_HELD_OUT_ROWS_AT_ONCE = 256
+_RESULT_RETRY_SECONDS = 2
+
+
+class Stopped(Exception):
+    """The user asked the run to stop, and it is saved."""
+
+
+class Interrupted(Exception):
+    """The system asked the process to end, and the run is saved if it could be."""
+
+
+class OverflowsFp16(Exception):
+    """The model's own forward pass leaves fp16's range, which no loss scale can mend."""
+
+
+class Training:
+    def __init__(
+        self, run: RunFolder, device: Device, start: Start, report: Report, must_end: Callable[[], bool]
+    ) -> None:
+        self._run, self._device, self._start, self._report, self._must_end = run, device, start, report, must_end
+        self._recipe, self._progress = run.record.recipe, start.progress
+        self._rows, self._held_out = RowFile(run.data / TRAINING), RowFile(run.data / HELD_OUT)
+        self._schedule = Schedule(self._recipe, len(self._rows))
+        self._stepper: Stepper | None = None
+        self._reported_interval = 0.0
+        self.saver = Saver(run, report, self._live_state, self.step, start.work.state_bytes)
+        self.steward = Steward(run, device, start.work, report, self)
+
+    @property
+    def step(self) -> int:
+        return self._progress.step
+
+    def run(self) -> None:
+        stepper = self._stepper = self.steward.attempt(self._load)
+        self._report("activity", state="running", text="Training")
+        while True:
+            if len(self._held_out) and self._schedule.evaluates_after(self.step):
+                self._evaluate(stepper)
+            if self.step == self._schedule.total_steps:
+                break
+            self._take_step(stepper, self.step + 1)
+            self._offer_save()
+        self._save_result()
+
+    def _load(self) -> Stepper:
+        base, layout = self._run.record.base, self.steward.layout
+        on_quantising = progress_reporter(self._report, self.check_requests, "Quantising")
+        model = StreamedModel(base, self._recipe.quant, self._device, DTYPES[self._progress.compute], on_quantising)
+        adapter = Adapter(model, self._recipe, base.name, self._device.place(layout.adapter_home))
+        if self._start.checkpoint:
+            restore(adapter, self._start.checkpoint)
+        return Stepper(model, adapter, layout, rope_threshold(base.config), self.steward.watch)
+
+    def _take_step(self, stepper: Stepper, step: int) -> None:
+        loss, norm, num_tokens, seconds = self._finite_gradients(stepper, step)
+        scale, started = self._progress.loss_scale, time.monotonic()
+        # A failure in here may leave some weights updated, so nothing catches it: the run restarts from a checkpoint.
+        optimizer.update(stepper.adapter, step, self._schedule.learning_rate(step), norm, scale)
+        self._progress.step = step
+        self._progress.steps_since_overflow += 1
+        if self._progress.compute == "fp16" and self._progress.steps_since_overflow % _STEPS_BEFORE_SCALE_GROWS == 0:
+            self._progress.loss_scale *= 2
+        vram = self._device.memory()
+        self._report(
+            "step",
+            step=step,
+            loss=loss,
+            tokens=num_tokens,
+            seconds=round(seconds + time.monotonic() - started, 4),
+            peak_ram_bytes=system.peak_resident_bytes(),
+            vram_bytes=vram.ours_bytes if vram else 0,
+        )
+
+    def _finite_gradients(self, stepper: Stepper, step: int) -> tuple[float, float, int, float]:
+        """Leaves finite gradients in the adapter. Returns the loss, their norm, the tokens and the seconds taken."""
+
+        def compute() -> tuple[float, float, int, float]:
+            started = time.monotonic()
+            rows = list(self._rows.stream(self._schedule.examples(step)))
+            seed = [self._recipe.seed, step] if self._recipe.dropout else None
+            loss = stepper.gradients(rows, dropout_seed=seed, scale=self._progress.loss_scale)
+            norm = optimizer.gradient_norm(stepper.adapter)
+            return loss, norm, sum(len(row.input_ids) for row in rows), time.monotonic() - started
+
+        tries = 0
+        while True:
+            loss, norm, *_ = result = self.steward.attempt(compute)
+            if math.isfinite(loss) and math.isfinite(norm):
+                return result
+            if self._progress.compute == "fp16" and math.isfinite(loss) and self._progress.loss_scale > 1:
+                self._progress.loss_scale, self._progress.steps_since_overflow = self._progress.loss_scale / 2, 0
+                continue
+            tries += 1
+            self._after_non_finite("gradient" if math.isfinite(loss) else "loss", tries)
+
+    def _after_non_finite(self, what: str, tries: int) -> None:
+        self.brace()
+        if self._progress.compute == "fp16":
+            raise OverflowsFp16
+        if tries == _NON_FINITE_TRIES:
+            raise JobError(
+                f"The {what} of step {self.step + 1} was not a finite number, {tries} times running. It never reached "
+                f"the adapter, and step {self.saver.saved_step} is saved. Start a new run with a lower learning "
+                "rate, or download the model again in case it is damaged."
+            )
+        text = f"The next step's {what} was not a finite number. The adapter is untouched, and the step is repeated."
+        self._report("note", step=self.step, text=text)
+
+    def _evaluate(self, stepper: Stepper) -> None:
+        started, total, num_learned = time.monotonic(), 0.0, 0
+        for first in range(0, len(self._held_out), _HELD_OUT_ROWS_AT_ONCE):
+            rows = list(self._held_out.stream(range(first, len(self._held_out))[:_HELD_OUT_ROWS_AT_ONCE]))
+            count = sum(row.num_learned for row in rows)
+            total += self.steward.attempt(partial(stepper.loss, rows)) * count
+            num_learned += count
+        if math.isfinite(total):
+            self._report("evaluated", step=self.step, loss=total / num_learned, seconds=time.monotonic() - started)
+        elif self._progress.compute == "fp16":
+            self._after_non_finite("loss", 1)
+        else:
+            self._report("note", step=self.step, text="The held-out loss was not a finite number, and is left out.")
+
+    def _offer_save(self) -> None:
+        every, snapshot = self.steward.budget.save_every, self.steward.layout.snapshot
+        self.saver.offer(self.step, every=every, interval_seconds=self.save_interval_seconds() or 0, snapshot=snapshot)
+
+    def _save_result(self) -> None:
+        if self.saver.save_result(self.step):
+            return
+        text = "Training is done, but the adapter cannot be written. The run holds it and tries until it can."
+        self._report("activity", state="waiting", text=text)
+        while not self.saver.save_result(self.step):
+            time.sleep(_RESULT_RETRY_SECONDS)
+            self.check_requests()
+
+    def _live_state(self) -> State:
+        assert self._stepper is not None
+        return State.of(self._stepper.adapter, self._progress, self._start.extra_files)
+
+    # What the steward asks of us.
+
+    def arrange(self, layout: Layout) -> None:
+        if self._stepper:
+            self._stepper.arrange(layout)
+
+    def brace(self) -> None:
+        """Something went wrong, and a kill may follow: save now, and more often for a while."""
+        self.saver.save_now(self.step)
+        self.saver.after_fault()
+
+    def check_requests(self) -> None:
+        """Safe at any point outside the update, since a step changes nothing before it."""
+        if self._must_end():
+            self.saver.save_now(self.step)
+            raise Interrupted
+        if self._run.stop_request.exists():
+            if self.saver.save_now(self.step) or self._run.force_request.exists():
+                raise Stopped
+            self._run.stop_request.unlink(missing_ok=True)
+
+    def save_interval_seconds(self) -> float | None:
+        """None if the user has fixed the interval in steps."""
+        seconds = None if self.steward.budget.save_every else self.saver.interval_seconds(self.steward.headroom_bytes)
+        if not math.isclose(seconds or 0, self._reported_interval, rel_tol=0.05):
+            self._reported_interval = seconds or 0
+            self._report("save_interval", seconds=seconds and round(seconds, 1))
+        return seconds

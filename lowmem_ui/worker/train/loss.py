@@ -1,0 +1,90 @@
+"""Log-probabilities of the learned tokens, and their gradient, in one pass over the head.
+
+The head goes by in blocks of vocabulary while a running softmax is kept for each token, so full logits never exist.
+The target is left out of that softmax and joined at the end: subtracting it afterwards would cancel in 16 bits.
+"""
+
+from dataclasses import dataclass, fields
+
+import torch
+
+from lowmem_ui.plan.estimate import HEAD_TOKENS_AT_ONCE
+from lowmem_ui.worker.model.passes import Passes
+from lowmem_ui.worker.model.streamed import StreamedModel
+
+
+@dataclass
+class _Tally:
+    """One row a token."""
+
+    hidden: torch.Tensor
+    target: torch.Tensor
+    target_logit: torch.Tensor
+    peak: torch.Tensor  # The largest other logit so far.
+    mass: torch.Tensor  # The sum of exp(logit - peak) over the others.
+    pull: torch.Tensor  # The gradient of `mass` by the hidden state.
+    target_pull: torch.Tensor  # That of the target's logit.
+
+    def rows(self, start: int, stop: int) -> "_Tally":
+        return _Tally(*(getattr(self, field.name)[start:stop] for field in fields(self)))
+
+
+@torch.no_grad()
+def score(
+    model: StreamedModel, passes: Passes, hidden: torch.Tensor, targets: torch.Tensor, logit_block: int, *, learn: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each target's loss, and that loss's gradient by its row of `hidden`. Unless `learn`, the gradient is empty."""
+    count, width = len(hidden), hidden.shape[1] if learn else 0
+
+    def filled(value: float, columns: int = 1, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.full((count, columns), value, dtype=dtype, device=hidden.device)
+
+    lowest = torch.finfo(torch.float32).min
+    tally = _Tally(
+        hidden, targets[:, None], filled(0), filled(lowest), filled(0), filled(0, width), filled(0, width, hidden.dtype)
+    )
+    at_once = min(count, HEAD_TOKENS_AT_ONCE)
+    bias = model.skeleton.head.bias
+    max_weights = min(max(logit_block // at_once, 1) * hidden.shape[1], model.head.supply.block_weights)
+    for first, block in model.head.blocks(max_weights):
+        for start in range(0, count, at_once):
+            rows = tally.rows(start, start + at_once)
+            raw = rows.hidden @ block.T
+            if bias is not None:
+                raw += bias[first : first + len(block)]
+            _add_block(rows, *_finished(passes, raw), block, first, learn)
+
+    log_others = tally.peak + tally.mass.log()
+    log_total = torch.logaddexp(log_others, tally.target_logit)
+    gradients = tally.pull.div_(tally.mass).sub_(tally.target_pull).mul_((log_others - log_total).exp())
+    return (log_total - tally.target_logit)[:, 0], gradients
+
+
+def _finished(passes: Passes, raw: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The logits as the model gives them, and their slope by the head's raw output where that is not 1."""
+    if not passes.changes_logits:
+        return raw.float(), None
+    with torch.enable_grad():
+        logits = passes.after_head(raw.requires_grad_().clone())
+        (slope,) = torch.autograd.grad(logits.sum(), raw)
+    return logits.detach().float(), slope
+
+
+def _add_block(
+    tally: _Tally, logits: torch.Tensor, slope: torch.Tensor | None, block: torch.Tensor, first: int, learn: bool
+) -> None:
+    column = (tally.target - first).clamp(0, len(block) - 1)
+    is_here = column == tally.target - first
+    at_column = logits.gather(1, column)
+    tally.target_logit += torch.where(is_here, at_column, 0)
+    logits.scatter_(1, column, torch.where(is_here, -torch.inf, at_column))
+
+    peak = torch.maximum(tally.peak, logits.amax(1, keepdim=True))
+    fade = (tally.peak - peak).exp()
+    odds = logits.sub_(peak).exp_()
+    tally.peak.copy_(peak)
+    tally.mass.mul_(fade).add_(odds.sum(1, keepdim=True))
+    if learn:
+        target_slope = is_here if slope is None else is_here * slope.gather(1, column)
+        tally.target_pull.addcmul_(block[column[:, 0]], target_slope.to(block.dtype))
+        tally.pull.mul_(fade).add_((odds if slope is None else odds.mul_(slope)).to(block.dtype) @ block)

@@ -1,0 +1,40 @@
+"""Clipping and AdamW, as a pass of their own over the adapter's layers, wherever each lives."""
+
+import math
+
+import torch
+from torch.optim.adamw import adamw
+
+from lowmem_ui.worker.model.adapter import Adapter
+
+_MAX_GRADIENT_NORM = 1.0
+
+
+def gradient_norm(adapter: Adapter) -> float:
+    """Infinite or NaN if any gradient is."""
+    return math.hypot(*(torch.linalg.vector_norm(state.gradients).item() for state in adapter.layers))
+
+
+@torch.no_grad()
+def update(adapter: Adapter, step: int, learning_rate: float, norm: float, scale: float) -> None:
+    """Apply gradients that are `scale` times too large and whose norm is `norm`."""
+    factor = min(1.0, _MAX_GRADIENT_NORM / (norm / scale + 1e-6)) / scale
+    # The fused kernel allocates nothing, so once these counters exist the update cannot run out of memory halfway.
+    steps_done = [torch.full((), float(step - 1), device=state.weights.device) for state in adapter.layers]
+    for state, counter in zip(adapter.layers, steps_done, strict=True):
+        adamw(
+            [state.weights],
+            [state.gradients.mul_(factor)],
+            [state.first_moments],
+            [state.second_moments],
+            [],
+            [counter],
+            fused=True,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=learning_rate,
+            weight_decay=0.0,
+            eps=1e-8,
+            maximize=False,
+        )

@@ -1,0 +1,95 @@
+"""Where a worker starts from: the weights downloaded, the data verified, the newest good checkpoint found."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from lowmem_ui.data.tokens import HELD_OUT, TRAINING, RowFile, data_hash
+from lowmem_ui.errors import InputError
+from lowmem_ui.plan.base import CHAT_TEMPLATE, read_json
+from lowmem_ui.plan.estimate import Work
+from lowmem_ui.plan.forecast import work_of
+from lowmem_ui.plan.settings import Compute
+from lowmem_ui.runs import checkpoints
+from lowmem_ui.runs.events import Report
+from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.runs.trained import PROGRESS, Progress
+from lowmem_ui.worker.device import Device
+
+_FIRST_LOSS_SCALE = 2.0**14
+_REPORT_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Start:
+    progress: Progress
+    checkpoint: Path | None
+    work: Work
+    extra_files: dict[str, bytes]  # To go with every adapter.
+
+
+def find_start(run: RunFolder, device: Device, report: Report, *, avoid_fp16: bool) -> Start:
+    record = run.record
+    _require_intact_data(run)
+    checkpoint = checkpoints.newest_whole(run.checkpoints)
+    if checkpoint:
+        progress = Progress.model_validate(read_json(checkpoint / PROGRESS))
+    else:
+        progress = Progress(base=record.base, quant=record.recipe.quant, compute="fp32")
+    report("resumed", step=progress.step)
+    damaged = [path.name for path in checkpoints.listed(run.checkpoints) if checkpoints.step_of(path) > progress.step]
+    if damaged:
+        text = f"The checkpoint {', '.join(damaged)} is damaged, so the run goes on from step {progress.step}."
+        report("note", step=progress.step, text=text)
+
+    compute = _compute_type(record.recipe.compute, progress.compute if checkpoint else None, device)
+    compute = "fp32" if compute == "fp16" and avoid_fp16 else compute
+    if checkpoint and compute != progress.compute and not avoid_fp16:
+        report(
+            "note",
+            step=progress.step,
+            text=f"This device computes in {compute}, where the last used {progress.compute}.",
+        )
+    if compute != progress.compute:
+        progress.compute, progress.loss_scale = compute, _FIRST_LOSS_SCALE if compute == "fp16" else 1.0
+    template = run.data / CHAT_TEMPLATE
+    extra_files = {CHAT_TEMPLATE: template.read_bytes()} if template.exists() else {}
+    return Start(progress, checkpoint, _work(run, device, compute), extra_files)
+
+
+def progress_reporter(report: Report, check_requests: Callable[[], None], title: str) -> Callable[[int, int], None]:
+    """For slow preparations, during which a run must show signs of life and can be stopped."""
+    reported_at = -_REPORT_SECONDS
+
+    def on_progress(done: int, total: int) -> None:
+        nonlocal reported_at
+        if time.monotonic() - reported_at >= _REPORT_SECONDS:
+            reported_at = time.monotonic()
+            report("activity", state="starting", text=f"{title}: {done / max(total, 1):.0%}")
+            check_requests()
+
+    return on_progress
+
+
+def _compute_type(asked: Compute | None, recorded: Compute | None, device: Device) -> Compute:
+    """A run keeps the type that it has used, unless that was our choice and this device lacks it."""
+    if recorded and (asked or recorded in ("fp32", device.best_compute)):
+        return recorded
+    return asked or device.best_compute
+
+
+def _require_intact_data(run: RunFolder) -> None:
+    try:
+        is_intact = data_hash(run.data) == run.record.data_hash
+    except FileNotFoundError:
+        is_intact = False
+    if not is_intact:
+        raise InputError(f"The tokens in {run.data} are missing or changed. Restore them, or start a new run.")
+
+
+def _work(run: RunFolder, device: Device, compute: Compute) -> Work:
+    lengths, held_out = (RowFile(run.data / name).lengths.tolist() for name in (TRAINING, HELD_OUT))
+    work = work_of(run.record.base, run.record.recipe, lengths, max(lengths + held_out), compute, device.home == "vram")
+    return dataclasses.replace(work, runtime=device.runtime_footprint(work.runtime))

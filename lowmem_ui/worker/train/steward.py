@@ -1,0 +1,183 @@
+"""Reads the gauge for a live run, carries out the steering's moves, and repeats work that ran out of memory."""
+
+import math
+import os
+import time
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+from lowmem_ui import system
+from lowmem_ui.plan.estimate import Footprint, Work, peak
+from lowmem_ui.plan.forecast import shortage
+from lowmem_ui.plan.layout import Layout, Pool
+from lowmem_ui.plan.readings import read_ram
+from lowmem_ui.plan.settings import Budget
+from lowmem_ui.plan.split import leanest, room_on_machine, within_budget
+from lowmem_ui.plan.steering import Move, Steering, describe_move
+from lowmem_ui.runs.events import Report
+from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.words import duration_in_words
+from lowmem_ui.worker.device import Device, lacking_memory
+
+_READING_SECONDS = 0.5
+_POLL_SECONDS = 0.5
+_TRIM_SHARE = 0.85
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2, 60
+_T = TypeVar("_T")
+
+
+class NeedsFreshProcess(Exception):
+    """Even the leanest layout ran out of RAM. A heap with holes can be the cause, and only a new process has none."""
+
+
+class _LayoutOutgrown(Exception):
+    pass
+
+
+class Trainee(Protocol):
+    """What the steward needs from the run that it looks after."""
+
+    @property
+    def step(self) -> int: ...
+    def arrange(self, layout: Layout) -> None: ...
+    def brace(self) -> None: ...
+    def check_requests(self) -> None: ...
+    def save_interval_seconds(self) -> float | None: ...
+
+
+class Steward:
+    def __init__(self, run: RunFolder, device: Device, work: Work, report: Report, trainee: Trainee) -> None:
+        self._run, self._device, self._report, self._trainee = run, device, report, trainee
+        self._steering = Steering(work)
+        self._arranged: Layout | None = None  # None also when arranging failed halfway.
+        self._announced: Layout | None = None
+        self._is_waiting = False
+        self._trim_above_bytes = math.inf
+        self.may_ask_for_fresh_process = True
+        self.budget = Budget()
+        self._read_gauge()
+
+    @property
+    def layout(self) -> Layout:
+        assert self._steering.layout is not None
+        return self._steering.layout
+
+    @property
+    def headroom_bytes(self) -> int:
+        return self._steering.headroom_bytes(self._room)
+
+    def start_leaner_than(self, failed_ram_bytes: int) -> None:
+        self._steering.ran_out(time.monotonic(), "ram", 1, failed_ram_bytes)
+
+    def attempt(self, action: Callable[[], _T]) -> _T:
+        """Do `action` in a layout that fits, as often as it takes. It must be safe to abandon and to repeat."""
+        failures = 0
+        while True:
+            try:
+                self._settle()
+                result = action()
+            except _LayoutOutgrown:
+                continue
+            except (RuntimeError, MemoryError, OSError) as error:
+                if (pool := lacking_memory(error)) is None:
+                    raise
+            else:
+                self._stop_waiting()
+                return result
+            # Out here the traceback is gone, and with it the tensors that it held.
+            failures += 1
+            self._recover(pool, failures)
+
+    def watch(self) -> None:
+        """For use inside an action: abandons it if its layout no longer fits."""
+        if system.resident_bytes() > self._trim_above_bytes:
+            system.trim_heap()
+        if time.monotonic() - self._read_at >= _READING_SECONDS:
+            self._trainee.check_requests()
+            self._read_gauge()
+            self._steering.observe(self._read_at, self._room)
+            if not self._steering.fits(self._room, self.budget):
+                raise _LayoutOutgrown
+
+    def _read_gauge(self) -> None:
+        self.budget = self._run.read_budget() or self.budget  # The last one holds while the run's drive is away.
+        self._room: Footprint = room_on_machine(self.budget, read_ram([os.getpid()]), self._device.memory())
+        self._read_at = time.monotonic()
+
+    def _settle(self) -> None:
+        move = self._decide()
+        if self._steering.layout is None:
+            move = self._wait_for_room(move)
+        if move and move.is_forced:
+            self._trainee.brace()
+        if self._arranged != self.layout:
+            self._arrange(self.layout)
+        self._device.cap(within_budget(self._room, self.budget).vram_bytes)
+
+    def _decide(self) -> Move | None:
+        self._trainee.check_requests()
+        self._read_gauge()
+        move = self._steering.decide(self._read_at, self._room, self.budget)
+        if move and move.layout:
+            self._announce(move.reason, move.layout)
+        return move
+
+    def _arrange(self, layout: Layout) -> None:
+        self._arranged = None
+        needs = peak(self._steering.work, layout)
+        self._device.cap(max(self._room.vram_bytes, needs.vram_bytes))
+        self._trainee.arrange(layout)
+        # Small tensors leave holes in the heap, which no plan can count. Closing them costs time, so it waits for need.
+        self._trim_above_bytes = math.inf if self._steering.work.on_card else _TRIM_SHARE * needs.ram_bytes
+        self._arranged = layout
+
+    def _announce(self, reason: str, layout: Layout) -> None:
+        needs = peak(self._steering.work, layout)
+        self._report("layout", layers=layout.split(), ram_bytes=needs.ram_bytes, vram_bytes=needs.vram_bytes)
+        seconds = self._trainee.save_interval_seconds()
+        saving = f"; saving every {duration_in_words(seconds)}" if seconds else ""
+        self._note(f"{reason} {describe_move(self._announced, layout)}{saving}.".lstrip())
+        self._announced = layout
+
+    def _wait_for_room(self, move: Move | None) -> Move | None:
+        work = self._steering.work
+        self._start_waiting(f"{move.reason if move else ''} {shortage(work, self._room, self.budget)}".lstrip())
+        self._arrange(leanest(work, work.device_home))
+        self._report("layout", layers={"vram": 0, "ram": 0, "disk": work.facts.num_layers}, ram_bytes=0, vram_bytes=0)
+        self._announced = None
+        while self._steering.layout is None:
+            time.sleep(_POLL_SECONDS)
+            move = self._decide()
+        self._stop_waiting()
+        return move
+
+    def _recover(self, pool: Pool, failures: int) -> None:
+        self._arranged = None
+        self._device.give_back()
+        if self._steering.ran_out(time.monotonic(), pool, failures) or failures == 1:
+            self._note(f"Ran out of {pool.upper()}. The work is repeated with less memory, to the same result.")
+            return
+        if pool == "ram" and self.may_ask_for_fresh_process:
+            self._trainee.brace()
+            raise NeedsFreshProcess
+        self._start_waiting(f"Even the leanest settings ran out of {pool.upper()}. Close other programs.")
+        resume_at = time.monotonic() + min(_FIRST_PAUSE_SECONDS * 2 ** max(failures - 4, 0), _LONGEST_PAUSE_SECONDS)
+        while time.monotonic() < resume_at:
+            time.sleep(_POLL_SECONDS)
+            self._trainee.check_requests()
+
+    def _start_waiting(self, reason: str) -> None:
+        self._trainee.brace()
+        if not self._is_waiting:
+            text = f"{reason} The run waits, and goes on by itself when there is room."
+            self._note(text)
+            self._report("activity", state="waiting", text=text)
+        self._is_waiting = True
+
+    def _stop_waiting(self) -> None:
+        if self._is_waiting:
+            self._report("activity", state="running", text="Training")
+        self._is_waiting = False
+
+    def _note(self, text: str) -> None:
+        self._report("note", step=self._trainee.step, text=text)

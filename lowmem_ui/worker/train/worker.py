@@ -1,0 +1,63 @@
+"""One worker's life, from the download to the way in which it ends."""
+
+from collections.abc import Callable
+
+from lowmem_ui.errors import InputError, JobError
+from lowmem_ui.jobs import Message
+from lowmem_ui.runs.events import Report
+from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.runs.supervisor import OUT_OF_MEMORY_EXIT
+from lowmem_ui.words import in_words
+from lowmem_ui.worker.device import Device
+from lowmem_ui.worker.train.loop import Interrupted, OverflowsFp16, Stopped, Training
+from lowmem_ui.worker.train.start import find_start, progress_reporter
+from lowmem_ui.worker.train.steward import NeedsFreshProcess
+
+
+def work_on(run: RunFolder, device: Device, request: Message, report: Report, must_end: Callable[[], bool]) -> int:
+    """Train until the run ends or this process must, and return its exit code. `request` is the supervisor's."""
+    try:
+        _download(run, report)
+        try:
+            _train(run, device, request, report, must_end, avoid_fp16=False)
+            overflowed = False
+        except OverflowsFp16:
+            overflowed = True
+        if overflowed:
+            report("note", text="This model overflows in fp16. The run goes on in fp32, which is slower but safe.")
+            device.give_back()
+            _train(run, device, request, report, must_end, avoid_fp16=True)
+    except Stopped:
+        report("ended", state="stopped", text="")
+    except Interrupted:
+        pass
+    except NeedsFreshProcess:
+        return OUT_OF_MEMORY_EXIT
+    except (InputError, JobError) as error:
+        report("note", text=str(error))
+        report("ended", state="failed", text=str(error))
+    else:
+        report("ended", state="finished", text="")
+    return 0
+
+
+def _download(run: RunFolder, report: Report) -> None:
+    def check_requests() -> None:
+        if run.stop_request.exists():
+            raise Stopped
+
+    base = run.record.base
+    base.download(progress_reporter(report, check_requests, f"Downloading {in_words(base.download_bytes())}"))
+
+
+def _train(
+    run: RunFolder, device: Device, request: Message, report: Report, must_end: Callable[[], bool], *, avoid_fp16: bool
+) -> None:
+    report("activity", state="starting", text="Loading the model")
+    training = Training(run, device, find_start(run, device, report, avoid_fp16=avoid_fp16), report, must_end)
+    if request.get("restarted") or avoid_fp16:
+        training.saver.after_fault()
+    if failed_ram_bytes := request.get("failed_ram_bytes"):
+        training.steward.start_leaner_than(failed_ram_bytes)
+    training.steward.may_ask_for_fresh_process = not request.get("was_out_of_memory")
+    training.run()

@@ -1,0 +1,1 @@
+"""Reading, quantising, placing and writing frozen weights."""

@@ -1,0 +1,131 @@
+"""Keeps frozen weights in their homes, and brings them to the compute device when their turn comes."""
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
+
+import torch
+
+from lowmem_ui.plan.estimate import STAGING_BYTES
+from lowmem_ui.plan.headers import Span
+from lowmem_ui.plan.layout import Home
+from lowmem_ui.worker.device import Device
+from lowmem_ui.worker.weights import files
+from lowmem_ui.worker.weights.stored import Parts, Stored
+
+_ALIGNMENT = 256  # CUDA's fast kernels want it.
+
+
+class Bundle:
+    """Weights that travel together as one range of bytes: a layer, or a slice of the head."""
+
+    def __init__(self, weights: Iterable[Stored]) -> None:
+        self.offsets: dict[Span, int] = {}
+        self.num_bytes = 0
+        for span in (span for stored in weights for span in stored.spans.values()):
+            self.offsets[span] = self.num_bytes
+            self.num_bytes += span.num_bytes + -span.num_bytes % _ALIGNMENT
+        self.home: Home = "disk"
+        self.buffer: torch.Tensor | None = None  # At home, unless that is the disk.
+
+
+class _Slot:
+    """A reused buffer on the compute device, through which bundles from other homes pass."""
+
+    def __init__(self, buffer: torch.Tensor) -> None:
+        self.buffer = buffer
+        self.bundle: Bundle | None = None
+        self.filling: Future[None] | None = None
+
+
+class Homes:
+    """Asking for a weight fetches it, so a stale buffer is never read. Announcing the route only hides the wait."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._reader = ThreadPoolExecutor(1, thread_name_prefix="read-ahead")
+        self._slots: list[_Slot] = []  # The one in use comes first.
+        self._staging: torch.Tensor | None = None
+        self._route: Iterator[Bundle] = iter(())
+
+    def arrange(self, homes: dict[Bundle, Home], *, read_ahead: bool) -> None:
+        """Move bundles to new homes. The files hold every weight, so moving out is only letting go."""
+        self._drop_slots()
+        moving = [bundle for bundle, home in homes.items() if bundle.home != home]
+        for bundle in moving:
+            bundle.home, bundle.buffer = "disk", None
+        self._device.give_back()
+        if self._device.home == "vram" and self._staging is None:
+            self._staging = self._device.buffer(STAGING_BYTES, "ram")
+        for bundle in moving:
+            if homes[bundle] != "disk":
+                buffer = self._device.buffer(bundle.num_bytes, homes[bundle])
+                self._fill(buffer, bundle, self._device.mark())
+                bundle.home, bundle.buffer = homes[bundle], buffer
+        if sizes := [bundle.num_bytes for bundle in homes if self._is_away(bundle)]:
+            self._slots = [_Slot(self._device.buffer(max(sizes), self._device.home)) for _ in range(1 + read_ahead)]
+
+    def expect(self, route: Iterable[Bundle]) -> None:
+        """Announce the order in which bundles will be used."""
+        if len(self._slots) == 2:
+            self._route = filter(self._is_away, route)
+            self._read_ahead()
+
+    def parts(self, bundle: Bundle, stored: Stored) -> Parts:
+        """A weight's tensors on the compute device. They are good until another bundle is asked for."""
+        buffer = self._fetch(bundle) if self._is_away(bundle) else bundle.buffer
+        assert buffer is not None
+        places = ((name, span, bundle.offsets[span]) for name, span in stored.spans.items())
+        return {name: files.typed(buffer[at : at + span.num_bytes], span) for name, span, at in places}
+
+    def _is_away(self, bundle: Bundle) -> bool:
+        return bundle.home != self._device.home
+
+    def _fetch(self, bundle: Bundle) -> torch.Tensor:
+        if self._slots[0].bundle is not bundle:
+            self._slots.reverse()
+            if self._slots[0].bundle is not bundle:
+                self._start_filling(self._slots[0], bundle)
+            self._read_ahead()
+        slot = self._slots[0]
+        assert slot.filling is not None
+        try:
+            slot.filling.result()
+        except BaseException:
+            slot.bundle = None
+            raise
+        return slot.buffer
+
+    def _read_ahead(self) -> None:
+        upcoming = next(self._route, None)
+        if upcoming is self._slots[0].bundle:
+            upcoming = next(self._route, None)
+        if upcoming is not None and upcoming not in (slot.bundle for slot in self._slots):
+            self._start_filling(self._slots[1], upcoming)
+
+    def _start_filling(self, slot: _Slot, bundle: Bundle) -> None:
+        # A card may still be computing with the slot's last bundle; the mark makes the copy wait for that.
+        slot.bundle = bundle
+        slot.filling = self._reader.submit(self._fill, slot.buffer, bundle, self._device.mark())
+
+    def _fill(self, buffer: torch.Tensor, bundle: Bundle, after: Any) -> None:
+        with self._device.copying(after):
+            if bundle.buffer is not None:
+                buffer[: bundle.num_bytes].copy_(bundle.buffer)
+                return
+            for span, at in bundle.offsets.items():
+                self._read(buffer[at : at + span.num_bytes], span)
+
+    def _read(self, target: torch.Tensor, span: Span) -> None:
+        if target.device.type == "cpu":
+            files.read_into(target, span)
+            return
+        assert self._staging is not None
+        for start in range(0, span.num_bytes, STAGING_BYTES):
+            piece = self._staging[: span.num_bytes - start]
+            files.read_into(piece, span, start)
+            target[start : start + len(piece)].copy_(piece)
+
+    def _drop_slots(self) -> None:
+        wait([slot.filling for slot in self._slots if slot.filling])
+        self._slots, self._route = [], iter(())

@@ -1,0 +1,67 @@
+import functools
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from lowmem_ui.worker.device import Card, Device
+from tests.support.models import save_model
+from tests.support.simulated_card import SimulatedCard, install
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_configure():
+    if not torch.cuda.is_available():
+        install()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        for item in items:
+            if "slow" in item.keywords:
+                item.add_marker(pytest.mark.skip(reason="slow; runs with --all"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def lowmem_home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    os.environ["LOWMEM_HOME"] = str(home)
+    # The models are too small to gain from threads, and the tests run side by side.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+    return home
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    @functools.cache
+    def folder_of(family="llama", **options):
+        return save_model(tmp_path_factory.mktemp(family), family, **options)
+
+    return folder_of
+
+
+@pytest.fixture
+def simulated_card():
+    if torch.cuda.is_available():
+        pytest.skip("torch allows one kind of accelerator in a process, and a real card is present")
+    with SimulatedCard().plugged_in() as card:
+        yield card
+
+
+@pytest.fixture
+def card(request):
+    """A real card where there is one, and otherwise the simulated one."""
+    return Card() if torch.cuda.is_available() else request.getfixturevalue("simulated_card")
+
+
+@pytest.fixture(params=["cpu", "card"])
+def device(request):
+    return Device() if request.param == "cpu" else request.getfixturevalue("card")

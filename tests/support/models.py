@@ -1,0 +1,66 @@
+"""Tiny random models and a tokenizer, made on the spot and saved as real ones are."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+VOCAB_SIZE = 320
+CHATML = (
+    "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+_SIZES = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.1,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": None,
+}
+_MIXED = ["sliding_attention", "full_attention", "sliding_attention"]
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": 8},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {"head_dim": 32},
+    "gemma2": {"head_dim": 16, "sliding_window": 8, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": {"head_dim": 16, "sliding_window": 8, "layer_types": _MIXED},
+    "gpt2": {},
+}
+
+
+def tiny_config(family, **changes):
+    sizes = {**_SIZES, **FAMILIES.get(family, {}), **changes}
+    if family == "gpt2":
+        sizes["n_inner"] = sizes.pop("intermediate_size")
+        del sizes["num_key_value_heads"]
+    return transformers.AutoConfig.for_model(family, **sizes)
+
+
+def save_model(folder, family="llama", *, dtype=torch.float32, shard_size="1GB", template=CHATML, **changes):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **changes))
+    with torch.no_grad():  # Norms of one and biases of zero would hide their being left out.
+        for weight in model.parameters():
+            if weight.dim() == 1:
+                weight += 0.1 * torch.randn_like(weight)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    byte_tokenizer(template).save_pretrained(folder)
+    return folder
+
+
+def byte_tokenizer(template=CHATML):
+    specials = ["<|bos|>", "<|end|>", "<|start|>"]
+    vocab = {token: number for number, token in enumerate(specials + sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    inner = Tokenizer(models.BPE(vocab, []))
+    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = decoders.ByteLevel()
+    inner.add_special_tokens(specials)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, bos_token="<|bos|>", eos_token="<|end|>", chat_template=template
+    )

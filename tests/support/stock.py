@@ -1,0 +1,65 @@
+"""The judges: plain transformers, PEFT and bitsandbytes, with none of our engine."""
+
+import bitsandbytes.functional as bnb
+import peft
+import torch
+import transformers
+from torch.nn.utils.rnn import pad_sequence
+from transformers.pytorch_utils import Conv1D
+
+
+def load_base(folder, quant="none", dtype=torch.float32):
+    """The model, with the weights that bitsandbytes gives back after quantising them whole."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    for module in model.modules():
+        if quant != "none" and isinstance(module, torch.nn.Linear | Conv1D) and module is not model.lm_head:
+            turn = (lambda weight: weight.T.contiguous()) if isinstance(module, Conv1D) else (lambda weight: weight)
+            module.weight.data = turn(_round_trip(turn(module.weight.data), quant))
+    for weight in model.parameters():
+        weight.data = weight.data.to(dtype)
+    return model.eval()
+
+
+def _round_trip(weight, quant):
+    if quant == "nf4":
+        # As one row: with AVX-512, bitsandbytes misreads rows that are not a whole number of its groups.
+        return bnb.dequantize_4bit(*bnb.quantize_4bit(weight.view(1, -1), quant_type="nf4")).view_as(weight)
+    return bnb.int8_vectorwise_dequant(*bnb.int8_vectorwise_quant(weight.float())[:2])
+
+
+def load_tuned(folder, adapter, quant="none"):
+    return peft.PeftModel.from_pretrained(load_base(folder, quant), str(adapter)).eval()
+
+
+def with_lora(model, recipe, weights):
+    config = peft.LoraConfig(r=recipe.rank, lora_alpha=recipe.alpha, target_modules="all-linear", task_type="CAUSAL_LM")
+    tuned = peft.get_peft_model(model, config).eval()
+    assert peft.get_peft_model_state_dict(tuned).keys() == weights.keys()
+    peft.set_peft_model_state_dict(tuned, {key: value.cpu() for key, value in weights.items()})
+    return tuned
+
+
+def loss(model, rows):
+    def padded(values, filler):
+        return pad_sequence([torch.tensor(value) for value in values], True, filler).to(model.device)
+
+    return model(
+        input_ids=padded([row.input_ids for row in rows], 0),
+        attention_mask=padded([[1] * len(row.input_ids) for row in rows], 0),
+        labels=padded([row.labels for row in rows], -100),
+    ).loss
+
+
+def gradients(tuned):
+    return {
+        name.replace(".default", ""): weight.grad for name, weight in tuned.named_parameters() if weight.requires_grad
+    }
+
+
+def distance(ours, theirs):
+    """The relative distance between two tensors, or between two dicts of them taken together."""
+    if isinstance(ours, dict):
+        assert ours.keys() == theirs.keys()
+        ours, theirs = (torch.cat([side[key].cpu().flatten() for key in theirs]) for side in (ours, theirs))
+    ours, theirs = ours.cpu().double(), theirs.cpu().double()
+    return ((ours - theirs).norm() / theirs.norm()).item()

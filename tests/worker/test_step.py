@@ -1,0 +1,164 @@
+"""One step's loss and gradients, against plain transformers and PEFT."""
+
+import pytest
+import torch
+import transformers
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from lowmem_ui.plan.settings import Recipe
+from lowmem_ui.worker.device import Device
+from lowmem_ui.worker.train import optimizer
+from tests.support import stock
+from tests.support.engine import build_stepper, gradients_of, layout_on, random_rows, weights_of
+from tests.support.models import FAMILIES, save_model
+
+LAYOUTS = [
+    {"kept_layers": 2},
+    {"homes": ("ram",) * 3, "head_home": "ram", "inputs_home": "ram", "adapter_home": "ram", "kept_layers": 1},
+    {"homes": ("disk", "vram", "ram"), "head_home": "disk", "wave_tokens": 62, "logit_block": 3000},
+    {"homes": ("disk",) * 3, "head_home": "disk", "micro_batch_tokens": 1, "block_weights": 4096, "read_ahead": False},
+]
+
+
+def stock_step(folder, recipe, stepper, rows, dtype=torch.float32):
+    tuned = stock.with_lora(stock.load_base(folder, recipe.quant, dtype), recipe, weights_of(stepper))
+    loss = stock.loss(tuned, rows)
+    loss.backward()
+    return loss.item(), stock.gradients(tuned)
+
+
+def assert_step_equals(stepper, rows, loss, gradients):
+    assert stepper.gradients(rows) == pytest.approx(loss, rel=1e-5)
+    ours = gradients_of(stepper)
+    assert max(stock.distance(ours[key], gradients[key]) for key in gradients) < 1e-4
+
+
+@pytest.mark.parametrize("quant", ["none", "nf4", "int8"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_gradient_equals_stock_peft_in_every_layout(family, quant, device, tiny_model):
+    recipe, rows = Recipe(rank=4, alpha=8, quant=quant), random_rows()
+    stepper = build_stepper(tiny_model(family), recipe, device)
+    loss, gradients = stock_step(tiny_model(family), recipe, stepper, rows)
+    for changes in LAYOUTS:
+        stepper.arrange(layout_on(device, **changes))
+        assert_step_equals(stepper, rows, loss, gradients)
+    assert stepper.loss(rows) == pytest.approx(loss, rel=1e-5)
+
+
+def test_any_rows_in_any_layout_give_the_same_gradients_with_dropout(tiny_model):
+    stepper = build_stepper(tiny_model(), Recipe(rank=4, dropout=0.3), Device())
+    homes = st.sampled_from(["ram", "disk"])
+
+    @settings(max_examples=20, suppress_health_check=list(HealthCheck))
+    @given(
+        lengths=st.lists(st.integers(2, 60), min_size=1, max_size=6),
+        changes=st.fixed_dictionaries(
+            {
+                "homes": st.tuples(homes, homes, homes),
+                "head_home": homes,
+                "wave_tokens": st.integers(1, 200),
+                "micro_batch_tokens": st.integers(1, 200),
+                "kept_layers": st.integers(0, 3),
+                "block_weights": st.integers(1000, 10000),
+                "logit_block": st.integers(2000, 50000),
+                "read_ahead": st.booleans(),
+            }
+        ),
+    )
+    def check(lengths, changes):
+        rows = random_rows(lengths)
+        stepper.arrange(layout_on(Device()))
+        loss = stepper.gradients(rows, dropout_seed=[0, 1])
+        gradients = gradients_of(stepper)
+        stepper.arrange(layout_on(Device(), **changes))
+        assert stepper.gradients(rows, dropout_seed=[0, 1]) == pytest.approx(loss, rel=1e-5)
+        assert stock.distance(gradients_of(stepper), gradients) < 1e-4
+
+    check()
+
+
+def test_dropout_drops_its_share_and_follows_the_step_on_any_device(device, tiny_model):
+    recipe, rows = Recipe(rank=4, dropout=0.25), random_rows()
+    stepper = build_stepper(tiny_model(), recipe, device)
+    zeros = []
+    first_a = stepper.model.layers[0].self_attn.q_proj.lora_A["default"]
+    with first_a.register_forward_pre_hook(lambda _, inputs: zeros.append((inputs[0][0].cpu() == 0).flatten())):
+        loss = stepper.gradients(rows, dropout_seed=[0, 1])
+    assert torch.cat(zeros).float().mean().item() == pytest.approx(0.25, abs=0.03)
+    assert stepper.gradients(rows, dropout_seed=[0, 2]) != loss != stepper.loss(rows)
+    on_cpu = build_stepper(tiny_model(), recipe, Device())
+    assert on_cpu.gradients(rows, dropout_seed=[0, 1]) == pytest.approx(loss, rel=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.bfloat16, 1), (torch.float16, 1024)])
+@pytest.mark.parametrize("quant", ["none", "nf4"])
+def test_sixteen_bits_are_as_close_to_exact_as_stock_peft_is(dtype, scale, quant, card, tiny_model):
+    folder, recipe, rows = tiny_model(dtype=dtype), Recipe(rank=4, quant=quant), random_rows()
+    stepper = build_stepper(folder, recipe, card, dtype=dtype)
+    _, exact = stock_step(folder, recipe, stepper, rows)
+    _, theirs = stock_step(folder, recipe, stepper, rows, dtype)
+    stepper.gradients(rows, scale=scale)
+    ours = {key: value / scale for key, value in gradients_of(stepper).items()}
+    assert stock.distance(ours, exact) < 1.5 * stock.distance(theirs, exact)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize(("kind", "nested"), [("nf4", True), ("fp4", False)])
+def test_a_checkpoint_already_in_four_bits_trains_as_it_is(family, kind, nested, device, tiny_model, tmp_path):
+    options = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_use_double_quant=nested
+    )
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    load(tiny_model(family, intermediate_size=128), quantization_config=options, device_map="cpu").save_pretrained(
+        tmp_path
+    )
+    recipe, rows = Recipe(rank=4), random_rows()
+    stepper = build_stepper(tmp_path, recipe, device, layout_on(device, **LAYOUTS[-1]))
+
+    quantised = load(tmp_path, device_map="cpu")
+    for module in quantised.modules():
+        module.support_avx512bf16_for_cpu = False  # That path repacks the weights and drops their gradients.
+    tuned = stock.with_lora(quantised, recipe, weights_of(stepper))
+    loss = stock.loss(tuned, rows)
+    loss.backward()
+    assert_step_equals(stepper, rows, loss.item(), stock.gradients(tuned))
+
+
+def test_a_sharded_checkpoint_in_bf16_trains_like_stock(device, tmp_path):
+    save_model(tmp_path, dtype=torch.bfloat16, shard_size="30KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 3
+    recipe, rows = Recipe(rank=4), random_rows()
+    stepper = build_stepper(tmp_path, recipe, device, layout_on(device, **LAYOUTS[2]))
+    assert_step_equals(stepper, rows, *stock_step(tmp_path, recipe, stepper, rows))
+
+
+def test_rows_on_either_side_of_a_rope_threshold_keep_their_own_encoding(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    save_model(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=28)
+    recipe, rows = Recipe(rank=4), random_rows([30, 27])
+    stepper = build_stepper(tmp_path, recipe, Device())
+    alone = [stock_step(tmp_path, recipe, stepper, [row])[0] * row.num_learned for row in rows]
+    assert stepper.loss(rows) == pytest.approx(sum(alone) / sum(row.num_learned for row in rows), rel=1e-5)
+
+
+@pytest.mark.parametrize("adapter_home", ["vram", "ram"])
+def test_updates_equal_torch_adamw_with_clipping(adapter_home, device, tiny_model):
+    recipe = Recipe(rank=4)
+    stepper = build_stepper(tiny_model(), recipe, device, layout_on(device, adapter_home=adapter_home))
+    start = weights_of(stepper)
+    tuned = stock.with_lora(stock.load_base(tiny_model()), recipe, start)
+    trained = {
+        name.replace(".default", ""): weight for name, weight in tuned.named_parameters() if weight.requires_grad
+    }
+    adamw = torch.optim.AdamW(trained.values(), lr=1e-3, weight_decay=0)
+    for step in (1, 2, 3):
+        rows = random_rows(seed=step)
+        stock.loss(tuned, rows).backward()
+        assert torch.nn.utils.clip_grad_norm_(trained.values(), 1.0) > 1
+        adamw.step()
+        adamw.zero_grad()
+        stepper.gradients(rows, scale=64)
+        optimizer.update(stepper.adapter, step, 1e-3, optimizer.gradient_norm(stepper.adapter), scale=64)
+    moved = ({key: side[key].detach() - start[key] for key in start} for side in (weights_of(stepper), trained))
+    assert stock.distance(*moved) < 1e-3
