@@ -1,0 +1,3 @@
+from lowmem_ui.cli import main
+
+main()

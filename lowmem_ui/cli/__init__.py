@@ -1,0 +1,18 @@
+"""The `lowmem` command. Exit 0: done. Exit 2: the input was refused. Exit 1: the work failed."""
+
+import io
+import sys
+
+from lowmem_ui.cli.commands import app
+from lowmem_ui.errors import InputError, JobError
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # A console's code page must not turn an answer into a crash.
+            stream.reconfigure(errors="replace")
+    try:
+        app(prog_name="lowmem")
+    except (InputError, JobError, OSError) as error:
+        print(error, file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,182 @@
+"""The commands. Each is one call to the API, and a way to show its result."""
+
+import json
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from lowmem_ui import api
+from lowmem_ui.cli import display
+from lowmem_ui.cli.flags import with_settings
+from lowmem_ui.plan.settings import Budget, Recipe
+
+app = typer.Typer(
+    help="Fine-tune language models that are larger than your memory.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Model = Annotated[str, typer.Option(help="A Hub name or a folder.")]
+Data = Annotated[str, typer.Option(help="Chats or Alpaca rows as .json or .jsonl, or plain text as .txt.")]
+EvalData = Annotated[str | None, typer.Option(help="A second data file, to judge the run by.")]
+Preset = Annotated[str | None, typer.Option(help=f"{', '.join(api.presets())}, or a TOML file. Flags override it.")]
+Run = Annotated[str, typer.Argument(help="A run's folder or name.")]
+Source = Annotated[str, typer.Argument(help="A run, a checkpoint or a PEFT adapter folder.")]
+OtherBase = Annotated[str | None, typer.Option(help="The adapter's model, if it is not where the adapter says.")]
+Detach = Annotated[bool, typer.Option("--detach", help="Return once the run has started.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
+
+
+@app.command()
+def ui(
+    port: Annotated[int | None, typer.Option(help="Default: the first free port from 7860.")] = None,
+    no_browser: Annotated[bool, typer.Option("--no-browser", help="Do not open the page.")] = False,
+) -> None:
+    """Open the page."""
+    from lowmem_ui.ui.server import serve
+
+    serve(api, port=port, open_browser=not no_browser)
+
+
+@app.command()
+@with_settings(Recipe, Budget)
+def plan(
+    model: Model,
+    data: Data,
+    eval_data: EvalData = None,
+    preset: Preset = None,
+    assume_vram: Annotated[str | None, typer.Option(help="Plan for a card of this size, such as 8GB.")] = None,
+    assume_ram: Annotated[str | None, typer.Option(help="Plan for this much RAM, such as 16GB.")] = None,
+    as_json: Json = False,
+    **settings: Any,
+) -> None:
+    """Say whether a run fits and what it takes, without downloading weights."""
+    result = api.plan(
+        model, data, eval_data=eval_data, preset=preset, assume_ram=assume_ram, assume_vram=assume_vram, **settings
+    )
+    print(json.dumps(result) if as_json else display.describe_plan(result))
+
+
+@app.command()
+@with_settings(Recipe, Budget)
+def train(
+    model: Model,
+    data: Data,
+    run: Annotated[str | None, typer.Option(help="A new folder for the run. Default: one in the runs folder.")] = None,
+    eval_data: EvalData = None,
+    preset: Preset = None,
+    detach: Detach = False,
+    **settings: Any,
+) -> None:
+    """Train an adapter."""
+    print("Checking the model and the data...", file=sys.stderr)
+    _attend(api.train(model, data, run, eval_data=eval_data, preset=preset, **settings), detach)
+
+
+@app.command()
+def status(run: Run, as_json: Json = False) -> None:
+    """Show how a run is doing."""
+    result = api.status(run)
+    notes = [f"Step {note['step']}: {note['text']}" for note in result["notes"][-10:]]
+    print(json.dumps(result) if as_json else "\n".join([display.describe_status(result), *notes]))
+
+
+@app.command()
+def stop(
+    run: Run,
+    force: Annotated[bool, typer.Option("--force", help="Stop even if the last steps cannot be saved.")] = False,
+) -> None:
+    """Save a run and stop it."""
+    print(display.describe_status(api.stop(run, force=force)))
+
+
+@app.command()
+@with_settings(Budget)
+def resume(run: Run, detach: Detach = False, **settings: Any) -> None:
+    """Go on with a stopped or interrupted run."""
+    _attend(api.resume(run, **settings), detach)
+
+
+@app.command()
+@with_settings(Budget)
+def limit(run: Run, **settings: Any) -> None:
+    """Change a run's memory settings, also while it trains. The value auto lifts a limit."""
+    if not any(settings.values()):
+        raise api.InputError("Nothing to change. Give a memory setting, such as --ram 4GB.")
+    api.limit(run, **settings)
+    print("The budget is changed. `lowmem status` shows what the run does about it.")
+
+
+@app.command()
+@with_settings(Recipe)
+def data(
+    file: Annotated[str, typer.Argument(help="The data file.")],
+    model: Annotated[str | None, typer.Option(help="Add this model's tokens and labels.")] = None,
+    preset: Preset = None,
+    as_json: Json = False,
+    **settings: Any,
+) -> None:
+    """Show a data file as training sees it."""
+    examples = api.examples(file, model, preset=preset, **settings)
+    for line in map(json.dumps, examples) if as_json else [display.describe_examples(examples)]:
+        print(line)
+
+
+@app.command()
+@with_settings(Budget)
+def chat(
+    source: Source,
+    prompt: Annotated[str, typer.Option(help="What to ask.", prompt="You")],
+    base: OtherBase = None,
+    max_tokens: Annotated[int, typer.Option(help="The longest answer.")] = 256,
+    **settings: Any,
+) -> None:
+    """Ask a trained model something."""
+    for piece in api.chat(source, prompt, base=base, max_tokens=max_tokens, **settings):
+        print(piece, end="", flush=True)
+    print()
+
+
+@app.command()
+def export(
+    source: Source,
+    to: Annotated[str, typer.Option(help="merged: the base with the adapter added in.")] = "merged",
+    out: Annotated[str | None, typer.Option(help="A new folder. Default: one in the exports folder.")] = None,
+    base: OtherBase = None,
+    shard_size: Annotated[str, typer.Option(help="The largest weight file.")] = "5GB",
+) -> None:
+    """Write a model that other programs load."""
+    with display.progress_bar() as bar:
+        task = bar.add_task("Starting", total=None)
+
+        def on_progress(title: str, done: int, total: int) -> None:
+            bar.update(task, description=f"{title}: {done / total:.0%}", completed=done, total=total)
+
+        folder = api.export(source, out, to=to, base=base, shard_size=shard_size, on_progress=on_progress)
+    print(folder)
+
+
+@app.command()
+def doctor(as_json: Json = False) -> None:
+    """Report the machine, the versions and what is wrong with them."""
+    result = api.doctor()
+    lines = [f"{name}: {value}" for name, value in result["facts"].items()]
+    lines += ["", *([f"Problem: {problem}" for problem in result["problems"]] or ["No problems found."])]
+    print(json.dumps(result) if as_json else "\n".join(lines))
+
+
+def _attend(folder: str, detach: bool) -> None:
+    """Show a run's progress until it ends. The run does not depend on this."""
+    if detach:
+        print(folder)
+        return
+    try:
+        result = display.show_progress(api.follow(folder))
+    except KeyboardInterrupt:
+        print(f'The run goes on in the background. To stop it: lowmem stop "{folder}"', file=sys.stderr)
+        raise typer.Exit(130) from None
+    print(display.describe_status(result))
+    if result["state"] not in ("finished", "stopped"):
+        raise typer.Exit(1)

@@ -1,0 +1,95 @@
+"""How results look in a terminal."""
+
+import itertools
+import sys
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+from lowmem_ui.data.examples import Example
+from lowmem_ui.data.tokens import IGNORED
+from lowmem_ui.plan.forecast import Plan
+from lowmem_ui.runs.status import LIVE_STATES, Status
+from lowmem_ui.words import counted, duration_in_words, in_words, split_in_words
+
+_LOG_LINES = 20  # How many progress lines a run prints where there is no terminal to draw a bar in.
+
+
+def progress_bar() -> Progress:
+    # Notes and names are the user's text, so rich must not read markup in them.
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    columns = (SpinnerColumn("line"), BarColumn(bar_width=20), TextColumn("{task.description}", markup=False))
+    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+
+
+def show_progress(statuses: Iterator[Status]) -> Status:
+    """Draw a run until it ends, with its new notes above the bar."""
+    status = next(statuses)
+    num_notes, logged = len(status["notes"]) if status["step"] else 0, ""
+    with progress_bar() as bar:
+        task = bar.add_task("")
+        for status in itertools.chain([status], statuses):  # noqa: B020
+            for note in status["notes"][num_notes:]:
+                bar.console.print(f"Step {note['step']}: {note['text']}")
+            num_notes = len(status["notes"])
+            bar.update(task, description=_progress_line(status), completed=status["step"], total=status["total_steps"])
+            stage = f"{status['activity'].partition(':')[0]} {_LOG_LINES * status['step'] // status['total_steps']}"
+            if bar.disable and status["state"] in LIVE_STATES and stage != logged:
+                print(_progress_line(status), file=sys.stderr)
+                logged = stage
+    return status
+
+
+def describe_status(status: Status) -> str:
+    lines = [f"{status['name']}: {status['state']}, step {status['step']} of {status['total_steps']}"]
+    if status["state"] in LIVE_STATES:
+        lines += [_progress_line(status), split_in_words(status["layers"])]
+    if evaluations := status["eval_losses"]:
+        first, last = evaluations[0], evaluations[-1]
+        lines.append(f"Held-out loss: {first['loss']:.3f} at the start, {last['loss']:.3f} at step {last['step']}")
+    if status["adapter"]:
+        lines.append(f"Adapter: {status['adapter']}")
+    if status["state"] in ("stopped", "interrupted", "failed"):
+        lines.append(f'Continue with: lowmem resume "{status["folder"]}"')
+    return "\n".join(filter(None, lines))
+
+
+def describe_plan(plan: Plan) -> str:
+    peaks = [f"{in_words(plan['vram_bytes'])} of VRAM"] * bool(plan["vram_bytes"]) + [
+        f"{in_words(plan['ram_bytes'])} of RAM"
+    ]
+    download = f", of which {in_words(plan['download_bytes'])} is the download" if plan["download_bytes"] else ""
+    time = f"about {duration_in_words(plan['seconds'])}" if plan["seconds"] else "the time is known once a step has run"
+    return "\n".join(
+        [
+            "It fits." if plan["fits"] else f"It does not fit. {plan['advice']}",
+            f"Device: {plan['device']}, computing in {plan['compute']}",
+            f"Peak: {' and '.join(peaks)}",
+            f"Disk: {in_words(plan['disk_bytes'])} more{download}",
+            split_in_words(plan["layers"]),
+            f"Work: {counted(plan['total_steps'], 'step')}, {counted(plan['total_tokens'], 'token')}; {time}",
+            *plan["warnings"],
+        ]
+    )
+
+
+def describe_examples(examples: Iterator[Example], num_shown: int = 3) -> str:
+    lines, count, num_tokens, num_learned = [], 0, 0, 0
+    for count, example in enumerate(examples, 1):
+        num_tokens += len(example.get("input_ids", []))
+        num_learned += sum(label != IGNORED for label in example.get("labels", []))
+        if count <= num_shown:
+            turns = [(turn["role"], turn["content"]) for turn in example.get("messages", [])]
+            lines += [f"{role}: {text[:300]}" for role, text in turns or [("text", example.get("text", ""))]] + [""]
+    tokens = f", {counted(num_tokens, 'token')}, {num_learned:,} of them learned" if num_tokens else ""
+    return "\n".join([*lines, f"{counted(count, 'example')}{tokens}"])
+
+
+def _progress_line(status: Status) -> str:
+    if status["state"] != "running" or not status["losses"]:
+        return status["activity"]
+    parts = [f"Step {status['step']}/{status['total_steps']}", f"loss {status['losses'][-1]:.3f}"]
+    if status["tokens_per_second"] and status["seconds_left"] is not None:
+        parts += [f"{status['tokens_per_second']:,.0f} tokens/s", f"{duration_in_words(status['seconds_left'])} left"]
+    return ", ".join(parts)

@@ -1,0 +1,1 @@
+"""Installing, testing and measuring. None of this is part of the package."""
