@@ -1,12 +1,15 @@
 import functools
+import gc
 import os
 
 import pytest
 import torch
 from hypothesis import settings
 
+from lowmem_ui import api
 from lowmem_ui.worker.device import Card, Device
 from tests.support.models import save_model
+from tests.support.runs import copy_run, prepare_run, work
 from tests.support.simulated_card import SimulatedCard, install
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -16,6 +19,7 @@ settings.load_profile("seeded")
 def pytest_configure():
     if not torch.cuda.is_available():
         install()
+    gc.freeze()  # As the worker does, so that collecting garbage does not walk through all of torch each time.
 
 
 def pytest_addoption(parser):
@@ -65,3 +69,36 @@ def card(request):
 @pytest.fixture(params=["cpu", "card"])
 def device(request):
     return Device() if request.param == "cpu" else request.getfixturevalue("card")
+
+
+@pytest.fixture(scope="session")
+def run_template(tmp_path_factory, tiny_model):
+    return prepare_run(tmp_path_factory.mktemp("template"), tiny_model())
+
+
+@pytest.fixture
+def new_run(run_template, tmp_path):
+    """Makes runs that have not started, and ends any that a failed test leaves going."""
+    made = []
+
+    def make(budget=None, **recipe):
+        made.append(copy_run(run_template, tmp_path / f"run-{len(made)}", budget, **recipe))
+        return made[-1]
+
+    yield make
+    for run in made:
+        if run.is_live():
+            api.stop(run.path, force=True)
+
+
+@pytest.fixture(scope="session")
+def undisturbed(run_template, tmp_path_factory):
+    """Finished runs that met no fault, by how their recipes differ from the template's."""
+
+    @functools.cache
+    def finished(**recipe):
+        run = copy_run(run_template, tmp_path_factory.mktemp("undisturbed") / "run", **recipe)
+        assert work(run)["state"] == "finished"
+        return run
+
+    return finished

@@ -1,13 +1,17 @@
 """Tokenised rows on disk. The worker reads a step's rows when it needs them, so its memory ignores the data's size."""
 
+import contextlib
 import hashlib
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
-from lowmem_ui import system
+from lowmem_ui import folders, system
 
 IGNORED = -100  # The label of a token that is not learned.
 TRAINING, HELD_OUT = "training.tokens", "held-out.tokens"
@@ -42,14 +46,24 @@ def write_rows(path: Path, rows: Iterable[Row]) -> None:
 class RowFile:
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._copy: IO[bytes] | None = None
         self.lengths = np.fromfile(path.with_suffix(".lengths"), _LENGTH)
         self._ends = np.cumsum(self.lengths, dtype=np.int64)
 
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def hold_copy(self) -> None:
+        """Read from a temporary copy, if one can be made, so that training can go on while the run's drive is away."""
+        with contextlib.suppress(OSError), self._path.open("rb") as file:
+            folders.cache().mkdir(parents=True, exist_ok=True)
+            copy = tempfile.TemporaryFile(dir=folders.cache())  # noqa: SIM115 (it goes with the process)
+            shutil.copyfileobj(file, copy)
+            copy.flush()
+            self._copy = copy
+
     def stream(self, numbers: Iterable[int]) -> Iterator[Row]:
-        with self._path.open("rb") as file:
+        with contextlib.nullcontext(self._copy) if self._copy else self._path.open("rb") as file:
             for number in numbers:
                 length = int(self.lengths[number])
                 file.seek((int(self._ends[number]) - length) * _TOKEN.itemsize)

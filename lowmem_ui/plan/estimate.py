@@ -108,49 +108,47 @@ def kept_layer_bytes(work: Work, layout: Layout) -> int:
 def _graph_bytes_per_token(work: Work) -> int:
     """What autograd keeps of one layer: each product's input or output, and each norm's input in fp32."""
     facts, size = work.facts, work.value_bytes
-    widths = [rows + columns - facts.hidden_size for rows, columns in facts.matrices]  # The side that is not hidden.
-    values = sum(widths) + 2 * facts.hidden_size + len(widths) * work.rank
-    is_gated = widths.count(max(widths)) == 3 or max(widths) == 2 * sorted(widths)[-2]
-    inner = min(width for width in widths if 2 * width >= max(widths)) if is_gated else max(widths)
-    values += inner * (is_gated + 3 * facts.spelled_out_activation)
-    dropped = work.has_dropout * (len(widths) * facts.hidden_size + inner) * (size + 1)
-    attention = facts.eager_attention * facts.num_heads * work.longest_row * (4 + size + (size if size < 4 else 0))
-    mask = _is_masked(work) * work.longest_row * size
-    return values * size + 4 * facts.norm_width + (size < 4) * size * facts.hidden_size + dropped + attention + mask
+    values = sum(facts.widths) + (2 + (size < 4)) * facts.hidden_size + len(facts.widths) * work.rank
+    values += facts.inner_size * (facts.is_gated + 3 * facts.spelled_out_activation)
+    dropped = work.has_dropout * ((len(facts.widths) - 2) * facts.hidden_size + facts.inner_size) * (size + 1)
+    scores = facts.eager_attention * facts.num_heads * work.longest_row * 8
+    mask = (_is_masked(work) and not facts.eager_attention) * work.longest_row * size
+    return values * size + 4 * facts.norm_width + dropped + scores + mask
 
 
 def _layer_bytes(work: Work, layout: Layout) -> int:
-    """One micro-batch's way back through one layer."""
-    facts = work.facts
-    widest = max(max(shape) for shape in facts.matrices)
-    passing = (2 * widest + 2 * facts.hidden_size) * work.value_bytes
-    passing += facts.eager_attention * facts.num_heads * work.longest_row * 8
-    recomputed = _graph_bytes_per_token(work) if layout.kept_layers < facts.num_layers else 0
+    """One micro-batch's way back through one layer: its graph, and the largest gradients that pass by."""
+    facts, tokens, size = work.facts, layout.micro_batch_tokens, work.value_bytes
     # The layers that kept their graph have given it up by the time that one is recomputed.
-    recomputed = max(layout.micro_batch_tokens * recomputed - layout.kept_layers * kept_layer_bytes(work, layout), 0)
-    adapter_bytes = (8 + 3 * work.value_bytes) * facts.adapter_weights(work.rank) // facts.num_layers
-    decoded = _decoded_bytes(work, min(layout.block_weights, facts.largest_matrix_weights), facts.is_quantised)
-    decoded *= 1 + (layout.block_weights < facts.largest_matrix_weights)
-    return recomputed + layout.micro_batch_tokens * passing + adapter_bytes + decoded
+    recomputed = 0 if layout.kept_layers else tokens * (_graph_bytes_per_token(work) - facts.hidden_size * size)
+    widest = tokens * max(facts.widths) * size
+    block_weights = min(layout.block_weights, facts.largest_matrix_weights)
+    decoded = _decoded_bytes(work, block_weights, facts.is_quantised) * (
+        1 + (block_weights < facts.largest_matrix_weights)
+    )
+    scores = facts.eager_attention * facts.num_heads * work.longest_row * tokens * (8 if size == 4 else 10)
+    passing = max(2 * widest, widest + decoded, scores - 4 * widest) + 2 * tokens * facts.hidden_size * size
+    return recomputed + passing + (4 + size) * facts.adapter_weights(work.rank) // facts.num_layers
 
 
 def _head_bytes(work: Work, layout: Layout) -> int:
     """The final norm's graph and the loss's tallies for a whole wave, and one block of logits."""
     facts, size = work.facts, work.value_bytes
     at_once = min(layout.wave_tokens, HEAD_TOKENS_AT_ONCE)
-    slice_rows = min(
-        facts.layer_bytes * facts.vocab_size // facts.head_bytes, layout.block_weights // facts.hidden_size
-    )
-    rows = min(slice_rows, facts.vocab_size)
-    logits = min(rows * at_once, layout.logit_block) * (8 + facts.eager_attention * 5 * size)
-    tallies = facts.hidden_size * (layout.wave_tokens * (2 * size + 4 + (size < 4) * 4) + at_once * size)
+    slice_rows = facts.layer_bytes * facts.vocab_size // facts.head_bytes
+    rows = min(slice_rows, facts.vocab_size, layout.block_weights // facts.hidden_size, layout.logit_block // at_once)
+    logit_bytes = (20 if size == 4 else 12) if facts.changes_logits else (4 if size == 4 else 8)
+    block = _decoded_bytes(work, rows * facts.hidden_size, quantised=False)
+    scoring = block + max(block * (rows < facts.vocab_size), at_once * (rows * logit_bytes + facts.hidden_size * size))
+    tallies = layout.wave_tokens * facts.hidden_size * (2 * size + 4 + (size < 4) * 4)
     norm_gradient = layout.micro_batch_tokens * facts.hidden_size * 12
-    return tallies + max(logits + 2 * _decoded_bytes(work, rows * facts.hidden_size, False), norm_gradient)
+    return tallies + max(scoring, norm_gradient)
 
 
 def _decoded_bytes(work: Work, num_weights: int, quantised: bool) -> int:
-    converts = work.facts.float_type != work.compute
-    return num_weights * (quantised * work.facts.decoded_bytes + converts * work.value_bytes)
+    decoded_type = work.facts.decoded_type if quantised else work.facts.float_type
+    own_bytes = quantised * (4 if decoded_type == "fp32" else 2)
+    return num_weights * (own_bytes + (decoded_type != work.compute) * work.value_bytes)
 
 
 def _recorded_bytes(work: Work, layout: Layout) -> int:

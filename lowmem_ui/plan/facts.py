@@ -4,10 +4,11 @@ import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.headers import ITEM_BYTES, Span
+from lowmem_ui.plan.headers import Span
 from lowmem_ui.plan.settings import Quant
 
 _LAYER_KEY = re.compile(r"(.*?(?:^|\.))(\d+)\.(.+)")
@@ -26,24 +27,40 @@ class ModelFacts:
     layer_bytes: int  # As stored, after quantisation.
     head_bytes: int
     float_type: str  # Of unquantised weights: fp32, bf16 or fp16.
-    decoded_bytes: int  # What decoding one quantised weight takes; 0 if none is quantised.
+    decoded_type: str | None  # What quantised weights decode to, if there are any.
     matrices: tuple[tuple[int, int], ...]  # The shapes of one layer's matrices.
     norm_width: int  # The values of a token that one layer normalises.
     num_heads: int
     eager_attention: bool
+    changes_logits: bool
     spelled_out_activation: bool
     sliding_window: int | None
     rope_threshold: int | None  # Rows longer than this get other position encodings.
 
     @property
     def is_quantised(self) -> bool:
-        return self.decoded_bytes > 0
+        return self.decoded_type is not None
 
-    @property
+    @cached_property
+    def widths(self) -> list[int]:
+        """Of each matrix, the side that is not the hidden size."""
+        return [rows + columns - self.hidden_size for rows, columns in self.matrices]
+
+    @cached_property
+    def inner_size(self) -> int:
+        """Of the feed-forward block. Some families join its gate and its input in one matrix, twice as wide."""
+        widest = max(self.widths)
+        return widest // 2 if self.widths.count(widest) == 1 and widest // 2 in self.widths else widest
+
+    @cached_property
+    def is_gated(self) -> bool:
+        return self.inner_size < max(self.widths) or self.widths.count(self.inner_size) >= 3
+
+    @cached_property
     def layer_weights(self) -> int:
         return sum(rows * columns for rows, columns in self.matrices)
 
-    @property
+    @cached_property
     def largest_matrix_weights(self) -> int:
         return max(rows * columns for rows, columns in self.matrices)
 
@@ -94,18 +111,20 @@ def read_facts(config: dict[str, Any], tensors: dict[str, Span], quant: Quant) -
         layer_bytes = math.ceil(sum(a * b for a, b in matrices) * _QUANTISED_BYTES_PER_WEIGHT[quant])
     num_heads = _first(text, "num_attention_heads", "n_head", "n_heads") or 8
     norms = [span.shape[0] for key, span in layer.items() if key.endswith("weight") and len(span.shape) == 1]
+    float_type = {"BF16": "bf16", "F16": "fp16"}.get(table.dtype, "fp32")
     return ModelFacts(
         num_layers=len(layers),
         hidden_size=hidden_size,
         vocab_size=vocab_size,
         layer_bytes=layer_bytes,
         head_bytes=table.num_bytes,
-        float_type={"BF16": "bf16", "F16": "fp16"}.get(table.dtype, "fp32"),
-        decoded_bytes={"none": 0, "nf4": ITEM_BYTES[table.dtype], "int8": 8}[stored_quant or quant],
+        float_type=float_type,
+        decoded_type={"none": None, "nf4": float_type, "int8": "fp32"}[stored_quant or quant],
         matrices=matrices,
         norm_width=sum(width if width >= hidden_size else width * num_heads for width in norms),
         num_heads=num_heads,
         eager_attention=bool(text.get("attn_logit_softcapping")),
+        changes_logits=any(text.get(name) for name in ("final_logit_softcapping", "logit_scale", "logits_scaling")),
         spelled_out_activation=text.get("hidden_act", text.get("activation_function")) in _SPELLED_OUT_ACTIVATIONS,
         sliding_window=_first(text, "sliding_window") if text.get("use_sliding_window", True) else None,
         rope_threshold=rope_threshold(config),

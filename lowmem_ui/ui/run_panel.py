@@ -32,7 +32,7 @@ class RunPanel:
         meters = {"vram": max(gauge["cards"], key=lambda card: card["total_bytes"], default=None), "ram": gauge["ram"]}
         self._most_gb = {pool: round(meter["total_bytes"] / 1e9, 1) for pool, meter in meters.items() if meter}
         self._sliders = {
-            pool: gr.Slider(0.5, most, most, step=0.1, label=f"{pool.upper()} this run may use (GB)")
+            pool: gr.Slider(0.1, most, most, step=0.1, label=f"{pool.upper()} this run may use (GB)")
             for pool, most in self._most_gb.items()
         }
         self.live_parts = [status, self._stop, self._resume, self._export]

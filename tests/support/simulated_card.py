@@ -24,6 +24,8 @@ aten = torch.ops.aten
 def install():
     """Must come before the process's first backward pass, when autograd counts its devices."""
     _setup_privateuseone_for_python_backend("sim")
+    # With no kernel on record, torch would spell this one out, in more memory than a real card needs.
+    torch.library.register_kernel("aten::silu_backward", "sim", aten.silu_backward.default)
 
 
 @functools.cache

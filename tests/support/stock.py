@@ -28,7 +28,7 @@ def _round_trip(weight, quant):
 
 
 def load_tuned(folder, adapter, quant="none"):
-    return peft.PeftModel.from_pretrained(load_base(folder, quant), str(adapter)).eval()
+    return peft.PeftModel.from_pretrained(load_base(folder, quant), str(adapter), torch_device="cpu").eval()
 
 
 def with_lora(model, recipe, weights):

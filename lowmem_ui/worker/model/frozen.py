@@ -155,5 +155,6 @@ _CAUGHT: dict[Any, Callable[..., Any]] = {
     torch.matmul: _matmul,
     torch.Tensor.matmul: _matmul,
     torch.Tensor.__matmul__: _matmul,
+    torch.Tensor.detach: lambda weight: weight,  # As `state_dict` does to every weight.
     torch.Tensor.T.__get__: _turned,  # type: ignore[attr-defined]
 }

@@ -1,5 +1,6 @@
 """The worker's process. The supervisor starts it, and reads its events from its output."""
 
+import gc
 import json
 import os
 import signal
@@ -50,6 +51,7 @@ def main() -> int:
     from lowmem_ui.worker.device import choose_device
     from lowmem_ui.worker.train.worker import work_on
 
+    gc.freeze()  # Or each collection of garbage would walk through all of torch and transformers.
     device, warning = choose_device(run.read_budget() or Budget())
     if warning:
         report("note", text=warning)

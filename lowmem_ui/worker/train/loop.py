@@ -48,6 +48,8 @@ class Training:
         self._run, self._device, self._start, self._report, self._must_end = run, device, start, report, must_end
         self._recipe, self._progress = run.record.recipe, start.progress
         self._rows, self._held_out = RowFile(run.data / TRAINING), RowFile(run.data / HELD_OUT)
+        self._rows.hold_copy()
+        self._held_out.hold_copy()
         self._schedule = Schedule(self._recipe, len(self._rows))
         self._stepper: Stepper | None = None
         self._reported_interval = 0.0

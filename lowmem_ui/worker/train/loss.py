@@ -49,10 +49,7 @@ def score(
     for first, block in model.head.blocks(max_weights):
         for start in range(0, count, at_once):
             rows = tally.rows(start, start + at_once)
-            raw = rows.hidden @ block.T
-            if bias is not None:
-                raw += bias[first : first + len(block)]
-            _add_block(rows, *_finished(passes, raw), block, first, learn)
+            _add_block(rows, *_logits(passes, rows.hidden, block, bias, first), block, first, learn)
 
     log_others = tally.peak + tally.mass.log()
     log_total = torch.logaddexp(log_others, tally.target_logit)
@@ -60,8 +57,11 @@ def score(
     return (log_total - tally.target_logit)[:, 0], gradients
 
 
-def _finished(passes: Passes, raw: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+def _logits(
+    passes: Passes, hidden: torch.Tensor, block: torch.Tensor, bias: torch.Tensor | None, first: int
+) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The logits as the model gives them, and their slope by the head's raw output where that is not 1."""
+    raw = torch.nn.functional.linear(hidden, block, None if bias is None else bias[first : first + len(block)])
     if not passes.changes_logits:
         return raw.float(), None
     with torch.enable_grad():

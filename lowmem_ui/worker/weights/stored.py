@@ -1,6 +1,6 @@
 """The forms in which a frozen weight is stored, and how each turns back into numbers.
 
-bitsandbytes costs 40 MB and two seconds to import, so only the forms that need it do.
+bitsandbytes costs 40 MB and two seconds to import, so only the form that needs it does.
 """
 
 import json
@@ -60,10 +60,9 @@ class Int8(Stored):
     """bitsandbytes' int8 weights, with a scale for each row. Activations stay floats."""
 
     def blocks(self, parts: Parts, max_weights: int) -> Blocks:
-        from bitsandbytes.functional import int8_vectorwise_dequant
-
+        # In place: bitsandbytes' own routine holds two float copies at once.
         for start, stop in self._row_ranges(max_weights):
-            yield start, int8_vectorwise_dequant(parts["weight"][start:stop], parts["scales"][start:stop])
+            yield start, parts["weight"][start:stop].float().mul_(parts["scales"][start:stop, None] / 127)
 
 
 @dataclass(frozen=True, eq=False)

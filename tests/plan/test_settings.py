@@ -1,0 +1,39 @@
+import pytest
+
+from lowmem_ui import api
+from lowmem_ui.plan import presets
+from lowmem_ui.plan.settings import parse_both
+
+
+@pytest.mark.parametrize(
+    ("typed", "size"), [("1.5GB", 1_500_000_000), (" 2 gib ", 2 * 2**30), ("800mb", 8 * 10**8), ("Auto", None)]
+)
+def test_sizes_are_read_as_people_type_them(typed, size):
+    assert parse_both({"ram": typed})[1].ram == size
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"ram": "8"}, "with its unit"),
+        ({"ram": "1,5GB"}, "ram cannot be '1,5GB'"),
+        ({"rank": 0}, "rank cannot be 0"),
+        ({"lr": "nan"}, "lr cannot be"),
+        ({"quant": "gptq"}, "'none', 'nf4' or 'int8'"),
+        ({"batchsize": 4}, "Did you mean batch_size"),
+    ],
+)
+def test_a_bad_setting_is_named_with_what_it_may_be(values, message):
+    with pytest.raises(api.InputError, match=message):
+        parse_both(values)
+
+
+@pytest.mark.parametrize("name", presets.names())
+def test_every_preset_is_a_valid_recipe_unlike_the_default(name):
+    assert parse_both(presets.load(name))[0] != parse_both({})[0]
+
+
+def test_a_users_preset_may_come_from_notepad(tmp_path):
+    (tmp_path / "mine.toml").write_bytes(b'\xef\xbb\xbfbatch-size = 2\r\nram = "4GB"\r\n')
+    recipe, budget = parse_both(presets.load(f'"{tmp_path / "mine.toml"}"'))
+    assert (recipe.batch_size, budget.ram) == (2, 4 * 10**9)

@@ -1,0 +1,62 @@
+import json
+import threading
+from pathlib import Path
+
+import pytest
+
+from lowmem_ui import api, system
+from lowmem_ui.runs.events import EventLog, read_events
+from lowmem_ui.runs.folder import path_for_name
+
+
+def test_a_torn_line_costs_only_itself(tmp_path):
+    path = tmp_path / "events.jsonl"
+    EventLog(path).report("note", text="first")
+    with path.open("ab") as file:
+        file.write(b'{"kind": "note", "te')
+    assert [event["text"] for event, _ in read_events(path)] == ["first"]
+    EventLog(path).report("note", text="second")
+    assert [event["text"] for event, _ in read_events(path)] == ["first", "second"]
+
+
+def test_on_a_full_disk_the_log_gives_up_its_reserve_to_go_on(tmp_path, monkeypatch):
+    log, real = EventLog(tmp_path / "events.jsonl"), Path.open
+
+    def full_while_reserved(path, *args, **kwargs):
+        if (tmp_path / "reserve.bin").exists():
+            raise OSError(28, "No space left on device")
+        return real(path, *args, **kwargs)
+
+    monkeypatch.setattr(Path, "open", full_while_reserved)
+    log.report("note", text="The disk is full.")
+    assert [event["text"] for event, _ in read_events(tmp_path / "events.jsonl")] == ["The disk is full."]
+
+
+def test_lookers_never_take_each_other_for_a_live_run(tmp_path):
+    system.take_lock(tmp_path / "run.lock").release()
+    (tmp_path / "run.lock").touch()
+    seen = []
+    look = lambda: seen.extend(system.is_locked(tmp_path / "run.lock") for _ in range(50))  # noqa: E731
+    lookers = [threading.Thread(target=look) for _ in range(4)]
+    for action in (threading.Thread.start, threading.Thread.join):
+        for looker in lookers:
+            action(looker)
+    assert seen == [False] * 200
+
+
+@pytest.mark.parametrize("name", ["../up", "a/b", "a\\b", ".hidden", "ends.", "x" * 81, "C:"])
+def test_a_name_cannot_leave_the_runs_folder(name):
+    with pytest.raises(api.InputError, match="cannot be a run's name"):
+        path_for_name(name)
+
+
+def test_a_run_from_a_newer_format_is_refused(new_run):
+    path = new_run().path / "run.json"
+    path.write_text(json.dumps({**json.loads(path.read_bytes()), "format": 2}), encoding="utf-8")
+    with pytest.raises(api.InputError, match="newer lowmem_ui"):
+        api.status(path.parent)
+
+
+def test_the_recipe_cannot_be_changed_on_resuming(new_run):
+    with pytest.raises(api.InputError, match="fixed once a run has begun"):
+        api.resume(new_run().path, rank=8)

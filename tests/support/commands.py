@@ -1,0 +1,41 @@
+"""The real command, in real processes."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from lowmem_ui import api
+
+ROOT = Path(__file__).parents[2]
+
+
+def lowmem(*arguments, expect=0, env=None, cwd=None):
+    command = [sys.executable, "-m", "lowmem_ui", *map(str, arguments)]
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]),
+        **(env or {}),
+    }
+    result = subprocess.run(command, capture_output=True, encoding="utf-8", env=environment, cwd=cwd, timeout=900)
+    assert result.returncode == expect, result.stdout + result.stderr
+    assert "Traceback" not in result.stderr
+    return result
+
+
+def flags(settings):
+    return [part for name, value in settings.items() for part in (f"--{name.replace('_', '-')}", value)]
+
+
+def json_of(*arguments, **options):
+    return json.loads(lowmem(*arguments, "--json", **options).stdout)
+
+
+def wait_until(run, condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition(status := api.status(run)):
+        assert time.monotonic() < deadline, status
+        time.sleep(0.02)
+    return status

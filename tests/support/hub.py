@@ -1,0 +1,76 @@
+"""A stand-in for the Hugging Face Hub on loopback, which serves folders as models."""
+
+import contextlib
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+COMMIT = "c" * 40
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.models, self.gated = {}, set()
+        self.sent = []  # (file, first byte, number of bytes) of each download.
+        self.fails_after = None  # Weights are cut off at this byte, and then not served at all.
+
+    @contextlib.contextmanager
+    def serving(self):
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+        with self:
+            yield self
+            self.shutdown()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        route = re.fullmatch(r"(/api/models)?/([^/]+/[^/?]+)(?:/(\w+)/[^/?]+/?([^?]*))?(\?.*)?", self.path)
+        is_api, name, verb, file, _ = route.groups() if route else [None] * 5
+        if name not in self.server.models:
+            return self._answer(401, b"", {"X-Error-Code": "RepoNotFound"})
+        paths = sorted(self.server.models[name].iterdir())
+        if verb == "tree":
+            entries = [
+                {"type": "file", "path": path.name, "size": path.stat().st_size, "oid": COMMIT} for path in paths
+            ]
+            return self._answer(200, json.dumps(entries).encode())
+        if is_api:
+            info = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": path.name} for path in paths]}
+            return self._answer(200, json.dumps(info).encode())
+        if name in self.server.gated:
+            return self._answer(401, b"", {"X-Error-Code": "GatedRepo"})
+        return self._send_file(self.server.models[name] / file)
+
+    do_HEAD = do_GET
+
+    def _send_file(self, path):
+        if not path.exists():
+            return self._answer(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+        content = path.read_bytes()
+        headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": COMMIT}
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        first, stop = (int(wanted[1]), int(wanted[2] or len(content)) + 1) if wanted else (0, len(content))
+        body, limit = content[first:stop], self.server.fails_after
+        if wanted:
+            headers["Content-Range"] = f"bytes {first}-{first + len(body) - 1}/{len(content)}"
+        is_cut = limit and self.command == "GET" and stop >= len(content) > limit
+        if is_cut and first:
+            return self._answer(400, b"")
+        if self.command == "GET":
+            self.server.sent.append((path.name, first, limit if is_cut else len(body)))
+        return self._answer(206 if wanted else 200, body, headers, limit if is_cut else None)
+
+    def _answer(self, code, body, headers=None, limit=None):
+        self.send_response(code)
+        for name, value in {**(headers or {}), "Content-Length": len(body)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[:limit])
+
+    def log_message(self, *_):
+        pass

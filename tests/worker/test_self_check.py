@@ -1,0 +1,52 @@
+"""Any family trains exactly or is refused, from its config and keys alone."""
+
+import pytest
+import torch
+import transformers
+
+from lowmem_ui.errors import InputError
+from lowmem_ui.worker import self_check
+from lowmem_ui.worker.model.passes import Passes
+
+
+def check_full_size(folder, family, **changes):
+    """The family's own default config, which is billions of weights wide. Only its depth is cut, for speed."""
+    config = transformers.AutoConfig.for_model(family, **{"num_hidden_layers": 6, **changes})
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        keys = list(transformers.AutoModelForCausalLM.from_config(config).state_dict())
+    self_check.check(folder, keys)
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "gpt2", "phi3", "falcon", "granite", "cohere"],
+)
+def test_these_families_pass(family, tmp_path):
+    assert check_full_size(tmp_path, family) is None
+
+
+def test_a_family_whose_layers_share_keys_is_refused_and_not_trained_wrongly(tmp_path):
+    with pytest.raises(InputError, match="gemma4_text family cannot be trained exactly"):
+        check_full_size(tmp_path, "gemma4_text", num_hidden_layers=12, num_kv_shared_layers=4)
+
+
+def test_the_check_catches_a_soft_cap_that_is_left_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(Passes, "after_head", lambda self, logits: logits)
+    with pytest.raises(InputError, match="% off"):
+        check_full_size(tmp_path, "gemma2")
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [('{"model_type": "made_up"}', "cannot read this model's config"), ('{"model_type": "t5"}', "not a causal")],
+)
+def test_a_model_that_transformers_cannot_generate_with_is_refused(config, message, tmp_path):
+    (tmp_path / "config.json").write_text(config, encoding="utf-8")
+    with pytest.raises(InputError, match=message):
+        self_check.check(tmp_path, [])
+
+
+def test_files_that_lack_a_weight_are_refused(tiny_model):
+    with pytest.raises(InputError, match=r"lack model\.layers\.0"):
+        self_check.check(tiny_model(), ["model.embed_tokens.weight"])
