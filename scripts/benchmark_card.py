@@ -148,9 +148,7 @@ def main() -> None:
             f"{scratch}/model",
         ]
         subprocess.run([*command, ""], env=system.child_environment(), check=True, stdout=subprocess.DEVNULL)
-        print(
-            "| Side | Layers in VRAM, RAM, disk | Tokens/s | Against PEFT | VRAM GB (planned) | RAM GB (planned) | First and last loss |"
-        )
+        print("| Side | Layers | Tokens/s | Against PEFT | VRAM GB (planned) | RAM GB (planned) | First, last loss |")
         baseline = None
         for side in ["PEFT QLoRA", *OURS]:
             child = subprocess.run([*command, side], env=system.child_environment(), stdout=subprocess.PIPE)

@@ -107,3 +107,23 @@ def test_installed_elsewhere_it_trains_and_exports(source, tiny_model, tmp_path)
     run(lowmem, "train", "--model", tiny_model(), "--data", sample, "--preset", "quick-test", "--run", "run")
     assert json.loads(run(lowmem, "status", "run", "--json"))["step"] == 5
     assert (Path(run(lowmem, "export", "run", "--out", "merged")) / "model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_the_engine_works_with_the_oldest_libraries_that_the_package_accepts(tmp_path):
+    oldest = [
+        "transformers==5.15.*",
+        "peft==0.20.*",
+        "accelerate==1.14.*",
+        "huggingface-hub==1.27.*",
+        "tokenizers==0.22.*",
+    ]
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path, *oldest], check=True
+    )
+    chosen = "(every_gradient and cpu and nf4) or (merged_logits and none) or (chat and cpu) or these_families"
+    command = [sys.executable, "-m", "pytest", "-q", "tests/worker", "-k", chosen, f"--basetemp={tmp_path / 'temp'}"]
+    result = subprocess.run(
+        command, cwd=ROOT, env={**os.environ, "PYTHONPATH": str(tmp_path)}, capture_output=True, encoding="utf-8"
+    )
+    assert result.returncode == 0, result.stdout[-5000:]

@@ -12,7 +12,7 @@ from lowmem_ui.plan.layout import Pool
 from lowmem_ui.plan.readings import Memory, drive_of, read_disk, read_ram, roomiest, torch_has_cuda, visible_cards
 from lowmem_ui.plan.schedule import Schedule
 from lowmem_ui.plan.settings import Budget, Compute, Recipe
-from lowmem_ui.plan.split import choose, layout_for, leanest, room_on_machine, within_budget
+from lowmem_ui.plan.split import choose, layout_for, leanest, room_on_machine, steady, within_budget
 from lowmem_ui.words import in_words, rounded_up
 
 _SYSTEM_RAM_SHARE = 0.2  # What the system and a browser are taken to hold on a machine that is only described.
@@ -111,6 +111,7 @@ def forecast(
 
 def shortage(work: Work, room: Footprint, budget: Budget) -> str:
     """Which memory is too small for even the leanest layout, and how to get enough."""
+    room = steady(room)
     limits = within_budget(room, budget)
     least = peak(work, leanest(work, "vram"))
     pool: Pool = "vram" if least.vram_bytes > limits.vram_bytes else "ram"

@@ -38,9 +38,12 @@ def within_budget(room: Footprint, budget: Budget) -> Footprint:
 
 
 def layout_for(work: Work, machine_room: Footprint, budget: Budget) -> Layout | None:
-    """Leaves a little of the machine's room unused if it can, so that a flicker in the readings moves nothing."""
-    steady = Footprint(round(machine_room.ram_bytes * 0.96), round(machine_room.vram_bytes * 0.98))
-    return choose(work, within_budget(steady, budget)) or choose(work, within_budget(machine_room, budget))
+    return choose(work, within_budget(steady(machine_room), budget))
+
+
+def steady(machine_room: Footprint) -> Footprint:
+    """A little less than the machine's room, so that a flicker in the readings moves nothing."""
+    return Footprint(round(machine_room.ram_bytes * 0.96), round(machine_room.vram_bytes * 0.98))
 
 
 def choose(work: Work, room: Footprint) -> Layout | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from lowmem_ui.plan.estimate import Footprint, Work, peak
 from lowmem_ui.plan.layout import Layout, Pool
 from lowmem_ui.plan.settings import Budget
-from lowmem_ui.plan.split import choose, layout_for, leanest, within_budget
+from lowmem_ui.plan.split import layout_for, leanest, within_budget
 from lowmem_ui.words import counted, in_words, split_in_words
 
 _NAMES = {"vram": "VRAM", "ram": "RAM", "disk": "disk"}
@@ -98,7 +98,7 @@ class Steering:
             self._ceilings, self._ceiling_seconds = {}, 2 * self._ceiling_seconds
             return "Memory has not run short for a while.", False
         is_calm = self._roomier_since is not None and now - self._roomier_since >= self._hold_seconds
-        if is_calm or (self.layout is None and choose(self.work, within_budget(room, budget))):
+        if is_calm or (self.layout is None and layout_for(self.work, room, budget)):
             self._grew_at = now
             pool = "vram" if room.vram_bytes - self._room.vram_bytes > room.ram_bytes - self._room.ram_bytes else "ram"
             return f"{in_words(room.of(pool) - self._room.of(pool))} of {pool.upper()} came free.", False

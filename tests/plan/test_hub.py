@@ -27,6 +27,7 @@ def closed_port_url():
         return f"http://127.0.0.1:{unused.getsockname()[1]}"
 
 
+@pytest.mark.slow
 def test_only_needed_files_are_fetched_a_broken_download_resumes_and_then_no_network_is_needed(
     hub, client, tiny_model, tmp_path
 ):

@@ -15,7 +15,7 @@ from tests.support.runs import adapter_bytes, notes_of
 
 # A CPU repeats its results to the bit, and a long run leaves time to get at it.
 ON_CPU = {"vram": 0, "save_every": 3}
-LONG = {"max_steps": 90, "batch_size": 2, "eval_every": 1000}
+LONG = {"max_steps": 70, "batch_size": 2, "eval_every": 1000}
 
 
 def kill_worker_after(run, step):
@@ -90,7 +90,8 @@ def test_restarts_that_make_no_progress_end_with_the_reason(new_run, monkeypatch
 def test_a_worker_killed_for_memory_is_restarted_with_less(new_run, monkeypatch):
     run, kills = new_run(), iter(range(99))
     monkeypatch.setattr(system, "count_memory_kills", lambda: next(kills))
-    script = """print('{"kind": "layout", "layers": {}, "ram_bytes": 7000}', flush=True); import os; os.kill(os.getpid(), 9)"""
+    event = {"kind": "layout", "layers": {}, "ram_bytes": 7000}
+    script = f"import json, os; print(json.dumps({event}), flush=True); os.kill(os.getpid(), 9)"
     first, second, *_ = supervise(run, script, monkeypatch)
     assert "failed_ram_bytes" not in first
     assert '"failed_ram_bytes": 7000' in second

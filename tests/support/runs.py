@@ -27,8 +27,8 @@ def write_data(path, count=13):
 
 
 def prepare_run(folder, model, **settings):
-    """A run as `train` leaves it, but with no supervisor started."""
-    with mock.patch("lowmem_ui.runs.supervisor.launch"):
+    """A run as `train` leaves it, but with no supervisor started and without the self-check's ten seconds."""
+    with mock.patch("lowmem_ui.runs.supervisor.launch"), mock.patch("lowmem_ui.api.preparing._require_exact_training"):
         api.train(
             model, write_data(folder / "data.json"), folder / "run", **{**SETTINGS, "compute": "fp32", **settings}
         )

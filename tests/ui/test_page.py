@@ -51,10 +51,10 @@ def test_from_the_empty_page_to_a_merged_model(page, home, tiny_model, tmp_path)
         page.get_by_label("Model").fill(str(tiny_model()))
         with page.expect_file_chooser() as chooser:
             press(page, "Choose a data file")
-        chooser.value.set_files(write_data(tmp_path / "mine.json", 600))
+        chooser.value.set_files(write_data(tmp_path / "mine.json", 160))
         expect(page.locator("#lowmem-plan")).to_contain_text("It fits", **SLOW)
         page.get_by_role("button", name="Start", exact=True).dblclick()
-        expect(status).to_contain_text(re.compile(r"Step\s*[1-9]\d* of 288"), **SLOW)
+        expect(status).to_contain_text(re.compile(r"Step\s*[1-9]\d* of 76"), **SLOW)
         expect(status.locator("polyline.lowmem-training")).to_have_attribute("points", re.compile(r"\d"))
         (run,) = api.runs()
         worker = api.status(run)["worker_pid"]

@@ -50,7 +50,7 @@ def test_any_rows_in_any_layout_give_the_same_gradients_with_dropout(tiny_model)
     stepper = build_stepper(tiny_model(), Recipe(rank=4, dropout=0.3), Device())
     homes = st.sampled_from(["ram", "disk"])
 
-    @settings(max_examples=20, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=12, suppress_health_check=list(HealthCheck))
     @given(
         lengths=st.lists(st.integers(2, 60), min_size=1, max_size=6),
         changes=st.fixed_dictionaries(

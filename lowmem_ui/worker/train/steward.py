@@ -51,7 +51,7 @@ class Steward:
         self._steering = Steering(work)
         self._arranged: Layout | None = None  # None also when arranging failed halfway.
         self._announced: Layout | None = None
-        self._is_waiting = False
+        self._is_waiting = self._is_outgrown = False
         self._trim_above_bytes = math.inf
         self.may_ask_for_fresh_process = True
         self.budget = Budget()
@@ -77,6 +77,7 @@ class Steward:
                 self._settle()
                 result = action()
             except _LayoutOutgrown:
+                self._is_outgrown = True
                 continue
             except (RuntimeError, MemoryError, OSError) as error:
                 if (pool := lacking_memory(error)) is None:
@@ -116,7 +117,9 @@ class Steward:
 
     def _decide(self) -> Move | None:
         self._trainee.check_requests()
-        self._read_gauge()
+        if not self._is_outgrown:  # Act on the reading that cost a step, or a passing dip could cost one after another.
+            self._read_gauge()
+        self._is_outgrown = False
         move = self._steering.decide(self._read_at, self._room, self.budget)
         if move and move.layout:
             self._announce(move.reason, move.layout)

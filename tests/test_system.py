@@ -1,0 +1,54 @@
+"""The Windows branches, against stand-ins."""
+
+import ctypes
+import mmap
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import psutil
+import pytest
+
+from lowmem_ui import system
+
+
+@pytest.fixture
+def windows(monkeypatch):
+    monkeypatch.setattr(system, "sys", SimpleNamespace(platform="win32", executable=sys.executable))
+
+
+def test_a_detached_process_has_no_window_and_ignores_our_ctrl_c(windows, monkeypatch):
+    for name, value in {"CREATE_NEW_PROCESS_GROUP": 0x200, "CREATE_NO_WINDOW": 0x8000000, "Popen": mock.Mock()}.items():
+        monkeypatch.setattr(subprocess, name, value, raising=False)
+    system.start_process(["python"], errors_to=subprocess.DEVNULL, detach=True)
+    options = subprocess.Popen.call_args.kwargs
+    assert options["creationflags"] == 0x8000200
+    assert "start_new_session" not in options
+    assert "expandable_segments" not in options["env"].get("PYTORCH_ALLOC_CONF", "")
+
+
+def test_sleep_is_held_off_only_while_the_run_lasts(windows, monkeypatch):
+    states = []
+    kernel = SimpleNamespace(SetThreadExecutionState=lambda flags: states.append(flags.value))
+    monkeypatch.setattr(ctypes, "windll", SimpleNamespace(kernel32=kernel), raising=False)
+    with system.staying_awake():
+        assert states == [0x80000001]
+    assert states == [0x80000001, 0x80000000]
+
+
+def test_memory_is_read_mapped_and_never_pinned(windows, monkeypatch):
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda self: SimpleNamespace(peak_wset=1234))
+    monkeypatch.delattr(mmap, "MAP_PRIVATE", raising=False)
+    assert (system.peak_resident_bytes(), len(system.own_mapping(10)), system.can_pin_memory()) == (1234, 10, False)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="asks systemd")
+def test_on_linux_sleep_is_held_off_by_a_process_that_ends_with_us(tmp_path, monkeypatch):
+    inhibit = tmp_path / "systemd-inhibit"
+    inhibit.write_text(f'#!/bin/sh\ncat\necho "$@" > {tmp_path}/released\n', encoding="utf-8")
+    inhibit.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    with system.staying_awake():
+        assert not (tmp_path / "released").exists()
+    assert "--what=sleep" in (tmp_path / "released").read_text(encoding="utf-8")
