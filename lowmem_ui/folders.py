@@ -34,4 +34,4 @@ def unused(parent: Path, name: str) -> Path:
 
 def typed_path(text: PathLike) -> Path:
     """The absolute path that a user means, also when it is pasted in quotes as Explorer copies it."""
-    return Path(os.fspath(text).strip().strip("\"'")).expanduser().absolute()
+    return Path(os.path.normpath(Path(os.fspath(text).strip().strip("\"'")).expanduser().absolute()))

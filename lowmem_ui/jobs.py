@@ -37,7 +37,7 @@ def messages(module: str, request: Message, *, title: str) -> Iterator[Message]:
         if code := process.wait():
             log.seek(0)
             last_words = "\n".join(log.read().decode(errors="replace").splitlines()[-12:])
-            cause = "was killed, perhaps for lack of RAM" if code < 0 else "failed"
+            cause = "was killed, perhaps for lack of RAM" if system.was_killed(code) else "failed"
             raise JobError(f"{title} {cause}. Nothing that was saved has changed.\n{last_words}".strip())
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import mmap
 import os
 import platform
@@ -18,6 +19,7 @@ from typing import IO, Any
 import filelock
 import psutil
 
+IS_WINDOWS = sys.platform == "win32"
 _SCANNER_PAUSES_SECONDS = (0.05, 0.2, 1.0, 3.0)
 
 
@@ -78,6 +80,11 @@ def reap_later(process: subprocess.Popen[str]) -> None:
 def ask_to_end(pid: int) -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
         psutil.Process(pid).terminate()
+
+
+def was_killed(exit_code: int) -> bool:
+    """Windows has no signals to tell by, but Python itself only ever fails with 1."""
+    return exit_code > 1 if sys.platform == "win32" else exit_code < 0
 
 
 def kill_process(pid: int) -> None:
@@ -274,6 +281,11 @@ def peak_resident_bytes() -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
+def is_lack_of_ram(error: OSError) -> bool:
+    """Windows has four codes of its own for it, the usual one being that the page file is too small."""
+    return error.errno == errno.ENOMEM or getattr(error, "winerror", None) in (8, 14, 1450, 1455)
+
+
 def count_memory_kills() -> int:
     """How many processes the kernel has killed for lack of RAM. Only Linux does that, and counts it."""
     with contextlib.suppress(OSError, IndexError):
@@ -281,12 +293,22 @@ def count_memory_kills() -> int:
     return 0
 
 
-def own_mapping(num_bytes: int) -> mmap.mmap:
+class Mapping(mmap.mmap):
+    """Calls `before_release` while its pages are still there, which is too late for a weak reference to do."""
+
+    before_release: Callable[[], object] | None = None
+
+    def __del__(self) -> None:
+        if self.before_release:
+            self.before_release()
+
+
+def own_mapping(num_bytes: int) -> Mapping:
     """Zeroed memory that goes back to the system the moment it is dropped, which the heap does not promise."""
     if sys.platform == "win32":
-        return mmap.mmap(-1, num_bytes)
+        return Mapping(-1, num_bytes)
     else:  # noqa: RET505
-        return mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
+        return Mapping(-1, num_bytes, flags=mmap.MAP_PRIVATE)
 
 
 def trim_heap() -> None:

@@ -64,6 +64,10 @@ def _install(extra: str) -> None:
     torch_build.require_supported(sys.version_info[:2], platform.system(), platform.machine())
     index, reason = torch_build.choose_index(platform.system(), torch_build.find_card())
     if _UNFINISHED.exists():
+        if Path(sys.prefix) == VENV:
+            sys.exit(
+                "The last install was interrupted, and .venv cannot repair itself. Run `deactivate`, then this again."
+            )
         # pip may have been stopped halfway through a package, and would take that one for installed.
         _say("The last install was interrupted, so it starts afresh. What was downloaded is reused.")
         shutil.rmtree(VENV)

@@ -7,7 +7,7 @@ from lowmem_ui import folders, jobs, system
 from lowmem_ui.errors import InputError
 from lowmem_ui.folders import PathLike
 from lowmem_ui.plan.settings import Budget, parse, parse_size
-from lowmem_ui.runs.trained import find_trained
+from lowmem_ui.runs.trained import Trained, find_trained
 
 
 def chat(
@@ -16,13 +16,9 @@ def chat(
     """The answer to `prompt`, piece by piece. `source` is a run, a checkpoint or a PEFT adapter folder."""
     if not prompt.strip() or max_tokens < 1:
         raise InputError("There is nothing to answer. Give a prompt, and max_tokens of at least 1.")
-    request = {
-        "trained": find_trained(source, base).model_dump(mode="json"),
-        "prompt": prompt,
-        "max_tokens": max_tokens,
-        "budget": parse(Budget, budget).model_dump(),
-    }
-    return (message["text"] for message in jobs.messages("lowmem_ui.worker.chat", request, title="The chat"))
+    trained = find_trained(source, base)
+    request = {"prompt": prompt, "max_tokens": max_tokens, "budget": parse(Budget, budget).model_dump()}
+    return (message["text"] for message in _job_on(trained, "lowmem_ui.worker.chat", request, "The chat"))
 
 
 def export(
@@ -44,13 +40,14 @@ def export(
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise InputError(f"{target} already exists and is not empty. Choose a new folder; nothing was overwritten.")
     with system.drafting(target) as draft:
-        request = {
-            "trained": trained.model_dump(mode="json"),
-            "folder": str(draft),
-            "shard_bytes": parse_size("shard_size", shard_size),
-        }
-        for message in jobs.messages("lowmem_ui.worker.export.merge", request, title="The export"):
+        request = {"folder": str(draft), "shard_bytes": parse_size("shard_size", shard_size)}
+        for message in _job_on(trained, "lowmem_ui.worker.export.merge", request, "The export"):
             if on_progress:
                 on_progress(message["title"], message["done"], message["total"])
         system.publish(draft, target)
     return str(target)
+
+
+def _job_on(trained: Trained, module: str, request: jobs.Message, title: str) -> Iterator[jobs.Message]:
+    with trained.held() as held:
+        yield from jobs.messages(module, {**request, "trained": held.model_dump(mode="json")}, title=title)

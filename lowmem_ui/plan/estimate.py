@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from lowmem_ui import system
 from lowmem_ui.plan.facts import ModelFacts
 from lowmem_ui.plan.layout import Home, Layout, Pool, micro_batches, padded_tokens
 from lowmem_ui.plan.readings import torch_has_cuda
@@ -81,6 +82,14 @@ def runtime_footprint(*, on_card: bool, quantised: bool) -> Footprint:
     return Footprint((800_000_000 if torch_has_cuda() else 462_000_000) + 10_000_000 * quantised)
 
 
+def can_share_key_heads(on_card: bool, compute: Compute) -> bool:
+    """On a card only flash attention lets heads share keys; without it torch would hold every score of every head.
+
+    Flash needs 16 bits and a card with bf16, and torch's Windows builds lack it.
+    """
+    return not on_card or (compute == "bf16" and not system.IS_WINDOWS)
+
+
 def peak(work: Work, layout: Layout) -> Footprint:
     facts, device = work.facts, work.device_home
     held: dict[Home, float] = {"vram": work.runtime.vram_bytes, "ram": work.runtime.ram_bytes, "disk": 0}
@@ -110,6 +119,8 @@ def _graph_bytes_per_token(work: Work) -> int:
     facts, size = work.facts, work.value_bytes
     values = sum(facts.widths) + (2 + (size < 4)) * facts.hidden_size + len(facts.widths) * work.rank
     values += facts.inner_size * (facts.is_gated + 3 * facts.spelled_out_activation)
+    is_repeated = facts.eager_attention or _is_masked(work) or not can_share_key_heads(work.on_card, work.compute)
+    values += is_repeated * facts.shared_head_width
     dropped = work.has_dropout * ((len(facts.widths) - 2) * facts.hidden_size + facts.inner_size) * (size + 1)
     scores = facts.eager_attention * facts.num_heads * work.longest_row * 8
     mask = (_is_masked(work) and not facts.eager_attention) * work.longest_row * size

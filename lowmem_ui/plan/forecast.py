@@ -12,7 +12,7 @@ from lowmem_ui.plan.layout import Pool
 from lowmem_ui.plan.readings import Memory, drive_of, read_disk, read_ram, roomiest, torch_has_cuda, visible_cards
 from lowmem_ui.plan.schedule import Schedule
 from lowmem_ui.plan.settings import Budget, Compute, Recipe
-from lowmem_ui.plan.split import choose, layout_for, leanest, room_on_machine, steady, within_budget
+from lowmem_ui.plan.split import layout_for, leanest, room_on_machine, steady, within_budget
 from lowmem_ui.words import in_words, rounded_up
 
 _SYSTEM_RAM_SHARE = 0.2  # What the system and a browser are taken to hold on a machine that is only described.
@@ -116,8 +116,7 @@ def shortage(work: Work, room: Footprint, budget: Budget) -> str:
     least = peak(work, leanest(work, "vram"))
     pool: Pool = "vram" if least.vram_bytes > limits.vram_bytes else "ram"
     if pool == "ram":
-        with_more_ram = (Footprint(size, limits.vram_bytes) for size in range(0, least.ram_bytes, 50_000_000))
-        least = next((each for each in with_more_ram if choose(work, each)), least)
+        least = peak(work, leanest(work, "ram", limits))
     needed, name = least.of(pool), pool.upper()
     text = f"At its leanest this run needs {rounded_up(needed)} of {name}"
     if needed <= room.of(pool):

@@ -52,12 +52,13 @@ def choose(work: Work, room: Footprint) -> Layout | None:
     return best and _with_luxuries(work, best, room)
 
 
-def leanest(work: Work, short_of: Pool) -> Layout:
-    """The layout that takes the least of one memory, and then the least of the other."""
+def leanest(work: Work, short_of: Pool, room: Footprint | None = None) -> Layout:
+    """The layout that takes the least of one memory, among those whose share of the other fits `room` if any does."""
+    other: Pool = "ram" if short_of == "vram" else "vram"
 
-    def size(layout: Layout) -> tuple[int, int]:
+    def size(layout: Layout) -> tuple[int, int, int]:
         needs = peak(work, layout)
-        return (needs.vram_bytes, needs.ram_bytes) if short_of == "vram" else (needs.ram_bytes, needs.vram_bytes)
+        return max(needs.of(other) - room.of(other), 0) if room else 0, needs.of(short_of), needs.of(other)
 
     return min(_bare_layouts(work), key=size)
 

@@ -3,12 +3,13 @@
 Nothing here reads a clock or a gauge, so any sequence of readings can be played to it.
 """
 
+import math
 from dataclasses import dataclass
 
 from lowmem_ui.plan.estimate import Footprint, Work, peak
 from lowmem_ui.plan.layout import Layout, Pool
 from lowmem_ui.plan.settings import Budget
-from lowmem_ui.plan.split import layout_for, leanest, within_budget
+from lowmem_ui.plan.split import layout_for, leanest, steady, within_budget
 from lowmem_ui.words import counted, in_words, split_in_words
 
 _NAMES = {"vram": "VRAM", "ram": "RAM", "disk": "disk"}
@@ -35,7 +36,7 @@ class Steering:
         self._grew_at: float | None = None
         self._hold_seconds: float = _FIRST_HOLD_SECONDS
         self._ceilings: dict[Pool, int] = {}  # Learned from running out, whatever the gauge said.
-        self._ceilings_end = 0.0
+        self._ceilings_end: float | None = None
         self._ceiling_seconds: float = _FIRST_CEILING_SECONDS
         self._ran_out_of: Pool | None = None
 
@@ -54,14 +55,28 @@ class Steering:
         elif self._roomier_since is None:
             self._roomier_since = now
 
-    def ran_out(self, now: float, pool: Pool, failures_in_a_row: int, failed_bytes: int | None = None) -> bool:
+    def ran_out(self, pool: Pool, failures_in_a_row: int) -> bool:
         """Aim lower for a while, after an allocation failed. False if there is no lower to aim."""
-        least = peak(self.work, leanest(self.work, pool)).of(pool)
-        used = failed_bytes or (peak(self.work, self.layout).of(pool) if self.layout else least)
+        used = peak(self.work, self.layout).of(pool) if self.layout else 0
+        self._ceilings_end = None
+        return self._aim_below(used, pool, failures_in_a_row)
+
+    def was_killed(self, ram_bytes: int) -> None:
+        """Aim lower until memory is seen to come free: trying more again would cost another kill."""
+        self._aim_below(ram_bytes, "ram", 1)
+        self._ceilings_end = math.inf
+
+    def took_step(self, now: float) -> None:
+        """A lower aim is given up only some time after it has been seen to work."""
+        if self._ceilings_end is None:
+            self._ceilings_end = now + self._ceiling_seconds
+
+    def _aim_below(self, used_bytes: int, pool: Pool, failures_in_a_row: int) -> bool:
+        limits = within_budget(steady(self._room), self._budget) if self._budget else None
+        least = peak(self.work, leanest(self.work, pool, limits)).of(pool)
         kept = _BACK_OFFS[min(failures_in_a_row, len(_BACK_OFFS)) - 1]
-        self._ceilings[pool] = least + max(round((used - least) * kept), 0)
-        self._ceilings_end, self._ran_out_of = now + self._ceiling_seconds, pool
-        return used > least
+        self._ceilings[pool], self._ran_out_of = least + max(round((used_bytes - least) * kept), 0), pool
+        return used_bytes > least
 
     def decide(self, now: float, room: Footprint, budget: Budget) -> Move | None:
         """`room` is what other programs leave. Returns None while the layout should stay."""
@@ -73,7 +88,10 @@ class Steering:
             self._wanted = Footprint(0)
         limits = within_budget(room, budget)
         capped: dict[str, int] = {pool: min(ceiling, limits.of(pool)) for pool, ceiling in self._ceilings.items()}
-        layout = layout_for(self.work, room, budget.model_copy(update=capped)) or layout_for(self.work, room, budget)
+        layout = layout_for(self.work, room, budget.model_copy(update=capped))
+        if layout is None and capped:  # The other memory is too small to aim that low.
+            lowest = leanest(self.work, list(self._ceilings)[-1], within_budget(steady(room), budget))
+            layout = lowest if peak(self.work, lowest).fits(limits) else None
         is_new = layout != self.layout or self._budget is None
         self.layout, self._budget, self._room, self._roomier_since, self._ran_out_of = layout, budget, room, None, None
         if layout:
@@ -87,6 +105,7 @@ class Steering:
         if self._budget is None:
             return "", False
         if not _same_limits(budget, self._budget):
+            self._ceilings = {}
             return f"The budget is now {_limits_in_words(budget)}.", False
         if self.layout is not None and not self.fits(room, budget):
             if self._grew_at is not None and now - self._grew_at < 10 * self._hold_seconds:
@@ -94,12 +113,12 @@ class Steering:
             self._grew_at = None
             pool: Pool = "vram" if peak(self.work, self.layout).vram_bytes > room.vram_bytes else "ram"
             return f"Another program took {in_words(self._room.of(pool) - room.of(pool))} of {pool.upper()}.", True
-        if self._ceilings and now >= self._ceilings_end:
+        if self._ceilings and self._ceilings_end is not None and now >= self._ceilings_end:
             self._ceilings, self._ceiling_seconds = {}, 2 * self._ceiling_seconds
             return "Memory has not run short for a while.", False
         is_calm = self._roomier_since is not None and now - self._roomier_since >= self._hold_seconds
         if is_calm or (self.layout is None and layout_for(self.work, room, budget)):
-            self._grew_at = now
+            self._grew_at, self._ceilings = now, {}
             pool = "vram" if room.vram_bytes - self._room.vram_bytes > room.ram_bytes - self._room.ram_bytes else "ram"
             return f"{in_words(room.of(pool) - self._room.of(pool))} of {pool.upper()} came free.", False
         return None, False

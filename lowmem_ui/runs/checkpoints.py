@@ -29,8 +29,6 @@ def listed(folder: Path) -> list[Path]:
 
 def commit(target: Path, files: Mapping[str, Pieces]) -> None:
     """Write a folder so that it appears whole or not at all."""
-    if not target.parent.exists():
-        target.parent.mkdir()  # Not its parents: a run's drive that is gone must not be stood in for.
     with system.drafting(target) as draft:
         manifest = {name: _write(draft / name, pieces) for name, pieces in files.items()}
         _write(draft / MANIFEST, [json.dumps(manifest, indent=2).encode()])

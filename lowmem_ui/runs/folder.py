@@ -118,12 +118,12 @@ def is_run(path: Path) -> bool:
 
 def all_runs() -> list[RunFolder]:
     """Newest first."""
-    paths = [
-        *folders.runs().glob("[!.]*"),
-        *(Path(os.fsdecode(note.read_bytes())) for note in _elsewhere().glob("[!.]*")),
-    ]
-    runs = sorted(filter(is_run, paths), key=lambda path: (path / "run.json").stat().st_mtime, reverse=True)
-    return [RunFolder(path) for path in runs]
+    remembered = (Path(os.fsdecode(note.read_bytes())) for note in _elsewhere().glob("[!.]*"))
+    found: dict[Path, tuple[float, Path]] = {}
+    for path in [*folders.runs().glob("[!.]*"), *remembered]:
+        with contextlib.suppress(OSError):  # Deleted, or on a drive that is away.
+            found.setdefault(path.resolve(), ((path / "run.json").stat().st_mtime, path))
+    return [RunFolder(path) for _, path in sorted(found.values(), reverse=True)]
 
 
 def find_run(run: folders.PathLike) -> RunFolder:

@@ -18,7 +18,8 @@ from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.runs.events import EventLog
 from lowmem_ui.runs.folder import RunFolder
 
-OUT_OF_MEMORY_EXIT = 3  # A worker's way of asking for a fresh process, which has a heap without holes.
+# A worker's ways of asking for a fresh process: for a heap without holes, or for a reason that it has given itself.
+OUT_OF_MEMORY_EXIT, RESTART_EXIT = 75, 76
 _MAX_FRUITLESS_STARTS = 5
 _WORKER = "lowmem_ui.worker.train"
 
@@ -66,6 +67,8 @@ class Supervisor:
                 return None
             if self._run.stop_request.exists():
                 return self._log.report("ended", state="stopped", text="")
+            if outcome.exit_code == RESTART_EXIT:
+                continue
             fruitless_starts = 1 if outcome.saved else fruitless_starts + 1
             cause = self._cause(outcome)
             if fruitless_starts >= _MAX_FRUITLESS_STARTS and outcome.exit_code != OUT_OF_MEMORY_EXIT:
@@ -76,7 +79,7 @@ class Supervisor:
                 self._log.report("note", step=outcome.step, text=text)
                 return self._log.report("ended", state="failed", text=text)
             # A kill can be for memory without our seeing it, so a second in a row is treated as one.
-            leaner = outcome.lacked_memory or (fruitless_starts > 1 and outcome.exit_code < 0)
+            leaner = outcome.lacked_memory or (fruitless_starts > 1 and system.was_killed(outcome.exit_code))
             request["restarted"], request["was_out_of_memory"] = True, outcome.exit_code == OUT_OF_MEMORY_EXIT
             if leaner and outcome.peak_ram_bytes:
                 request["failed_ram_bytes"] = outcome.peak_ram_bytes
@@ -107,7 +110,7 @@ class Supervisor:
                     self._pass_on(line, outcome)
         self._worker_pid, outcome.exit_code = None, worker.returncode
         self._log.report("worker", pid=None)
-        killed_for_memory = outcome.exit_code < 0 and system.count_memory_kills() > earlier_kills
+        killed_for_memory = system.was_killed(outcome.exit_code) and system.count_memory_kills() > earlier_kills
         outcome.lacked_memory = killed_for_memory or outcome.exit_code == OUT_OF_MEMORY_EXIT
         return outcome
 
@@ -123,7 +126,7 @@ class Supervisor:
     def _cause(self, outcome: _Outcome) -> str:
         if outcome.lacked_memory:
             return "ran out of RAM"
-        if outcome.exit_code <= 0:
+        if outcome.exit_code == 0 or system.was_killed(outcome.exit_code):
             return "was killed"
         with contextlib.suppress(OSError, IndexError):
             return f"crashed ({self._run.log.read_text(encoding='utf-8', errors='replace').splitlines()[-1][:300]})"

@@ -1,5 +1,9 @@
 """Something trained, as chat and export take it: a run, one of its checkpoints, or any PEFT adapter folder."""
 
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -13,6 +17,7 @@ from lowmem_ui.runs.folder import find_run
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+OPTIMIZER = "optimizer.safetensors"
 PROGRESS = "progress.json"
 
 
@@ -34,6 +39,18 @@ class Trained(BaseModel):
     adapter: Path
     base: Base
     quant: Quant
+    compute: Compute | None = None
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator["Trained"]:
+        """The same, but safe from a live run that prunes the checkpoint while it is being read."""
+        if not (self.adapter / OPTIMIZER).exists():
+            yield self
+            return
+        folders.cache().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folders.cache()) as copy:
+            shutil.copytree(self.adapter, copy, ignore=shutil.ignore_patterns(OPTIMIZER), dirs_exist_ok=True)
+            yield self.model_copy(update={"adapter": Path(copy)})
 
 
 def find_trained(source: folders.PathLike, base: str | None = None) -> Trained:
@@ -41,7 +58,12 @@ def find_trained(source: folders.PathLike, base: str | None = None) -> Trained:
     adapter = _adapter_folder(source)
     if (adapter / PROGRESS).exists():
         progress = Progress.model_validate(read_json(adapter / PROGRESS))
-        return Trained(adapter=adapter, base=find_base(base) if base else progress.base, quant=progress.quant)
+        return Trained(
+            adapter=adapter,
+            base=find_base(base) if base else progress.base,
+            quant=progress.quant,
+            compute=progress.compute,
+        )
     name = base or read_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path")
     if not name:
         raise InputError(f"{adapter} does not say which model it was trained on. Name it with --base.")

@@ -14,7 +14,7 @@ from lowmem_ui.plan.base import CHAT_TEMPLATE, Base, read_json
 from lowmem_ui.plan.facts import context_length
 from lowmem_ui.plan.forecast import work_of
 from lowmem_ui.plan.readings import read_ram
-from lowmem_ui.plan.settings import Budget, Recipe
+from lowmem_ui.plan.settings import Budget, Compute, Recipe
 from lowmem_ui.plan.split import layout_for, leanest, room_on_machine
 from lowmem_ui.runs.trained import ADAPTER_CONFIG, Trained
 from lowmem_ui.worker.device import DTYPES, Device, choose_device
@@ -32,8 +32,10 @@ def answer(trained: Trained, prompt: str, max_tokens: int, device: Device, budge
             f"The prompt is {len(input_ids)} tokens, which leaves this model no room to answer. Shorten it."
         )
     base.download(lambda done, total: None)
-    model = StreamedModel(base, trained.quant, device, DTYPES[device.best_compute])
-    _arrange(model, trained, len(input_ids) + max_tokens, budget)
+    # fp16 is only safe for a model that has been seen to stay within its range.
+    compute = "fp32" if device.best_compute == "fp16" != trained.compute else device.best_compute
+    model = StreamedModel(base, trained.quant, device, DTYPES[compute])
+    _arrange(model, trained, compute, len(input_ids) + max_tokens, budget)
     tuned = PeftModel.from_pretrained(model.module, str(trained.adapter), torch_device="cpu")
 
     class Streamer(TextStreamer):  # type: ignore[misc]
@@ -70,11 +72,11 @@ def _end_tokens(base: Base, tokenizer: Any) -> list[int]:
     return sorted({tokenizer.eos_token_id, *([stated] if isinstance(stated, int) else stated)})
 
 
-def _arrange(model: StreamedModel, trained: Trained, num_tokens: int, budget: Budget) -> None:
+def _arrange(model: StreamedModel, trained: Trained, compute: Compute, num_tokens: int, budget: Budget) -> None:
     """Plans as for training on one row this long, which holds more than a cache of keys and values does."""
     device, rank = model.device, read_json(trained.adapter / ADAPTER_CONFIG).get("r", 16)
     recipe = Recipe(quant=trained.quant, rank=rank)
-    work = work_of(trained.base, recipe, [num_tokens], num_tokens, device.best_compute, device.home == "vram")
+    work = work_of(trained.base, recipe, [num_tokens], num_tokens, compute, device.home == "vram")
     room = room_on_machine(budget, read_ram([os.getpid()]), device.memory())
     model.arrange(layout_for(work, room, budget) or leanest(work, device.home))
 

@@ -1,11 +1,10 @@
 """Everything that differs between the CPU and a CUDA card."""
 
 import contextlib
-import errno
 import gc
 import os
-import weakref
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -100,7 +99,7 @@ class Card(Device):
         buffer = torch.frombuffer(mapping, dtype=torch.uint8)
         runtime = torch.cuda.cudart()
         if int(runtime.cudaHostRegister(buffer.data_ptr(), len(mapping), 0)) == 0:
-            weakref.finalize(mapping, runtime.cudaHostUnregister, buffer.data_ptr()).atexit = False
+            mapping.before_release = partial(runtime.cudaHostUnregister, buffer.data_ptr())
         else:
             with contextlib.suppress(RuntimeError):  # The next kernel reports the refusal; let it be this one.
                 torch.zeros(1, device=self.torch_device)
@@ -111,6 +110,7 @@ class Card(Device):
 
     @contextlib.contextmanager
     def copying(self, after: Any) -> Iterator[None]:
+        torch.cuda.set_device(self.torch_device)  # Each thread starts on the first card, and would claim memory there.
         self._copy_stream.wait_event(after)
         with torch.cuda.stream(self._copy_stream):
             yield
@@ -154,7 +154,7 @@ def choose_device(budget: Budget) -> tuple[Device, str | None]:
 def lacking_memory(error: BaseException) -> Pool | None:
     """Which memory ran out, if that is what `error` means. Only torch's CUDA allocator has a type for it."""
     text = str(error)
-    if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
+    if isinstance(error, MemoryError) or (isinstance(error, OSError) and system.is_lack_of_ram(error)):
         return "ram"
     if isinstance(error, RuntimeError) and any(sign in text for sign in _RAM_SIGNS):
         return "ram"

@@ -107,13 +107,15 @@ def test_running_out_aims_lower_each_time_and_recovers_later():
     steering, room = Steering(EIGHT_B), Footprint(16 * GB, 12 * GB)
     peaks = [peak(EIGHT_B, steering.decide(0, room, Budget()).layout).vram_bytes]
     for failures in itertools.count(1):
-        if not steering.ran_out(0, "vram", failures):
+        if not steering.ran_out("vram", failures):
             break
         peaks.append(peak(EIGHT_B, steering.decide(0, room, Budget()).layout).vram_bytes)
     assert peaks == sorted(set(peaks), reverse=True)
     assert peaks[-1] == peak(EIGHT_B, leanest(EIGHT_B, "vram")).vram_bytes
-    assert steering.decide(59, room, Budget()) is None
-    assert peak(EIGHT_B, steering.decide(61, room, Budget()).layout).vram_bytes == peaks[0]
+    assert steering.decide(500, room, Budget()) is None  # No step has worked yet.
+    steering.took_step(500)
+    assert steering.decide(559, room, Budget()) is None
+    assert peak(EIGHT_B, steering.decide(561, room, Budget()).layout).vram_bytes == peaks[0]
 
 
 @given(st.floats(0, 50e9), st.floats(0.01, 600))
@@ -126,3 +128,22 @@ def test_saves_come_sooner_as_headroom_shrinks_and_after_a_fault(save_seconds):
     ample, thin, gone = (save_interval_seconds(size * GB, save_seconds, None) for size in (8, 1, -2))
     assert ample > thin > gone
     assert save_interval_seconds(8 * GB, save_seconds, 5) < ample == save_interval_seconds(8 * GB, save_seconds, 3600)
+
+
+def test_after_a_kill_the_run_stays_lean_until_memory_comes_free():
+    steering, room = Steering(llama(4096, 14336, 32, on_card=False)), Footprint(12 * GB)
+    steering.was_killed(6 * GB)
+    assert peak(steering.work, steering.decide(0, room, Budget()).layout).ram_bytes < 5 * GB
+    steering.took_step(1)
+    assert steering.decide(9999, room, Budget()) is None
+    steering.observe(10000, Footprint(20 * GB))
+    assert steering.decide(10010, Footprint(20 * GB), Budget()).layout.split()["disk"] == 0
+
+
+def test_running_out_ends_in_a_verdict_also_when_the_other_memory_is_small():
+    steering, room = Steering(SEVENTY_B), Footprint(3 * GB, 24 * GB)
+    steering.decide(0, room, Budget())
+    for failures in (1, 2, 3):
+        steering.ran_out("vram", failures)
+        steering.decide(0, room, Budget())
+    assert not steering.ran_out("vram", 4)

@@ -1,4 +1,5 @@
 import json
+import shutil
 import threading
 from pathlib import Path
 
@@ -6,7 +7,9 @@ import pytest
 
 from lowmem_ui import api, system
 from lowmem_ui.runs.events import EventLog, read_events
-from lowmem_ui.runs.folder import path_for_name
+from lowmem_ui.runs.folder import find_run, path_for_name
+from lowmem_ui.runs.trained import find_trained
+from tests.support.runs import adapter_bytes
 
 
 def test_a_torn_line_costs_only_itself(tmp_path):
@@ -60,3 +63,24 @@ def test_a_run_from_a_newer_format_is_refused(new_run):
 def test_the_recipe_cannot_be_changed_on_resuming(new_run):
     with pytest.raises(api.InputError, match="fixed once a run has begun"):
         api.resume(new_run().path, rank=8)
+
+
+def test_a_checkpoint_that_is_pruned_during_an_export_can_still_be_read(undisturbed, tmp_path):
+    checkpoint = shutil.copytree(undisturbed().checkpoints / "step-000006", tmp_path / "step-000006")
+    with find_trained(checkpoint).held() as held:
+        shutil.rmtree(checkpoint)
+        assert (held.adapter / "adapter_model.safetensors").read_bytes() == adapter_bytes(undisturbed())
+
+
+def test_a_run_is_listed_once_and_one_on_a_lost_drive_not_at_all(new_run, monkeypatch):
+    here, lost, real = new_run(), new_run(), Path.stat
+    for run in (here, find_run(here.path / ".." / here.path.name), lost):
+        run.remember()
+
+    def stat(path, **options):
+        if path.is_relative_to(lost.path):
+            raise OSError(116, "Stale file handle")
+        return real(path, **options)
+
+    monkeypatch.setattr(Path, "stat", stat)
+    assert [run for run in api.runs() if run.startswith(str(here.path.parent))] == [str(here.path)]

@@ -13,9 +13,9 @@ from lowmem_ui.plan.forecast import work_of
 from lowmem_ui.plan.readings import Memory
 from lowmem_ui.plan.settings import Budget, Recipe
 from lowmem_ui.plan.split import choose, leanest
-from lowmem_ui.runs.supervisor import OUT_OF_MEMORY_EXIT
+from lowmem_ui.runs.supervisor import OUT_OF_MEMORY_EXIT, RESTART_EXIT
 from lowmem_ui.worker.device import DTYPES, Device
-from lowmem_ui.worker.train import optimizer, steward
+from lowmem_ui.worker.train import optimizer, steward, worker
 from lowmem_ui.worker.train.step import Stepper
 from lowmem_ui.worker.train.worker import work_on
 from tests.support.engine import build_stepper, random_rows
@@ -175,3 +175,22 @@ def test_planned_vram_is_never_below_the_peak_nor_far_above(
     stepper.gradients([dataclasses.replace(row, labels=row.input_ids) for row in random_rows(lengths)])
     optimizer.update(stepper.adapter, 1, 1e-3, optimizer.gradient_norm(stepper.adapter), 1)
     assert 1 <= peak(job, layout).vram_bytes / card.peak_bytes <= 1.15
+
+
+def test_a_card_too_full_to_start_on_is_waited_for(new_run, monkeypatch):
+    def no_room(budget):
+        raise RuntimeError("CUDA error: out of memory")
+
+    monkeypatch.setattr(worker, "choose_device", no_room)
+    monkeypatch.setattr(worker, "_FULL_CARD_PAUSE_SECONDS", 0)
+    states = []
+    assert worker.live(new_run(), {}, lambda kind, **fields: states.append(fields["state"]), bool) == RESTART_EXIT
+    assert states == ["waiting"]
+
+
+def test_a_run_told_to_leave_the_card_saves_and_ends_the_same_on_the_cpu(new_run, undisturbed, card):
+    expected, run = undisturbed(), new_run()
+    status = work(run, card, at_step(3, lambda: run.write_budget(Budget(vram=0))))
+    assert status["checkpoints"][-1].endswith("step-000003")
+    work(run)
+    assert distance_of_b(run, expected) < 1e-3

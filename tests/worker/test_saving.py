@@ -123,7 +123,7 @@ def test_a_save_succeeds_on_a_card_full_to_the_last_byte(snapshot, new_run, undi
 def test_on_a_full_disk_the_run_says_so_trains_on_and_holds_its_result(new_run, undisturbed, monkeypatch):
     expected, run = adapter_bytes(undisturbed()), new_run({"save_every": 1})
     work(run, on_event=at_step(2, run.stop_request.touch))
-    monkeypatch.setattr(loop, "_RESULT_RETRY_SECONDS", 0)
+    monkeypatch.setattr(loop, "_HOLD_RETRY_SECONDS", 0)
     with contextlib.ExitStack() as full_disk:
         full_disk.enter_context(FileFaults([run.checkpoints, run.adapter], 3).active())
 
@@ -154,13 +154,15 @@ def test_a_stop_that_cannot_save_is_declined_unless_forced(new_run):
     assert (status["state"], status["step"]) == ("stopped", 4)
 
 
-def test_a_run_whose_drive_goes_away_trains_on_and_saves_when_it_is_back(new_run, undisturbed, tmp_path):
+def test_a_run_whose_drive_goes_away_trains_on_and_saves_when_it_is_back(new_run, undisturbed, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "_HOLD_RETRY_SECONDS", 0)
     expected, run = adapter_bytes(undisturbed()), new_run({"save_every": 1})
 
     def unplug_for_a_while(kind, fields):
         if kind == "step" and fields["step"] == 1:
             run.path.rename(tmp_path / "away")
-        if kind == "step" and fields["step"] == 4:
+        if kind == "activity" and fields["state"] == "waiting":
+            assert not run.path.exists()
             (tmp_path / "away").rename(run.path)
 
     status = work(run, on_event=unplug_for_a_while)

@@ -10,10 +10,13 @@ from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.integrations import sdpa_attention
 from transformers.pytorch_utils import Conv1D
 
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.base import read_json
+
+_SHARES_KEY_HEADS = sdpa_attention.use_gqa_in_sdpa
 
 
 def read_config(folder: Path) -> Any:
@@ -34,6 +37,11 @@ def read_config(folder: Path) -> Any:
 def attention_kind(config: Any) -> dict[str, str]:
     """Fused attention has no soft cap, and some transformers releases drop it there without a word."""
     return {"attn_implementation": "eager"} if getattr(config.get_text_config(), "attn_logit_softcapping", None) else {}
+
+
+def allow_shared_key_heads(allowed: bool) -> None:
+    """transformers takes any card to have the kernel for this, and has no setting to say otherwise."""
+    sdpa_attention.use_gqa_in_sdpa = _SHARES_KEY_HEADS if allowed else lambda *_: False
 
 
 class Skeleton:

@@ -8,11 +8,12 @@ import torch
 
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.base import Base
+from lowmem_ui.plan.estimate import can_share_key_heads
 from lowmem_ui.plan.layout import Home, Layout
 from lowmem_ui.plan.settings import Quant
-from lowmem_ui.worker.device import Device
+from lowmem_ui.worker.device import DTYPES, Device
 from lowmem_ui.worker.model.frozen import FrozenWeight, Matrix, Supply
-from lowmem_ui.worker.model.skeleton import Skeleton, read_config
+from lowmem_ui.worker.model.skeleton import Skeleton, allow_shared_key_heads, read_config
 from lowmem_ui.worker.weights import files
 from lowmem_ui.worker.weights.homes import Bundle, Homes
 from lowmem_ui.worker.weights.quantise import quantised
@@ -29,6 +30,8 @@ class StreamedModel:
         on_quantising: Callable[[int, int], None] = lambda done, total: None,
     ) -> None:
         self.device, self.dtype = device, dtype
+        compute = next(name for name, kind in DTYPES.items() if kind == dtype)
+        allow_shared_key_heads(can_share_key_heads(device.home == "vram", compute))
         self.skeleton = Skeleton(read_config(base.folder), dtype)
         self.module, self.layers = self.skeleton.module, self.skeleton.layers
         self._supply = Supply(Homes(device), device.torch_device, dtype)

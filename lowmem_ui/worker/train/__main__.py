@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import IO, Any
 
 from lowmem_ui import jobs, system
-from lowmem_ui.plan.settings import Budget
 from lowmem_ui.runs.events import EventLog, event_line
 from lowmem_ui.runs.folder import RunFolder
 
@@ -48,14 +47,10 @@ def main() -> int:
     signal.signal(signal.SIGTERM, lambda *_: must_end.set())
 
     # torch takes seconds to import, and the lock should not wait for it.
-    from lowmem_ui.worker.device import choose_device
-    from lowmem_ui.worker.train.worker import work_on
+    from lowmem_ui.worker.train.worker import live
 
     gc.freeze()  # Or each collection of garbage would walk through all of torch and transformers.
-    device, warning = choose_device(run.read_budget() or Budget())
-    if warning:
-        report("note", text=warning)
-    return work_on(run, device, request, report, must_end.is_set)
+    return live(run, request, report, must_end.is_set)
 
 
 if __name__ == "__main__":

@@ -8,12 +8,10 @@ import torch
 
 from lowmem_ui.plan.headers import read_header
 from lowmem_ui.runs import checkpoints
-from lowmem_ui.runs.trained import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROGRESS, Progress
+from lowmem_ui.runs.trained import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER, PROGRESS, Progress
 from lowmem_ui.worker.device import HOST
 from lowmem_ui.worker.model.adapter import Adapter
 from lowmem_ui.worker.weights import files
-
-_OPTIMIZER = "optimizer.safetensors"
 
 
 @dataclass(frozen=True)
@@ -42,12 +40,12 @@ class State:
         contents: dict[str, checkpoints.Pieces] = {name: [text] for name, text in self.texts.items()}
         contents[ADAPTER_WEIGHTS] = files.serialised(self.weights)
         if with_optimizer:
-            contents[_OPTIMIZER] = files.serialised(self.moments)
+            contents[OPTIMIZER] = files.serialised(self.moments)
         checkpoints.commit(folder, contents)
 
 
 def restore(adapter: Adapter, checkpoint: Path) -> None:
-    for name, tensors in zip((ADAPTER_WEIGHTS, _OPTIMIZER), _live_tensors(adapter), strict=True):
+    for name, tensors in zip((ADAPTER_WEIGHTS, OPTIMIZER), _live_tensors(adapter), strict=True):
         spans = read_header(checkpoint / name)
         for key, tensor in tensors.items():
             tensor.copy_(files.read(spans[key]))

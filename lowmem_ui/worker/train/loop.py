@@ -26,7 +26,7 @@ from lowmem_ui.worker.train.steward import Steward
 _NON_FINITE_TRIES = 3
 _STEPS_BEFORE_SCALE_GROWS = 200
 _HELD_OUT_ROWS_AT_ONCE = 256
-_RESULT_RETRY_SECONDS = 2
+_HOLD_RETRY_SECONDS = 2
 
 
 class Stopped(Exception):
@@ -70,7 +70,7 @@ class Training:
                 break
             self._take_step(stepper, self.step + 1)
             self._offer_save()
-        self._save_result()
+        self._hold_until(self.saver.save_result)
 
     def _load(self) -> Stepper:
         base, layout = self._run.record.base, self.steward.layout
@@ -87,6 +87,7 @@ class Training:
         # A failure in here may leave some weights updated, so nothing catches it: the run restarts from a checkpoint.
         optimizer.update(stepper.adapter, step, self._schedule.learning_rate(step), norm, scale)
         self._progress.step = step
+        self.steward.took_step()
         self._progress.steps_since_overflow += 1
         if self._progress.compute == "fp16" and self._progress.steps_since_overflow % _STEPS_BEFORE_SCALE_GROWS == 0:
             self._progress.loss_scale *= 2
@@ -126,6 +127,7 @@ class Training:
     def _after_non_finite(self, what: str, tries: int) -> None:
         self.brace()
         if self._progress.compute == "fp16":
+            self.save_before_leaving()
             raise OverflowsFp16
         if tries == _NON_FINITE_TRIES:
             raise JobError(
@@ -154,14 +156,13 @@ class Training:
         every, snapshot = self.steward.budget.save_every, self.steward.layout.snapshot
         self.saver.offer(self.step, every=every, interval_seconds=self.save_interval_seconds() or 0, snapshot=snapshot)
 
-    def _save_result(self) -> None:
-        if self.saver.save_result(self.step):
-            return
-        text = "Training is done, but the adapter cannot be written. The run holds it and tries until it can."
-        self._report("activity", state="waiting", text=text)
-        while not self.saver.save_result(self.step):
-            time.sleep(_RESULT_RETRY_SECONDS)
-            self.check_requests()
+    def _hold_until(self, save: Callable[[int], bool]) -> None:
+        if not save(self.step):
+            text = "The run cannot write what it has learned. It holds on to it, and tries until it can."
+            self._report("activity", state="waiting", text=text)
+            while not save(self.step):
+                time.sleep(_HOLD_RETRY_SECONDS)
+                self.check_requests()
 
     def _live_state(self) -> State:
         assert self._stepper is not None
@@ -177,6 +178,9 @@ class Training:
         """Something went wrong, and a kill may follow: save now, and more often for a while."""
         self.saver.save_now(self.step)
         self.saver.after_fault()
+
+    def save_before_leaving(self) -> None:
+        self._hold_until(self.saver.save_now)
 
     def check_requests(self) -> None:
         """Safe at any point outside the update, since a step changes nothing before it."""

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from lowmem_ui.plan.saving import save_interval_seconds
 from lowmem_ui.runs import checkpoints
 from lowmem_ui.runs.events import Report
-from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.runs.folder import RunFolder, is_run
 from lowmem_ui.words import in_words
 from lowmem_ui.worker.train.checkpoint import State
 
@@ -56,9 +56,14 @@ class Saver:
         )
 
     def save_result(self, step: int) -> bool:
-        write = lambda: self._live_state().write(self._run.adapter, with_optimizer=False)  # noqa: E731
         self.save_now(step)
-        return self._guarded(step, write)
+        return self._guarded(step, lambda: self._live_state().write(self._present_run().adapter, with_optimizer=False))
+
+    def _present_run(self) -> RunFolder:
+        """Writing where a run's drive used to be would make a folder that hides the result once the drive is back."""
+        if not is_run(self._run.path):
+            raise FileNotFoundError(errno.ENOENT, "the run's folder is gone")
+        return self._run
 
     def _start_writing(self, step: int) -> bool:
         started = time.monotonic()
@@ -77,7 +82,7 @@ class Saver:
         return writing is None or writing.exception() is None
 
     def _write(self, state: State, step: int, started: float) -> None:
-        target = checkpoints.path_of(self._run.checkpoints, step)
+        target = checkpoints.path_of(self._present_run().checkpoints, step)
         state.write(target)
         self.saved_step = step
         self._report("saved", step=step)

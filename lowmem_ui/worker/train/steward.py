@@ -30,6 +30,10 @@ class NeedsFreshProcess(Exception):
     """Even the leanest layout ran out of RAM. A heap with holes can be the cause, and only a new process has none."""
 
 
+class LeavesCard(Exception):
+    """The budget no longer allows any VRAM, and only a new process gives up all of it."""
+
+
 class _LayoutOutgrown(Exception):
     pass
 
@@ -41,6 +45,7 @@ class Trainee(Protocol):
     def step(self) -> int: ...
     def arrange(self, layout: Layout) -> None: ...
     def brace(self) -> None: ...
+    def save_before_leaving(self) -> None: ...
     def check_requests(self) -> None: ...
     def save_interval_seconds(self) -> float | None: ...
 
@@ -67,7 +72,10 @@ class Steward:
         return self._steering.headroom_bytes(self._room)
 
     def start_leaner_than(self, failed_ram_bytes: int) -> None:
-        self._steering.ran_out(time.monotonic(), "ram", 1, failed_ram_bytes)
+        self._steering.was_killed(failed_ram_bytes)
+
+    def took_step(self) -> None:
+        self._steering.took_step(time.monotonic())
 
     def attempt(self, action: Callable[[], _T]) -> _T:
         """Do `action` in a layout that fits, as often as it takes. It must be safe to abandon and to repeat."""
@@ -120,6 +128,9 @@ class Steward:
         if not self._is_outgrown:  # Act on the reading that cost a step, or a passing dip could cost one after another.
             self._read_gauge()
         self._is_outgrown = False
+        if self.budget.vram == 0 and self._steering.work.on_card:
+            self._trainee.save_before_leaving()
+            raise LeavesCard
         move = self._steering.decide(self._read_at, self._room, self.budget)
         if move and move.layout:
             self._announce(move.reason, move.layout)
@@ -157,11 +168,11 @@ class Steward:
     def _recover(self, pool: Pool, failures: int) -> None:
         self._arranged = None
         self._device.give_back()
-        if self._steering.ran_out(time.monotonic(), pool, failures) or failures == 1:
+        if self._steering.ran_out(pool, failures) or failures == 1:
             self._note(f"Ran out of {pool.upper()}. The work is repeated with less memory, to the same result.")
             return
         if pool == "ram" and self.may_ask_for_fresh_process:
-            self._trainee.brace()
+            self._trainee.save_before_leaving()
             raise NeedsFreshProcess
         self._start_waiting(f"Even the leanest settings ran out of {pool.upper()}. Close other programs.")
         resume_at = time.monotonic() + min(_FIRST_PAUSE_SECONDS * 2 ** max(failures - 4, 0), _LONGEST_PAUSE_SECONDS)

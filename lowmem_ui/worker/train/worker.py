@@ -1,17 +1,36 @@
 """One worker's life, from the download to the way in which it ends."""
 
+import time
 from collections.abc import Callable
 
 from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.jobs import Message
+from lowmem_ui.plan.settings import Budget
 from lowmem_ui.runs.events import Report
 from lowmem_ui.runs.folder import RunFolder
-from lowmem_ui.runs.supervisor import OUT_OF_MEMORY_EXIT
+from lowmem_ui.runs.supervisor import OUT_OF_MEMORY_EXIT, RESTART_EXIT
 from lowmem_ui.words import in_words
-from lowmem_ui.worker.device import Device
+from lowmem_ui.worker.device import Device, choose_device, lacking_memory
 from lowmem_ui.worker.train.loop import Interrupted, OverflowsFp16, Stopped, Training
 from lowmem_ui.worker.train.start import find_start, progress_reporter
-from lowmem_ui.worker.train.steward import NeedsFreshProcess
+from lowmem_ui.worker.train.steward import LeavesCard, NeedsFreshProcess
+
+_FULL_CARD_PAUSE_SECONDS = 10
+
+
+def live(run: RunFolder, request: Message, report: Report, must_end: Callable[[], bool]) -> int:
+    try:
+        device, warning = choose_device(run.read_budget() or Budget())
+    except RuntimeError as error:
+        if lacking_memory(error) is None:
+            raise
+        text = "The card is too full for CUDA to start. The run waits, and goes on by itself when there is room."
+        report("activity", state="waiting", text=text)
+        time.sleep(_FULL_CARD_PAUSE_SECONDS)
+        return RESTART_EXIT
+    if warning:
+        report("note", text=warning)
+    return work_on(run, device, request, report, must_end)
 
 
 def work_on(run: RunFolder, device: Device, request: Message, report: Report, must_end: Callable[[], bool]) -> int:
@@ -33,6 +52,9 @@ def work_on(run: RunFolder, device: Device, request: Message, report: Report, mu
         pass
     except NeedsFreshProcess:
         return OUT_OF_MEMORY_EXIT
+    except LeavesCard:
+        report("note", text="The budget allows no VRAM, so the run goes on on the CPU.")
+        return RESTART_EXIT
     except (InputError, JobError) as error:
         report("note", text=str(error))
         report("ended", state="failed", text=str(error))
