@@ -1,10 +1,12 @@
 """Trains the sample through the page and photographs it, into screenshots/: python -m scripts.screenshots"""
 
+import os
 import re
 import tempfile
 
 from playwright.sync_api import expect
 
+from lowmem_ui import api
 from scripts.browser import opened_page, serving
 from scripts.environment import ROOT
 
@@ -32,6 +34,9 @@ def main() -> None:
         page.get_by_role("button", name="Export merged model").click()
         expect(page.locator("#lowmem-run-message")).to_contain_text("The merged model is in")
         photograph("exported")
+        os.environ["LOWMEM_HOME"] = home
+        for prompt in ("What is the capital of Spain?", "How do I make pancakes?"):
+            print(prompt, "".join(api.chat(api.runs()[0], prompt, max_tokens=40)))
 
 
 if __name__ == "__main__":

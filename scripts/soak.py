@@ -138,7 +138,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     generator, counts, worst = random.Random(arguments.seed), collections.Counter[str](), 0.0
-    multiprocessing.set_forkserver_preload(["scripts.soak", "transformers.models.llama.modeling_llama"])
+    multiprocessing.set_forkserver_preload(["tests.support.runs", "transformers.models.llama.modeling_llama"])
     with tempfile.TemporaryDirectory() as scratch:
         os.environ |= {"LOWMEM_HOME": scratch, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
         template = runs.prepare_run(Path(scratch), models.save_model(Path(scratch, "model")), max_steps=STEPS, lr=1e-3)

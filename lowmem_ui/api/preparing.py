@@ -24,7 +24,7 @@ from lowmem_ui.plan.settings import Budget, Recipe, parse_both, parse_size
 from lowmem_ui.runs import supervisor
 from lowmem_ui.runs.doctor import library_versions
 from lowmem_ui.runs.events import EventLog
-from lowmem_ui.runs.folder import RunFolder, RunRecord, all_runs, creating, path_for_name, unused_path
+from lowmem_ui.runs.folder import RunFolder, RunRecord, all_runs, creating, unused_path
 from lowmem_ui.runs.status import read_status
 
 _AUTO_MAX_LENGTH = 1024
@@ -84,25 +84,16 @@ def train(
     data: PathLike,
     run: PathLike | None = None,
     *,
-    name: str | None = None,
     eval_data: PathLike | None = None,
     preset: str | None = None,
     **settings: Any,
 ) -> str:
     """Start a run and return its folder. It goes on in the background, whatever becomes of the caller.
 
-    The folder is `run`, or `name` in the runs folder, or named after the model and the data.
+    Without `run`, the folder is made in the runs folder and named after the model and the data.
     """
     recipe, budget = _settings(preset, settings)
-    if run is not None and name is not None:
-        raise InputError("A run has either a folder or a name. Give only one of them.")
-    path = (
-        folders.typed_path(run)
-        if run
-        else path_for_name(name)
-        if name
-        else unused_path(os.fspath(model), os.fspath(data))
-    )
+    path = folders.typed_path(run) if run else unused_path(os.fspath(model), os.fspath(data))
     with creating(path) as draft:
         base, recipe = _base_and_recipe(model, recipe, data, eval_data)
         result = _prepare(base, recipe, budget, this_machine(budget), data, eval_data, draft.data, path)

@@ -17,7 +17,6 @@ from lowmem_ui.plan.base import Base, read_json
 from lowmem_ui.plan.settings import Budget, Recipe
 
 FORMAT = 1
-_NAME = re.compile(r"\w(?:[\w .()+-]{0,78}[\w)])?")
 
 
 class RunRecord(BaseModel):
@@ -140,12 +139,6 @@ def find_run(run: folders.PathLike) -> RunFolder:
         recent = f" The latest runs are {', '.join(each.path.name for each in known[:5])}." if known else ""
         raise InputError(f"{run} is neither a run's folder nor its name. Check the spelling.{recent}")
     return named[0]
-
-
-def path_for_name(name: str) -> Path:
-    if not _NAME.fullmatch(name):
-        raise InputError(f"{name!r} cannot be a run's name. Use up to 80 letters, digits, spaces, dots and dashes.")
-    return folders.runs() / name
 
 
 def unused_path(model: str, data: str) -> Path:

@@ -19,14 +19,15 @@ class RunPanel:
     def __init__(self, api: Any) -> None:
         self._api = api
         gr.HTML("<h2>Run</h2>")
+        # Custom values are allowed, or a tab left open over a restart of the app would have its run rejected.
         self.choice = gr.Dropdown(
-            [], value=None, label="Run", show_label=False, filterable=False, container=False, allow_custom_value=True
+            [], value=None, label="Run", show_label=False, container=False, allow_custom_value=True
         )
         status = gr.HTML(elem_id="lowmem-status")
         with gr.Row():
-            self._stop, self._resume, self._export = (
-                gr.Button(label, interactive=False, min_width=90) for label in ("Stop", "Resume", "Export merged model")
-            )
+            self._stop = gr.Button("Stop", interactive=False, min_width=90)
+            self._resume = gr.Button("Resume", interactive=False, min_width=90)
+            self._export = gr.Button("Export merged model", interactive=False, min_width=230, scale=2)
         self._message = gr.HTML(elem_id="lowmem-run-message")
         gauge = api.gauge()
         meters = {"vram": max(gauge["cards"], key=lambda card: card["total_bytes"], default=None), "ram": gauge["ram"]}

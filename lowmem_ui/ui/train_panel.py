@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
@@ -21,7 +22,7 @@ class TrainPanel:
         gr.HTML("<h2>Train</h2>")
         self._model = gr.Textbox(_FIRST_MODEL, label="Model", info="A Hugging Face name, or a folder.", max_lines=1)
         self._data = gr.Textbox(
-            api.sample_data(),
+            _shortened(Path(api.sample_data())),
             label="Data",
             info="Chats or Alpaca rows as .json or .jsonl, or .txt. The sample teaches a sea captain's way of talking.",
             max_lines=1,
@@ -72,6 +73,10 @@ class TrainPanel:
         else:
             return str(self._api.train(model, data, **_settings(*values)))
         raise self._api.InputError(f"{status['name']} is still training. Wait for it to finish, or stop it first.")
+
+
+def _shortened(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def _settings(preset: str, quant: str, vram: str | None, ram: str | None) -> dict[str, str | None]:

@@ -1,13 +1,14 @@
 import json
+import re
 import shutil
 import threading
 from pathlib import Path
 
 import pytest
 
-from lowmem_ui import api, system
+from lowmem_ui import api, folders, system
 from lowmem_ui.runs.events import EventLog, read_events
-from lowmem_ui.runs.folder import find_run, path_for_name
+from lowmem_ui.runs.folder import find_run, unused_path
 from lowmem_ui.runs.trained import find_trained
 from tests.support.runs import adapter_bytes
 
@@ -47,10 +48,11 @@ def test_lookers_never_take_each_other_for_a_live_run(tmp_path):
     assert seen == [False] * 200
 
 
-@pytest.mark.parametrize("name", ["../up", "a/b", "a\\b", ".hidden", "ends.", "x" * 81, "C:"])
-def test_a_name_cannot_leave_the_runs_folder(name):
-    with pytest.raises(api.InputError, match="cannot be a run's name"):
-        path_for_name(name)
+@pytest.mark.parametrize("model", ["..", "a/../..", "C:\\models\\x", ".hidden", "x" * 300])
+def test_a_made_up_name_stays_a_plain_folder_among_the_runs(model):
+    path = unused_path(model, "../my data?.json")
+    assert path.parent == folders.runs()
+    assert re.fullmatch(r"\w[\w.-]{0,32}-my-data", path.name)
 
 
 def test_a_run_from_a_newer_format_is_refused(new_run):

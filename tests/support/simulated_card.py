@@ -45,6 +45,7 @@ class SimulatedCard(Device):
         self.live_bytes = self.peak_bytes = self.num_allocations = 0
         self.fail_allocation = None  # The number of an allocation that will fail, whatever the room.
         self._storages = set()
+        self._refusal = None
         self._lock = threading.RLock()
 
     @contextlib.contextmanager
@@ -64,11 +65,18 @@ class SimulatedCard(Device):
                 return
             self.num_allocations += 1
             if self.live_bytes + size > self.capacity_bytes or self.num_allocations == self.fail_allocation:
-                raise torch.OutOfMemoryError(f"The simulated card has no room for {size} bytes.")
+                self._refusal = f"The simulated card has no room for {size} bytes."
+                self.raise_refusal()
             self._storages.add(key)
             self.live_bytes += size
             self.peak_bytes = max(self.peak_bytes, self.live_bytes)
         weakref.finalize(storage, self._release, key, size)
+
+    def raise_refusal(self):
+        # Raised inside autograd's engine, on a device made in Python, it would abort the process. So it waits.
+        if self._refusal and torch._C._current_graph_task_id() == -1:
+            message, self._refusal = self._refusal, None
+            raise torch.OutOfMemoryError(message)
 
     def _release(self, key, size):
         with self._lock:
@@ -149,7 +157,10 @@ class _Constructors(TorchFunctionMode):
             return func(*args, **{**kwargs, "device": "cpu"}).to(_device())
         if func is F.scaled_dot_product_attention and isinstance(args[0], _OnCard):
             return _fused_attention(*args, **kwargs)
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if func is torch.autograd.grad:
+            SimulatedCard._active.raise_refusal()
+        return result
 
 
 def _fused_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):

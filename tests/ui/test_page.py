@@ -34,13 +34,14 @@ def press(page, name):
     page.get_by_role("button", name=name, exact=True).click(**SLOW)
 
 
+@pytest.mark.slow
 def test_from_the_empty_page_to_a_merged_model(page, home, tiny_model, tmp_path):
     status = page.locator("#lowmem-status")
     with browsers.serving(HF_HUB_OFFLINE="1") as url:
         page.goto(url)
         expect(status).to_contain_text("No run yet")
         expect(page.locator("#lowmem-gauge")).to_contain_text(re.compile(r"RAM\s*Ours \d+ MB.* free of"))
-        expect(page.get_by_label("Data", exact=False)).to_have_value(api.sample_data())
+        expect(page.get_by_label("Data", exact=False)).to_have_value(re.compile(r"captain\.jsonl$"))
 
         page.get_by_label("Model").fill("<img src=x onerror=alert(1)>.gguf")
         press(page, "Start")
