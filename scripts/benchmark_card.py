@@ -137,7 +137,10 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.child:
         folder, side = Path(arguments.child[0]), arguments.child[1]
-        print(json.dumps(measure(folder, side)) if side else make_model(folder, arguments.layers))
+        if side:
+            print(json.dumps(measure(folder, side)))
+        else:
+            make_model(folder, arguments.layers)
         return
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["LOWMEM_HOME"] = scratch

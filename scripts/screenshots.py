@@ -21,7 +21,6 @@ def main() -> None:
         status = page.locator("#lowmem-status")
         page.goto(url)
         expect(page.locator("#lowmem-plan")).to_contain_text("It fits")
-        photograph("empty")
         page.get_by_role("button", name="Start", exact=True).click()
         expect(status).to_contain_text(re.compile(r"Step\s*1\d of"))
         budget = page.get_by_role("spinbutton", name="RAM this run may use").last
