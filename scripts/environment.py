@@ -26,7 +26,7 @@ _UNFINISHED = VENV / "unfinished"
 
 def run(arguments: list[str]) -> int:
     """Run Python with `arguments`: this one if it has the libraries, otherwise that of .venv."""
-    use_own = sys.version_info >= torch_build.OLDEST_PYTHON and Path(sys.prefix) != VENV and _has_dependencies()
+    use_own = Path(sys.prefix) != VENV and _has_dependencies()
     command = [sys.executable if use_own else str(install()), *arguments]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     if os.name != "nt":
@@ -102,7 +102,7 @@ def _one_at_a_time() -> Iterator[None]:
 
 
 def _has_dependencies() -> bool:
-    import tomllib
+    import tomllib  # Not at the top: scripts/test.py brings older Pythons here, to be told so.
 
     def numbers(version: str) -> list[int]:
         return [int(number) for number in re.findall(r"\d+", version)[:3]]
