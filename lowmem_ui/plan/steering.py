@@ -144,4 +144,4 @@ def _same_limits(budget: Budget, other: Budget | None) -> bool:
 
 def _limits_in_words(budget: Budget) -> str:
     limits = {"of RAM": budget.ram, "of VRAM": budget.vram, "of RAM left free": budget.keep_free}
-    return ", ".join(f"{in_words(size)} {what}" for what, size in limits.items() if size is not None) or "what is free"
+    return ", ".join(f"{in_words(size)} {what}" for what, size in limits.items() if size) or "what is free"

@@ -83,17 +83,21 @@ def test_a_fresh_process_is_asked_for_before_concluding_that_ram_is_too_small(ne
 
 def test_layers_leave_the_card_for_a_game_and_come_back(new_run, undisturbed, simulated_card):
     expected, run, card, splits = undisturbed(), new_run(), simulated_card, []
-    card.capacity_bytes = 20_000_000
+    card.capacity_bytes, saved = 20_000_000, []
 
     def play_a_game(kind, fields):
         if kind == "step" and fields["step"] in (2, 4):
             card.capacity_bytes = 900_000 if fields["step"] == 2 else 20_000_000
         if kind == "layout":
             splits.append(fields["layers"]["vram"])
+        if kind == "saved":
+            saved.append(fields["step"])
 
     status = work(run, card, play_a_game)
     assert (splits[0], splits[-1]) == (3, 3)
     assert min(splits) < 3
+    assert saved == [2, 6]
+    assert status["save_interval_seconds"] > 100  # Making room is no fault, so the interval is back at once.
     assert "Another program took 18 MB of VRAM. Moved" in notes_of(status)
     assert "Ran out" not in notes_of(status)
     assert distance_of_b(run, expected) < 1e-3

@@ -174,9 +174,12 @@ class Training:
         if self._stepper:
             self._stepper.arrange(layout)
 
-    def brace(self) -> None:
-        """Something went wrong, and a kill may follow: save now, and more often for a while."""
+    def save_now(self) -> None:
         self.saver.save_now(self.step)
+
+    def brace(self) -> None:
+        """After a fault: save now, and more often for a while."""
+        self.save_now()
         self.saver.after_fault()
 
     def save_before_leaving(self) -> None:

@@ -44,6 +44,7 @@ class Trainee(Protocol):
     @property
     def step(self) -> int: ...
     def arrange(self, layout: Layout) -> None: ...
+    def save_now(self) -> None: ...
     def brace(self) -> None: ...
     def save_before_leaving(self) -> None: ...
     def check_requests(self) -> None: ...
@@ -117,8 +118,8 @@ class Steward:
         move = self._decide()
         if self._steering.layout is None:
             move = self._wait_for_room(move)
-        if move and move.is_forced:
-            self._trainee.brace()
+        if move and move.is_forced:  # A kill may follow.
+            self._trainee.save_now()
         if self._arranged != self.layout:
             self._arrange(self.layout)
         self._device.cap(within_budget(self._room, self.budget).vram_bytes)
@@ -168,6 +169,7 @@ class Steward:
     def _recover(self, pool: Pool, failures: int) -> None:
         self._arranged = None
         self._device.give_back()
+        self._trainee.brace()
         if self._steering.ran_out(pool, failures) or failures == 1:
             self._note(f"Ran out of {pool.upper()}. The work is repeated with less memory, to the same result.")
             return
