@@ -124,6 +124,10 @@ def test_the_engine_works_with_the_oldest_libraries_that_the_package_accepts(tmp
     chosen = "(every_gradient and cpu and nf4) or (merged_logits and none) or (chat and cpu) or these_families"
     command = [sys.executable, "-m", "pytest", "-q", "tests/worker", "-k", chosen, f"--basetemp={tmp_path / 'temp'}"]
     result = subprocess.run(
-        command, cwd=ROOT, env={**os.environ, "PYTHONPATH": str(tmp_path)}, capture_output=True, encoding="utf-8"
+        command,
+        cwd=ROOT,
+        env={**os.environ, "PYTHONPATH": str(tmp_path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+        capture_output=True,
+        encoding="utf-8",
     )
-    assert result.returncode == 0, result.stdout[-5000:]
+    assert result.returncode == 0, result.stdout[-5000:] + result.stderr[-2000:]
