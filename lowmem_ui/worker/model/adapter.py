@@ -51,8 +51,11 @@ class Adapter:
                 lora.lora_dropout["default"] = _Dropout(recipe.dropout, name, lora.in_features, self._dropout_keys)
 
         # For each layer, its A and B modules under the keys that PEFT saves them by.
-        names = {id(weight): name for name, weight in self._peft_model.named_parameters()}
-        self._matrices = [self._saved_keys(layer, names) for layer in model.layers]
+        keys = self._saved_keys()
+        self._matrices: list[dict[str, Any]] = [
+            {keys[id(module.weight)]: module for name, module in layer.named_modules() if _is_matrix(name)}
+            for layer in model.layers
+        ]
         self._shapes = [{key: module.weight.shape for key, module in layer.items()} for layer in self._matrices]
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(recipe.seed)
@@ -86,11 +89,11 @@ class Adapter:
         """Set the dropout masks of the next calls, from `dropout_keys`. None turns dropout off."""
         self._dropout_keys.of_tokens = token_keys
 
-    def _saved_keys(self, layer: nn.Module, names: dict[int, str]) -> dict[str, Any]:
-        modules = {names[id(module.weight)]: module for name, module in layer.named_modules() if _is_matrix(name)}
-        weights = {name: module.weight for name, module in modules.items()}
+    def _saved_keys(self) -> dict[int, str]:
+        """The key that PEFT saves each A and B weight by. Asking walks the whole model, so it is done once."""
+        weights = {name: weight for name, weight in self._peft_model.named_parameters() if ".lora_" in name}
         saved = get_peft_model_state_dict(self._peft_model, state_dict=weights, save_embedding_layers=False)
-        return {key: modules[names[id(weight)]] for key, weight in saved.items()}
+        return {id(weight): key for key, weight in saved.items()}
 
     def _views(self, index: int, flat: torch.Tensor) -> dict[str, torch.Tensor]:
         shapes = self._shapes[index]
