@@ -79,7 +79,7 @@ def runtime_footprint(*, on_card: bool, quantised: bool) -> Footprint:
     """What a worker holds before any weight, as measured with the tested versions."""
     if on_card:
         return Footprint(1_900_000_000, CUDA_CONTEXT_BYTES)
-    return Footprint((800_000_000 if torch_has_cuda() else 462_000_000) + 10_000_000 * quantised)
+    return Footprint((800_000_000 if torch_has_cuda() else 474_000_000) + 10_000_000 * quantised)
 
 
 def can_share_key_heads(on_card: bool, compute: Compute) -> bool:
