@@ -7,6 +7,7 @@ from pathlib import Path
 import platformdirs
 
 PathLike = str | os.PathLike[str]
+SAMPLE_DATA = Path(__file__).parent / "samples" / "captain.jsonl"
 
 
 def home() -> Path:

@@ -4,10 +4,12 @@ The caller writes one JSON request to the job's input. The job answers with one 
 """
 
 import json
+import math
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Generator
 from typing import IO, Any, NoReturn
 
 from lowmem_ui import system
@@ -15,9 +17,10 @@ from lowmem_ui.errors import InputError, JobError
 
 Message = dict[str, Any]
 Send = Callable[[Message], None]
+_PROGRESS_SECONDS = 0.25
 
 
-def messages(module: str, request: Message, *, title: str) -> Iterator[Message]:
+def messages(module: str, request: Message, *, title: str) -> Generator[Message, None, None]:
     """Run the job in `module` and yield what it sends. Leaving early kills it. `title` names it in errors."""
     with (
         tempfile.TemporaryFile() as log,
@@ -30,6 +33,8 @@ def messages(module: str, request: Message, *, title: str) -> Iterator[Message]:
             for message in map(json.loads, process.stdout):
                 if "refused" in message:
                     raise InputError(message["refused"])
+                if "failed" in message:
+                    raise JobError(message["failed"])
                 yield message
         except BaseException:
             system.kill_process(process.pid)
@@ -52,7 +57,22 @@ def serve(job: Callable[[Message, Send], None]) -> NoReturn:
         job(json.load(sys.stdin), send)
     except InputError as error:
         send({"refused": str(error)})
+    except JobError as error:
+        send({"failed": str(error)})
     leave(0)
+
+
+def progress(send: Send, title: str) -> Callable[[int, int], None]:
+    """Sends how much of a phase is done, at its start, at its end and a few times a second between."""
+    sent_at = -math.inf
+
+    def on_progress(done: int, total: int) -> None:
+        nonlocal sent_at
+        if done == total or time.monotonic() - sent_at >= _PROGRESS_SECONDS:
+            sent_at = time.monotonic()
+            send({"title": title, "done": done, "total": total})
+
+    return on_progress
 
 
 def claim_output() -> IO[str]:

@@ -150,6 +150,11 @@ def _turnstile(path: Path) -> filelock.BaseFileLock:
 # Durable files
 
 
+def read_chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(lambda: file.read(2**20), b"")
+
+
 def sync_file(file: IO[Any]) -> None:
     file.flush()
     os.fsync(file.fileno())
@@ -309,6 +314,14 @@ def own_mapping(num_bytes: int) -> Mapping:
         return Mapping(-1, num_bytes)
     else:  # noqa: RET505
         return Mapping(-1, num_bytes, flags=mmap.MAP_PRIVATE)
+
+
+def reuse_freed_memory() -> None:
+    """For work that allocates the same few blocks again and again, where fresh mappings would take half its time."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**25)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**23)
 
 
 def trim_heap() -> None:

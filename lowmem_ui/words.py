@@ -26,6 +26,12 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def phase_in_words(phase: Mapping[str, Any]) -> str:
+    share = f": {phase['done'] / phase['total']:.0%}" if phase["total"] else ""
+    left = f", {duration_in_words(phase['seconds_left'])} left" if phase["seconds_left"] else ""
+    return f"{phase['title']}{share}{left}"
+
+
 def split_in_words(split: Mapping[Any, int]) -> str:
     places = {"vram": "in VRAM", "ram": "in RAM", "disk": "on disk"}
     counts = ", ".join(f"{count} {places[home]}" for home, count in split.items() if count)

@@ -13,7 +13,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,26 +24,12 @@ OURS = {"24 GB": (24, 64), "8 GB": (8, 64), "4 GB": (4, 64), "2 GB": (2, 64), "2
 
 
 def make_model(folder: Path, num_layers: int) -> None:
-    import torch
     from transformers import LlamaConfig
 
-    from lowmem_ui.worker.export.shards import Output, write_shards
-    from lowmem_ui.worker.model.skeleton import Skeleton
+    from scripts.random_model import write_random_model
 
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
-    config = LlamaConfig(vocab_size=VOCAB_SIZE, num_hidden_layers=num_layers, dtype="bfloat16", **sizes)
-    config.save_pretrained(folder)
-
-    def values(shape: tuple[int, ...]) -> Any:
-        yield (torch.randn(shape, device="cuda") * 0.02 + (len(shape) == 1)).bfloat16()
-
-    shapes = {key: tuple(value.shape) for key, value in Skeleton(config, torch.bfloat16).module.state_dict().items()}
-    write_shards(
-        folder,
-        {key: Output("BF16", shape, partial(values, shape)) for key, shape in shapes.items()},
-        5 * 10**9,
-        lambda _: None,
-    )
+    write_random_model(folder, LlamaConfig(vocab_size=VOCAB_SIZE, num_hidden_layers=num_layers, **sizes))
 
 
 def our_step(folder: Path, rows: list[list[int]], side: str, facts: dict[str, Any]) -> Callable[[int], float]:

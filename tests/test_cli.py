@@ -35,7 +35,9 @@ def test_the_whole_job_from_an_awkward_folder_in_an_ascii_locale(tiny_model, tmp
     assert "finished, step 60 of 60" in lowmem("resume", "first", "--ram", "6GB", **here).stdout
 
     assert lowmem("chat", "first", "--prompt", "Ça va?", **here).stdout == "Très bien\n"
-    lowmem("export", "first", "--to", "merged", "--out", "merged", **here)
+    exported = lowmem("export", "first", "--to", "merged", "--out", "merged", **here)
+    assert "the model that was trained" in exported.stderr
+    assert "100% of the tuning's gain survived" in exported.stderr
     merged = transformers.AutoModelForCausalLM.from_pretrained(folder / "merged")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "merged")
     inputs = tokenizer.apply_chat_template(

@@ -122,7 +122,18 @@ def test_the_engine_works_with_the_oldest_libraries_that_the_package_accepts(tmp
         [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path, *oldest], check=True
     )
     chosen = "(every_gradient and cpu and nf4) or (merged_logits and none) or (chat and cpu) or these_families"
-    command = [sys.executable, "-m", "pytest", "-q", "tests/worker", "-k", chosen, f"--basetemp={tmp_path / 'temp'}"]
+    chosen += " or every_option or quantised_export or read_back"
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "tests/worker",
+        "tests/exports",
+        "-k",
+        chosen,
+        f"--basetemp={tmp_path / 'temp'}",
+    ]
     result = subprocess.run(
         command,
         cwd=ROOT,

@@ -25,6 +25,8 @@ def test_the_sample_teaches_a_real_model_within_a_budget_and_the_export_keeps_it
     rows = list(held_out.stream(range(len(held_out))))
     assert after < before - 1
     assert stock.loss(stock.load_tuned(MODEL, status["adapter"]), rows).item() == pytest.approx(after, rel=1e-4)
-    merged = transformers.AutoModelForCausalLM.from_pretrained(api.export(run, tmp_path / "merged"), dtype="float32")
+    merged = transformers.AutoModelForCausalLM.from_pretrained(
+        api.export(run, tmp_path / "merged", check=False)["folder"], dtype="float32"
+    )
     assert stock.loss(merged, rows).item() == pytest.approx(after, rel=0.01)
     assert "".join(api.chat(run, "What is the capital of Spain?", max_tokens=8)).startswith("Arr")

@@ -3,27 +3,44 @@
 Calls take and return plain data. Input that cannot be used raises `InputError`; work that fails raises `JobError`.
 """
 
+from lowmem_ui.api.chatting import chat
+from lowmem_ui.api.exporting import (
+    add_to_ollama,
+    archive,
+    cancel_export,
+    export,
+    export_plan,
+    exports,
+    push,
+    start_export,
+)
 from lowmem_ui.api.machine import doctor, gauge
 from lowmem_ui.api.preparing import examples, plan, presets, sample_data, train
-from lowmem_ui.api.results import chat, export
 from lowmem_ui.api.running import follow, limit, resume, runs, status, stop, wait
 from lowmem_ui.errors import InputError, JobError
 
 __all__ = [
     "InputError",
     "JobError",
+    "add_to_ollama",
+    "archive",
+    "cancel_export",
     "chat",
     "doctor",
     "examples",
     "export",
+    "export_plan",
+    "exports",
     "follow",
     "gauge",
     "limit",
     "plan",
     "presets",
+    "push",
     "resume",
     "runs",
     "sample_data",
+    "start_export",
     "status",
     "stop",
     "train",

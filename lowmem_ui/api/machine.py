@@ -1,15 +1,12 @@
 """The machine: its memory now, and whether it is set up to train."""
 
 import os
-from contextlib import suppress
 from typing import TypedDict
 
 from lowmem_ui import folders
-from lowmem_ui.errors import InputError
 from lowmem_ui.plan import readings
 from lowmem_ui.runs.doctor import Diagnosis, diagnose
-from lowmem_ui.runs.folder import all_runs
-from lowmem_ui.runs.status import Status, read_status
+from lowmem_ui.runs.status import live_statuses
 
 
 class Meter(TypedDict):
@@ -29,7 +26,7 @@ class Gauge(TypedDict):
 
 def gauge() -> Gauge:
     """VRAM, RAM and disk. Ours is this process and the workers of all live runs."""
-    live = _live_statuses()
+    live = live_statuses()
     pids = {os.getpid(), *filter(None, (status["worker_pid"] for status in live))}
     cards = readings.read_cards(pids)
     meters = [_meter(card.name, card.memory) for card in cards]
@@ -50,14 +47,6 @@ def gauge() -> Gauge:
 def doctor() -> Diagnosis:
     """The machine, the libraries' versions and what is wrong with them. Tries torch for real, which takes seconds."""
     return diagnose()
-
-
-def _live_statuses() -> list[Status]:
-    statuses = []
-    for run in all_runs():
-        with suppress(InputError, OSError):
-            statuses += [read_status(run)] if run.is_live() else []
-    return statuses
 
 
 def _meter(name: str, memory: readings.Memory) -> Meter:

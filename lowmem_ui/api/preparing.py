@@ -18,6 +18,7 @@ from lowmem_ui.errors import InputError
 from lowmem_ui.folders import PathLike
 from lowmem_ui.plan import presets as preset_files
 from lowmem_ui.plan.base import Base, find_base
+from lowmem_ui.plan.exporting import gguf_obstacle
 from lowmem_ui.plan.facts import context_length, stored_quantisation
 from lowmem_ui.plan.forecast import Machine, Plan, forecast, this_machine
 from lowmem_ui.plan.settings import Budget, Recipe, parse_both, parse_size
@@ -33,7 +34,7 @@ _PREPARE = "lowmem_ui.data.prepare"
 
 def sample_data() -> str:
     """The path of a small data set that teaches a model to answer like a ship's captain."""
-    return str(Path(__file__).parent.parent / "samples" / "captain.jsonl")
+    return str(folders.SAMPLE_DATA)
 
 
 def presets() -> dict[str, dict[str, Any]]:
@@ -159,6 +160,9 @@ def _prepare(
     lengths, held_out = (RowFile(folder / name).lengths.tolist() for name in (TRAINING, HELD_OUT))
     result = forecast(base, recipe, budget, machine, lengths, max(lengths + held_out), run_path)
     result["warnings"] = [message["warning"] for message in messages if "warning" in message]
+    of_tokenizer = next((message["gguf_obstacle"] for message in messages if "gguf_obstacle" in message), None)
+    if obstacle := gguf_obstacle(base.config) or of_tokenizer:
+        result["warnings"].append(obstacle)
     return result
 
 

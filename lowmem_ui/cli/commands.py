@@ -9,7 +9,7 @@ import typer
 from lowmem_ui import api
 from lowmem_ui.cli import display
 from lowmem_ui.cli.flags import with_settings
-from lowmem_ui.plan.settings import Budget, Recipe
+from lowmem_ui.plan.settings import Budget, Export, Recipe
 
 app = typer.Typer(
     help="Fine-tune language models that are larger than your memory.",
@@ -26,6 +26,7 @@ Run = Annotated[str, typer.Argument(help="A run's folder or name.")]
 Source = Annotated[str, typer.Argument(help="A run, a checkpoint or a PEFT adapter folder.")]
 OtherBase = Annotated[str | None, typer.Option(help="The adapter's model, if it is not where the adapter says.")]
 Detach = Annotated[bool, typer.Option("--detach", help="Return once the run has started.")]
+Public = Annotated[bool, typer.Option("--public", help="Let anyone see the Hub repository.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
 
 
@@ -140,22 +141,46 @@ def chat(
 
 
 @app.command()
+@with_settings(Export)
 def export(
     source: Source,
-    to: Annotated[str, typer.Option(help="merged: the base with the adapter added in.")] = "merged",
     out: Annotated[str | None, typer.Option(help="A new folder. Default: one in the exports folder.")] = None,
     base: OtherBase = None,
-    shard_size: Annotated[str, typer.Option(help="The largest weight file.")] = "5GB",
+    no_check: Annotated[bool, typer.Option("--no-check", help="Do not compare the result with the run.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export in --out.")] = False,
+    push: Annotated[str | None, typer.Option(help="Upload to this Hub repository, such as me/my-model.")] = None,
+    public: Public = False,
+    ollama: Annotated[str | None, typer.Option(help="Add a GGUF to Ollama under this name.")] = None,
+    as_json: Json = False,
+    **settings: Any,
 ) -> None:
-    """Write a model that other programs load."""
-    with display.progress_bar() as bar:
-        task = bar.add_task("Starting", total=None)
+    """Write what was trained in a form that other programs load, and check it. Run it again if it is interrupted."""
+    with display.showing_phases() as on_progress:
+        result = api.export(
+            source,
+            out,
+            base=base,
+            check=not no_check,
+            overwrite=overwrite,
+            push=push,
+            public=public,
+            ollama=ollama,
+            on_progress=on_progress,
+            **settings,
+        )
+    print("\n".join([*result["notes"], result["check"]["text"]]), file=sys.stderr)
+    print(json.dumps(result) if as_json else result["folder"])
 
-        def on_progress(title: str, done: int, total: int) -> None:
-            bar.update(task, description=f"{title}: {done / total:.0%}", completed=done, total=total)
 
-        folder = api.export(source, out, to=to, base=base, shard_size=shard_size, on_progress=on_progress)
-    print(folder)
+@app.command()
+def push(
+    folder: Annotated[str, typer.Argument(help="An export's folder.")],
+    repo: Annotated[str, typer.Argument(help="A Hub repository, such as me/my-model.")],
+    public: Public = False,
+) -> None:
+    """Upload an export to the Hugging Face Hub. The token comes from HF_TOKEN or `hf auth login`."""
+    with display.showing_phases() as on_progress:
+        print(api.push(folder, repo, public=public, on_progress=on_progress))
 
 
 @app.command()

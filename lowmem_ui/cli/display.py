@@ -1,17 +1,19 @@
 """How results look in a terminal."""
 
+import contextlib
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from lowmem_ui.data.examples import Example
 from lowmem_ui.data.tokens import IGNORED
+from lowmem_ui.exports.pipeline import Phase
 from lowmem_ui.plan.forecast import Plan
 from lowmem_ui.runs.status import LIVE_STATES, Status
-from lowmem_ui.words import counted, duration_in_words, in_words, split_in_words
+from lowmem_ui.words import counted, duration_in_words, in_words, phase_in_words, split_in_words
 
 _LOG_LINES = 20  # How many progress lines a run prints where there is no terminal to draw a bar in.
 
@@ -21,6 +23,22 @@ def progress_bar() -> Progress:
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     columns = (SpinnerColumn("line"), BarColumn(bar_width=20), TextColumn("{task.description}", markup=False))
     return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+
+
+@contextlib.contextmanager
+def showing_phases() -> Iterator[Callable[[Phase], None]]:
+    with progress_bar() as bar:
+        task, logged = bar.add_task("Starting", total=None), ""
+
+        def on_progress(phase: Phase) -> None:
+            nonlocal logged
+            bar.update(task, description=phase_in_words(phase), completed=phase["done"], total=phase["total"] or None)
+            stage = f"{phase['title']} {4 * phase['done'] // max(phase['total'], 1)}"
+            if bar.disable and stage != logged:
+                print(phase_in_words(phase), file=sys.stderr)
+                logged = stage
+
+        yield on_progress
 
 
 def show_progress(statuses: Iterator[Status]) -> Status:

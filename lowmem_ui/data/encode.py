@@ -5,11 +5,9 @@ This imports transformers, and so runs only in a job's process.
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
-from transformers import AutoTokenizer
 
 from lowmem_ui.data.examples import Example, Message
 from lowmem_ui.data.tokens import IGNORED
@@ -24,24 +22,13 @@ PLAIN_TEMPLATE = (
 _MARK = "\U0010fffd"  # A private-use character, which no answer begins or ends with.
 
 
-def load_tokenizer(folder: Path) -> Any:
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # Each tokenizer class fails in a way of its own.
-        problem = str(error).strip().splitlines()[0]
-        raise InputError(f"The tokenizer in {folder} cannot be read ({problem}). Download the model again.") from None
-    if not tokenizer.is_fast or not tokenizer.encode("text", add_special_tokens=False) or tokenizer.eos_token is None:
-        raise InputError(f"{folder} has no usable tokenizer. Copy the original model's tokenizer files into it.")
-    return tokenizer
-
-
 def _shared_length(first: str, second: str) -> int:
     return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (these are texts, not paths)
 
 
 class Encoder:
-    def __init__(self, model_folder: Path, max_length: int) -> None:
-        self.tokenizer = load_tokenizer(model_folder)
+    def __init__(self, tokenizer: Any, max_length: int) -> None:
+        self.tokenizer = tokenizer
         self.used_plain_template = False
         self.tokenizer.chat_template = self.tokenizer.chat_template or PLAIN_TEMPLATE
         self.num_cut = 0

@@ -26,10 +26,14 @@ _AUTO_HELD_OUT_SHARE, _AUTO_HELD_OUT_MOST = 0.05, 128
 def _job(request: jobs.Message, send: jobs.Send) -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]  # transformers would import it, for 250 MB.
     from lowmem_ui.data.encode import Encoder
+    from lowmem_ui.data.tokenizer import load_tokenizer
+    from lowmem_ui.data.vocabulary import gguf_obstacle
 
     recipe = Recipe.model_validate(request["recipe"])
     assert recipe.max_length is not None
-    encoder = Encoder(Path(request["model_folder"]), recipe.max_length)
+    encoder = Encoder(load_tokenizer(Path(request["model_folder"])), recipe.max_length)
+    if obstacle := gguf_obstacle(encoder.tokenizer):
+        send({"gguf_obstacle": obstacle})
     if "folder" not in request:
         for example in _learnable(encoder, Path(request["data"]), recipe, send):
             send({"example": example})

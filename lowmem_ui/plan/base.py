@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ from lowmem_ui.plan import hub
 from lowmem_ui.plan.headers import Span, read_header
 
 CHAT_TEMPLATE = "chat_template.jinja"
-_INDEX = "model.safetensors.index.json"
+GENERATION_CONFIG = "generation_config.json"
+INDEX = "model.safetensors.index.json"
 _SAMPLE_BYTES = 1024
 
 
@@ -28,6 +29,11 @@ class Base:
     @property
     def is_local(self) -> bool:
         return Path(self.name).is_absolute()
+
+    @property
+    def public_name(self) -> str:
+        """For files that may be shared, which should not say where a user keeps their models."""
+        return Path(self.name).name if self.is_local else self.name
 
     @cached_property
     def folder(self) -> Path:
@@ -50,8 +56,12 @@ class Base:
         """Every tensor of the model. Headers of files that are not here yet are read from the Hub."""
         spans: dict[str, Span] = {}
         for path in self.weight_files:
-            spans |= read_header(path) if path.exists() else hub.remote_header(self.name, self.revision, path.name)
+            spans |= self._header(path) if path.exists() else hub.remote_header(self.name, self.revision, path.name)
         return spans
+
+    @cached_property
+    def _header(self) -> Callable[[Path], dict[str, Span]]:
+        return cache(read_header)
 
     def download_bytes(self) -> int:
         """The size of the weight files that are not here yet."""
@@ -98,7 +108,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _require_trainable(name: str, folder: Path, files: list[str]) -> None:
-    has_weights = "model.safetensors" in files or _INDEX in files
+    has_weights = "model.safetensors" in files or INDEX in files
     if not has_weights and any(file.lower().endswith(".gguf") for file in files):
         raise _gguf_refusal(name)
     if not has_weights and "adapter_config.json" in files:
@@ -130,9 +140,9 @@ def _safetensors_refusal(name: str) -> InputError:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    if (folder / "model.safetensors").exists() or not (folder / _INDEX).exists():
+    if (folder / "model.safetensors").exists() or not (folder / INDEX).exists():
         return [folder / "model.safetensors"]
-    return [folder / Path(name).name for name in sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))]
+    return [folder / Path(name).name for name in sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))]
 
 
 def _fingerprint(files: list[Path]) -> str:

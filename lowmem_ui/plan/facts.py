@@ -134,15 +134,31 @@ def read_facts(config: dict[str, Any], tensors: dict[str, Span], quant: Quant) -
     )
 
 
+def layer_matrices(tensors: dict[str, Span]) -> list[str]:
+    """The keys of the matrices that are quantised, and that get an adapter by default."""
+    return [key for key in _stack(tensors) if key.endswith(".weight") and len(tensors[key].shape) == 2]
+
+
+def stores_inputs_first(config: dict[str, Any]) -> bool:
+    """Whether the layers' matrices are inputs x outputs. An adapter's own fan_in_fan_out cannot be trusted on this."""
+    return config.get("model_type") in ("gpt2", "openai-gpt")
+
+
+def _stack(tensors: dict[str, Span]) -> dict[str, re.Match[str]]:
+    """The keys of the heaviest numbered stack. A vision tower has one too, but a lighter one."""
+    matches = {key: match for key in tensors if (match := _LAYER_KEY.fullmatch(key))}
+    sizes: dict[str, int] = defaultdict(int)
+    for key, match in matches.items():
+        sizes[match[1]] += tensors[key].num_bytes
+    heaviest = max(sizes, key=sizes.__getitem__, default=None)
+    return {key: match for key, match in matches.items() if match[1] == heaviest}
+
+
 def _layers(tensors: dict[str, Span]) -> list[dict[str, Span]]:
-    """The heaviest numbered stack. A vision tower has one too, but a lighter one."""
-    stacks: dict[str, dict[int, dict[str, Span]]] = defaultdict(lambda: defaultdict(dict))
-    weights: dict[str, int] = defaultdict(int)
-    for key, span in tensors.items():
-        if match := _LAYER_KEY.fullmatch(key):
-            stacks[match[1]][int(match[2])][match[3]] = span
-            weights[match[1]] += span.num_bytes
-    return list(stacks[max(weights, key=weights.__getitem__)].values()) if stacks else []
+    layers: dict[str, dict[str, Span]] = defaultdict(dict)
+    for key, match in _stack(tensors).items():
+        layers[match[2]][match[3]] = tensors[key]
+    return list(layers.values())
 
 
 def _shape(key: str, layer: dict[str, Span], hidden_size: int) -> tuple[int, int]:

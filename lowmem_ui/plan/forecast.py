@@ -9,7 +9,7 @@ from lowmem_ui.plan.base import Base
 from lowmem_ui.plan.estimate import Footprint, Work, heavy_steps, peak, runtime_footprint
 from lowmem_ui.plan.facts import read_facts, stored_quantisation
 from lowmem_ui.plan.layout import Pool
-from lowmem_ui.plan.readings import Memory, drive_of, read_disk, read_ram, roomiest, torch_has_cuda, visible_cards
+from lowmem_ui.plan.readings import Memory, first_full_drive, read_ram, roomiest, torch_has_cuda, visible_cards
 from lowmem_ui.plan.schedule import Schedule
 from lowmem_ui.plan.settings import Budget, Compute, Recipe
 from lowmem_ui.plan.split import layout_for, leanest, room_on_machine, steady, within_budget
@@ -168,12 +168,6 @@ def _writes(base: Base, recipe: Recipe, work: Work, run_path: Path) -> list[tupl
 
 
 def _disk_advice(writes: list[tuple[Path, int]]) -> str:
-    for folder, size in writes:
-        needed = sum(other_size for other, other_size in writes if drive_of(other) == drive_of(folder))
-        free = read_disk(folder).free_bytes
-        if size and needed > free:
-            return (
-                f"The disk holding {folder} has {in_words(free)} free, and this run needs {in_words(needed)} there. "
-                "Free some space, or move downloads with HF_HOME and runs with LOWMEM_HOME."
-            )
+    if full := first_full_drive(writes, "this run"):
+        return f"{full} Free some space, or move downloads with HF_HOME and runs with LOWMEM_HOME."
     return ""

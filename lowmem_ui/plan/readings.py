@@ -13,6 +13,7 @@ from typing import Any
 import pynvml
 
 from lowmem_ui import system
+from lowmem_ui.words import in_words
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,14 @@ def read_disk(path: Path) -> Memory:
     return Memory(usage.total, usage.free, 0)
 
 
-def drive_of(path: Path) -> int:
-    return _nearest_existing(path).stat().st_dev
+def first_full_drive(writes: Sequence[tuple[Path, int]], work: str) -> str | None:
+    """A sentence on a drive that lacks room for all that is to be written to it, each size with its folder."""
+    drives = {folder: _nearest_existing(folder).stat().st_dev for folder, _ in writes}
+    for folder, size in writes:
+        needed = sum(other_size for other, other_size in writes if drives[other] == drives[folder])
+        if size and needed > (free := read_disk(folder).free_bytes):
+            return f"The disk holding {folder} has {in_words(free)} free, and {work} needs {in_words(needed)} there."
+    return None
 
 
 def _nearest_existing(path: Path) -> Path:

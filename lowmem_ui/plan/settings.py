@@ -1,6 +1,7 @@
-"""Every setting, with its default and its help. Flags, presets and the page derive from these two models."""
+"""Every setting, with its default and its help. Flags, presets and the page derive from these models."""
 
 import difflib
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -19,6 +20,8 @@ from lowmem_ui.errors import InputError
 
 Quant = Literal["none", "nf4", "int8"]
 Compute = Literal["fp32", "bf16", "fp16"]
+Target = Literal["adapter", "merged", "nf4", "int8", "gguf"]
+GgufType = Literal["f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m"]
 
 
 def _tidy(value: Any) -> Any:
@@ -33,6 +36,12 @@ def _has_unit(size: int | None) -> int | None:
     if size is not None and 0 < size < 10**6:
         raise ValueError("give the size with its unit, such as 6GB")
     return size
+
+
+def _is_device(name: str | None) -> str | None:
+    if name is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", name):
+        raise ValueError("give auto, cpu or a card such as cuda:0")
+    return "cuda:0" if name == "cuda" else name
 
 
 _Tidy = BeforeValidator(_tidy)
@@ -89,6 +98,31 @@ class Budget(_Settings):
     )
 
 
+class Export(_Settings):
+    """What an export writes, and where its arithmetic is done."""
+
+    to: Annotated[Target, _Tidy] = Field(
+        "merged",
+        description="adapter: the adapter alone. merged: the base with the adapter added in. "
+        "nf4, int8: the same in 4 or 8 bits, for transformers. gguf: one file for Ollama, LM Studio and llama.cpp.",
+    )
+    gguf_type: Annotated[GgufType, _Tidy] = Field(
+        "q8_0", description="From exact to small: f16, bf16, q8_0, q6_k, q5_k_m or q4_k_m."
+    )
+    strength: float = Field(1, ge=-4, le=4, description="Scales what the adapter changes: 0 is the base, 1 as trained.")
+    merge_into: Annotated[Literal["original", "nf4", "int8"] | None, _Tidy] = Field(
+        None,
+        description="The weights that the adapter is added to: original, nf4 or int8. "
+        "Auto: those that it was trained against, which for another tool's adapter are taken to be the original.",
+    )
+    shard_size: Annotated[ByteSize, _Tidy] = Field(
+        "5GB", ge=1000, validate_default=True, description="The largest safetensors file."
+    )
+    device: Annotated[str | None, _Tidy, AfterValidator(_is_device)] = Field(
+        None, description="cpu, or a card such as cuda:0. Auto: a card with room that no run needs, or else the CPU."
+    )
+
+
 _S = TypeVar("_S", bound=_Settings)
 
 
@@ -122,8 +156,8 @@ def _describe(kind: type[_Settings], name: str, value: object, problem: str) -> 
     if name in kind.model_fields:
         problem = problem.removeprefix("Value error, ")
         return f"{name} cannot be {value!r}: {problem[0].lower()}{problem[1:]}. ({kind.model_fields[name].description})"
-    if name in Recipe.model_fields:
+    if name in Recipe.model_fields and kind is Budget:
         return f"{name} is part of the recipe, which is fixed once a run has begun. Start a new run to change it."
-    known = [*Recipe.model_fields, *Budget.model_fields]
+    known = [*kind.model_fields, *(Budget.model_fields if kind is Recipe else ())]
     close = difflib.get_close_matches(name, known, n=1)
     return f"There is no setting {name!r}. " + (f"Did you mean {close[0]}?" if close else f"Use {', '.join(known)}.")

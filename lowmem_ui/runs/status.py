@@ -2,16 +2,18 @@
 
 import math
 import threading
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
+from lowmem_ui.errors import InputError
 from lowmem_ui.plan.schedule import steps_between_evaluations
 from lowmem_ui.plan.settings import Budget
 from lowmem_ui.runs import checkpoints
 from lowmem_ui.runs.events import Event, read_events
-from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.runs.folder import RunFolder, all_runs
 
 State = Literal["starting", "running", "waiting", "stopped", "interrupted", "failed", "finished"]
 LIVE_STATES = ("starting", "running", "waiting")
@@ -47,6 +49,7 @@ class Status(TypedDict):
     save_interval_seconds: float | None
     budget: dict[str, int | None]
     worker_pid: int | None
+    card: str | None  # The UUID of a live run's card: empty on the CPU, None until it has chosen.
     peak_ram_bytes: int
     vram_bytes: int
     notes: list[Note]
@@ -105,6 +108,14 @@ def read_status(run: RunFolder) -> Status:
         return _status(run, history, is_live)
 
 
+def live_statuses() -> list[Status]:
+    statuses = []
+    for run in all_runs():
+        with suppress(InputError, OSError):
+            statuses += [read_status(run)] if run.is_live() else []
+    return statuses
+
+
 def _status(run: RunFolder, history: _History, is_live: bool) -> Status:
     saved = [path for path in checkpoints.listed(run.checkpoints) if checkpoints.is_whole(path, thorough=False)]
     adapters = {checkpoints.step_of(path): str(path) for path in saved}
@@ -133,6 +144,7 @@ def _status(run: RunFolder, history: _History, is_live: bool) -> Status:
         "save_interval_seconds": history.last("save_interval", "seconds"),
         "budget": (run.read_budget() or Budget()).model_dump(),
         "worker_pid": history.last("worker", "pid") if is_live else None,
+        "card": history.last("device", "card") if is_live else None,
         "peak_ram_bytes": history.peak_ram_bytes,
         "vram_bytes": (history.last("step", "vram_bytes") or 0) if is_live else 0,
         "notes": list(history.notes),

@@ -5,15 +5,17 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
 from lowmem_ui import folders
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.base import Base, find_base, read_json
+from lowmem_ui.plan.base import CHAT_TEMPLATE, GENERATION_CONFIG, Base, find_base, read_json
+from lowmem_ui.plan.hub import COMPANION_PATTERNS
 from lowmem_ui.plan.settings import Compute, Quant
 from lowmem_ui.runs import checkpoints
-from lowmem_ui.runs.folder import find_run
+from lowmem_ui.runs.folder import find_run, is_run
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -40,6 +42,30 @@ class Trained(BaseModel):
     base: Base
     quant: Quant
     compute: Compute | None = None
+    run: Path | None = None  # The run's folder, if the adapter lies in one.
+
+    @property
+    def name(self) -> str:
+        return (self.run or self.adapter).name
+
+    def companions(self) -> dict[str, Path]:
+        """The tokenizer, template and generation settings by file name: the adapter's own, or else the base's."""
+        of_base, own = (
+            {
+                path.relative_to(folder).as_posix(): path
+                for pattern in COMPANION_PATTERNS
+                for path in folder.glob(pattern)
+                if path.is_file()
+            }
+            for folder in (self.base.folder, self.adapter)
+        )
+        if "tokenizer_config.json" in own and read_json(own["tokenizer_config.json"]).get("chat_template"):
+            of_base.pop(CHAT_TEMPLATE, None)  # It would win over the adapter's.
+        return of_base | own
+
+    def generation_settings(self) -> dict[str, Any]:
+        path = self.companions().get(GENERATION_CONFIG)
+        return read_json(path) if path else {"eos_token_id": self.base.config.get("eos_token_id")}
 
     @contextlib.contextmanager
     def held(self) -> Iterator["Trained"]:
@@ -63,6 +89,7 @@ def find_trained(source: folders.PathLike, base: str | None = None) -> Trained:
             base=find_base(base) if base else progress.base,
             quant=progress.quant,
             compute=progress.compute,
+            run=next(filter(is_run, adapter.parents[:2]), None),
         )
     name = base or read_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path")
     if not name:

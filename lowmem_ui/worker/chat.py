@@ -8,9 +8,9 @@ from peft import PeftModel
 from transformers import GenerationConfig, TextStreamer
 
 from lowmem_ui import jobs
-from lowmem_ui.data.encode import load_tokenizer
+from lowmem_ui.data.tokenizer import end_tokens, tokenizer_from
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.base import CHAT_TEMPLATE, Base, read_json
+from lowmem_ui.plan.base import read_json
 from lowmem_ui.plan.facts import context_length
 from lowmem_ui.plan.forecast import work_of
 from lowmem_ui.plan.readings import read_ram
@@ -24,8 +24,8 @@ from lowmem_ui.worker.model.streamed import StreamedModel
 def answer(trained: Trained, prompt: str, max_tokens: int, device: Device, budget: Budget, send: jobs.Send) -> None:
     """Sends the likeliest answer piece by piece, so that the same prompt always gets the same answer."""
     base = trained.base
-    tokenizer = load_tokenizer(base.folder)
-    input_ids = _prompt_ids(trained, tokenizer, prompt)
+    tokenizer = tokenizer_from(base.folder, trained.companions())
+    input_ids = _prompt_ids(tokenizer, prompt)
     max_tokens = min(max_tokens, (context_length(base.config) or 2**31) - len(input_ids))
     if max_tokens < 1:
         raise InputError(
@@ -48,28 +48,22 @@ def answer(trained: Trained, prompt: str, max_tokens: int, device: Device, budge
         input_ids=inputs,
         attention_mask=torch.ones_like(inputs),
         generation_config=GenerationConfig(
-            max_new_tokens=max_tokens, eos_token_id=_end_tokens(base, tokenizer), pad_token_id=tokenizer.eos_token_id
+            max_new_tokens=max_tokens,
+            eos_token_id=end_tokens(tokenizer, trained.generation_settings()),
+            pad_token_id=tokenizer.eos_token_id,
         ),
         streamer=Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
     )
 
 
-def _prompt_ids(trained: Trained, tokenizer: Any, prompt: str) -> list[int]:
+def _prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
     """Through the template that was trained on. With none at all, the prompt is a text to continue."""
-    if (trained.adapter / CHAT_TEMPLATE).exists():
-        tokenizer.chat_template = (trained.adapter / CHAT_TEMPLATE).read_text(encoding="utf-8")
     if not tokenizer.chat_template:
         return list(tokenizer.encode(prompt))
     text = tokenizer.apply_chat_template(
         [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
     )
     return list(tokenizer.encode(text, add_special_tokens=False))
-
-
-def _end_tokens(base: Base, tokenizer: Any) -> list[int]:
-    path = base.folder / "generation_config.json"
-    stated = (read_json(path) if path.exists() else base.config).get("eos_token_id") or []
-    return sorted({tokenizer.eos_token_id, *([stated] if isinstance(stated, int) else stated)})
 
 
 def _arrange(model: StreamedModel, trained: Trained, compute: Compute, num_tokens: int, budget: Budget) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,7 @@ class Device:
     torch_device = HOST
     home: Pool = "ram"  # The home whose layers need no fetching.
     best_compute: Compute = "fp32"  # Most CPUs emulate 16-bit arithmetic, many times slower.
+    uuid = ""  # By which NVML knows a card.
     context_bytes = 0  # What the driver and its libraries hold on the device.
     _later_ram_bytes = 60_000_000  # Code and buffers that the libraries load during the first step.
 
@@ -75,7 +76,7 @@ class Card(Device):
 
     def __init__(self, index: int = 0) -> None:
         self.torch_device = torch.device("cuda", index)
-        self._uuid = f"GPU-{torch.cuda.get_device_properties(index).uuid}"
+        self.uuid = f"GPU-{torch.cuda.get_device_properties(index).uuid}"
         before = self._from_driver()
         torch.cuda.set_device(index)
         # torch.cuda.is_bf16_supported() counts emulation, and so says yes on a T4.
@@ -133,7 +134,7 @@ class Card(Device):
         torch.cuda.empty_cache()
 
     def _from_driver(self) -> Memory | None:
-        return next((card.memory for card in read_cards() if card.uuid == self._uuid), None)
+        return next((card.memory for card in read_cards() if card.uuid == self.uuid), None)
 
 
 def choose_device(budget: Budget) -> tuple[Device, str | None]:
@@ -149,6 +150,15 @@ def choose_device(budget: Budget) -> tuple[Device, str | None]:
         if lacking_memory(error):
             raise
         return Device(), unusable_card_warning(str(error).splitlines()[0])
+
+
+def open_device(name: str, on_note: Callable[[str], None]) -> Device:
+    """By its name, cpu or cuda:N. The CPU stands in for a card that will not start."""
+    try:
+        return Device() if name == "cpu" else Card(int(name.partition(":")[2]))
+    except (RuntimeError, AssertionError) as error:  # The second is how a build without CUDA says so.
+        on_note(f"The card could not be used ({str(error).splitlines()[0]}), so the CPU did the work.")
+        return Device()
 
 
 def lacking_memory(error: BaseException) -> Pool | None:

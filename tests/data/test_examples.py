@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from lowmem_ui import api
 from lowmem_ui.data.encode import Encoder
+from lowmem_ui.data.tokenizer import load_tokenizer
 from lowmem_ui.data.tokens import IGNORED
 from tests.support.models import CHATML, byte_tokenizer
 
@@ -77,7 +78,7 @@ def test_a_file_that_cannot_be_read_is_refused_with_the_place(name, content, mes
 
 def encoder_for(folder, template=CHATML, max_length=1024):
     byte_tokenizer(template).save_pretrained(folder)
-    return Encoder(folder, max_length)
+    return Encoder(load_tokenizer(folder), max_length)
 
 
 def learned_text(encoder, example):

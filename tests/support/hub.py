@@ -1,5 +1,6 @@
-"""A stand-in for the Hugging Face Hub on loopback, which serves folders as models."""
+"""A stand-in for the Hugging Face Hub on loopback, which serves folders as models and takes uploads."""
 
+import base64
 import contextlib
 import hashlib
 import json
@@ -16,6 +17,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.models, self.gated = {}, set()
         self.sent = []  # (file, first byte, number of bytes) of each download.
+        self.token, self.repos, self.blobs = "hf_secret0token", {}, {}  # Each repo: whether private, and its files.
         self.fails_after = None  # Weights are cut off at this byte, and then not served at all.
 
     @contextlib.contextmanager
@@ -30,6 +32,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         route = re.fullmatch(r"(/api/models)?/([^/]+/[^/?]+)(?:/(\w+)/[^/?]+/?([^?]*))?(\?.*)?", self.path)
         is_api, name, verb, file, _ = route.groups() if route else [None] * 5
+        if name in self.server.repos:
+            return self._json({"id": name, "private": self.server.repos[name]["private"]})
         if name not in self.server.models:
             return self._answer(401, b"", {"X-Error-Code": "RepoNotFound"})
         paths = sorted(self.server.models[name].iterdir())
@@ -46,6 +50,43 @@ class _Handler(BaseHTTPRequestHandler):
         return self._send_file(self.server.models[name] / file)
 
     do_HEAD = do_GET
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        if self.path == "/api/validate-yaml":
+            return self._json({})
+        if self.headers.get("Authorization") != f"Bearer {self.server.token}":
+            return self._json({"error": f"Invalid: {self.headers.get('Authorization')}"}, 401)
+        if "/commit/" in self.path:
+            return self._commit("/".join(self.path.split("/")[3:5]), map(json.loads, body.splitlines()))
+        request = json.loads(body)
+        if self.path == "/api/repos/create":
+            name = f"{request.get('organization') or 'me'}/{request['name']}"
+            is_private = request.get("private") or request.get("visibility") == "private"
+            self.server.repos.setdefault(name, {"private": is_private, "files": {}})
+            return self._json({"url": f"{self.server.url}/{name}"})
+        if "/preupload/" in self.path:
+            modes = {file["path"]: "lfs" if file["size"] > 20_000 else "regular" for file in request["files"]}
+            return self._json({"files": [{"path": p, "uploadMode": modes[p], "shouldIgnore": False} for p in modes]})
+        uploads = [
+            {**blob, "actions": {"upload": {"href": f"{self.server.url}/{blob['oid']}"}}} for blob in request["objects"]
+        ]
+        return self._json({"objects": uploads})
+
+    def do_PUT(self):
+        self.server.blobs[self.path[1:]] = self.rfile.read(int(self.headers["Content-Length"]))
+        self._json({})
+
+    def _commit(self, name, lines):
+        for line in lines:
+            file = line["value"]
+            if line["key"] != "header":
+                content = self.server.blobs[file["oid"]] if "oid" in file else base64.b64decode(file["content"])
+                self.server.repos[name]["files"][file["path"]] = content
+        self._json({"commitUrl": f"{self.server.url}/{name}/commit/{COMMIT}", "commitOid": COMMIT})
+
+    def _json(self, content, code=200):
+        self._answer(code, json.dumps(content).encode(), {"Content-Type": "application/json"})
 
     def _send_file(self, path):
         if not path.exists():
@@ -69,7 +110,7 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {**(headers or {}), "Content-Length": len(body)}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body[:limit])
 
     def log_message(self, *_):

@@ -4,6 +4,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from tests.support import vocabularies
+
 VOCAB_SIZE = 320
 CHATML = (
     "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>\n{% endfor %}"
@@ -42,15 +44,21 @@ def tiny_config(family, **changes):
     return transformers.AutoConfig.for_model(family, **sizes)
 
 
-def save_model(folder, family="llama", *, dtype=torch.float32, shard_size="1GB", template=CHATML, **changes):
+def save_model(
+    folder, family="llama", *, dtype=torch.float32, shard_size="1GB", template=CHATML, vocabulary=None, **changes
+):
     torch.manual_seed(0)
+    if vocabulary:
+        changes = {"vocab_size": vocabularies.SIZE, **changes}
     model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **changes))
     with torch.no_grad():  # Norms of one and biases of zero would hide their being left out.
         for weight in model.parameters():
             if weight.dim() == 1:
                 weight += 0.1 * torch.randn_like(weight)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
-    byte_tokenizer(template).save_pretrained(folder)
+    (vocabularies.trained_tokenizer(vocabulary, template) if vocabulary else byte_tokenizer(template)).save_pretrained(
+        folder
+    )
     return folder
 
 

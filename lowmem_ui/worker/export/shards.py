@@ -1,55 +1,115 @@
-"""Writes a model's tensors into safetensors shards, a block at a time."""
+"""The merged model as safetensors shards that stock transformers loads: in floats, in NF4 or in int8."""
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 import torch
 
-from lowmem_ui import system
+from lowmem_ui.plan.base import INDEX, Base
 from lowmem_ui.plan.headers import ITEM_BYTES
+from lowmem_ui.plan.settings import Quant
+from lowmem_ui.worker.export.merged import Merged, MergedWeight
+from lowmem_ui.worker.export.pipe import Pipe
+from lowmem_ui.worker.export.writing import Piece
 from lowmem_ui.worker.weights import files
+from lowmem_ui.worker.weights.quantise import GROUP_SIZE, Packing, quantise_block
 
 
 @dataclass(frozen=True)
-class Output:
-    """A tensor that is worked out only as it is written."""
+class _Group:
+    """Tensors that are written together, into one shard."""
 
-    dtype: str
-    shape: tuple[int, ...]
-    blocks: Callable[[], Iterator[torch.Tensor]]
-
-    @property
-    def num_bytes(self) -> int:
-        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+    contents: files.Contents
+    piece: Piece
 
 
-def write_shards(folder: Path, outputs: dict[str, Output], shard_bytes: int, on_written: Callable[[int], None]) -> None:
-    shards = _divide(outputs, shard_bytes)
-    names = [f"model-{number:05d}-of-{len(shards):05d}.safetensors" for number in range(1, len(shards) + 1)]
-    for name, shard in zip(names if len(shards) > 1 else ["model.safetensors"], shards, strict=True):
-        with system.replacing(folder / name) as file:
-            file.write(files.header_bytes({key: (output.dtype, output.shape) for key, output in shard.items()}))
-            for output in shard.values():
-                for block in output.blocks():
-                    on_written(file.write(files.raw_bytes(block)))
-    if len(shards) > 1:
-        index = {
-            "metadata": {"total_size": sum(output.num_bytes for output in outputs.values())},
-            "weight_map": {key: name for name, shard in zip(names, shards, strict=True) for key in shard},
-        }
-        system.write_file(folder / "model.safetensors.index.json", json.dumps(index, indent=2).encode())
+def model_files(base: Base, merged: Merged, quant: Quant, shard_bytes: int, pipe: Pipe) -> dict[str, list[Piece]]:
+    config = {name: value for name, value in base.config.items() if name != "quantization_config"}
+    config |= merged.config_changes
+    if "text_config" in config:
+        config["text_config"] = {**config["text_config"], **merged.config_changes}
+    linears: set[str] = set()
+    if quant != "none":
+        linears, config["quantization_config"] = _quantisation(base, merged, quant)
+    groups = [
+        _quantised(key, weight, quant, pipe) if key in linears else _in_floats(key, weight, pipe)
+        for key, weight in merged.weights.items()
+    ]
+    return {**_sharded(groups, shard_bytes), "config.json": [_json_piece(config)]}
 
 
-def _divide(outputs: dict[str, Output], shard_bytes: int) -> list[dict[str, Output]]:
-    shards: list[dict[str, Output]] = []
+def _in_floats(key: str, weight: MergedWeight, pipe: Pipe) -> _Group:
+    contents, dtype = {key: (weight.dtype, weight.shape)}, files.TORCH_TYPES[weight.dtype]
+    return _Group(
+        contents, Piece(_size(contents), lambda: weight.blocks(pipe, lambda block: files.raw_bytes(block.to(dtype))))
+    )
+
+
+def _quantised(key: str, weight: MergedWeight, quant: Quant, pipe: Pipe) -> _Group:
+    shape = weight.shape[::-1] if weight.inputs_first else weight.shape
+    packing = Packing(key, shape, files.TORCH_TYPES[weight.dtype], quant)
+
+    def chunks() -> Iterator[memoryview]:
+        all_scales = []
+        blocks = weight.blocks(pipe, lambda block: quantise_block(block, quant), GROUP_SIZE, outputs_first=True)
+        for codes, scales in blocks:
+            all_scales.append(scales)
+            yield files.raw_bytes(codes)
+        yield from map(files.raw_bytes, [*all_scales, *packing.description().values()])
+
+    return _Group(packing.contents(), Piece(_size(packing.contents()), chunks))
+
+
+def _quantisation(base: Base, merged: Merged, quant: Quant) -> tuple[set[str], dict[str, Any]]:
+    """The keys to quantise, and the config that tells transformers so."""
+    from transformers import BitsAndBytesConfig
+
+    from lowmem_ui.worker.model.skeleton import Skeleton, read_config
+
+    skeleton = Skeleton(read_config(base.folder, merged.config_changes), torch.float32)
+    keys = skeleton.keys_on_disk(merged.weights)
+    linears = {keys[f"{name}.weight"] for name in skeleton.linears}
+    modules = skeleton.module.named_modules()
+    options = BitsAndBytesConfig(
+        load_in_8bit=quant == "int8",
+        load_in_4bit=quant == "nf4",
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=files.TORCH_TYPES[merged.weights[min(linears)].dtype],
+        llm_int8_skip_modules=[
+            name for name, module in modules if isinstance(module, torch.nn.Linear) and name not in skeleton.linears
+        ],
+    )
+    return linears, options.to_dict()
+
+
+def _sharded(groups: list[_Group], shard_bytes: int) -> dict[str, list[Piece]]:
+    shards: list[list[_Group]] = []
     room = -1
-    for key, output in outputs.items():
-        if output.num_bytes > room:
-            shards.append({})
+    for group in groups:
+        if group.piece.num_bytes > room:
+            shards.append([])
             room = shard_bytes
-        shards[-1][key] = output
-        room -= output.num_bytes
-    return shards
+        shards[-1].append(group)
+        room -= group.piece.num_bytes
+    result = {}
+    weight_map: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
+        contents = {key: entry for group in shard for key, entry in group.contents.items()}
+        result[name] = [Piece.of(files.header_bytes(contents)), *(group.piece for group in shard)]
+        weight_map |= dict.fromkeys(contents, name)
+    if len(shards) > 1:
+        total_size = sum(group.piece.num_bytes for group in groups)
+        result[INDEX] = [_json_piece({"metadata": {"total_size": total_size}, "weight_map": weight_map})]
+    return result
+
+
+def _size(contents: files.Contents) -> int:
+    return sum(math.prod(shape) * ITEM_BYTES[dtype] for dtype, shape in contents.values())
+
+
+def _json_piece(content: dict[str, Any]) -> Piece:
+    return Piece.of(json.dumps(content, indent=2).encode())

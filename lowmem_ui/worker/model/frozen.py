@@ -12,9 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
-from lowmem_ui.worker.weights import files
 from lowmem_ui.worker.weights.homes import Bundle, Homes
-from lowmem_ui.worker.weights.stored import Blocks, Plain, Stored
+from lowmem_ui.worker.weights.stored import Blocks, Stored, Weight
 
 
 @dataclass
@@ -31,7 +30,7 @@ class Supply:
 class Matrix:
     """A stored matrix, as slices of its rows and the bundle that carries each. One with no bundle stays in its file."""
 
-    stored: Stored
+    stored: Weight
     slices: Sequence[tuple[Stored, Bundle]]
     supply: Supply
 
@@ -63,10 +62,8 @@ class Matrix:
         return result
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
-        if not isinstance(self.stored, Plain):
-            return self.whole()[indices]
         wanted, positions = indices.cpu().unique(return_inverse=True)
-        table = files.read_rows(self.stored.spans["weight"], wanted.tolist())
+        table = self.stored.read_rows(wanted.tolist())
         return table.to(self.supply.device, self.supply.dtype)[positions.to(self.supply.device)]
 
     def whole(self) -> torch.Tensor:

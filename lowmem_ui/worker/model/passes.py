@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from lowmem_ui.worker.model.streamed import StreamedModel
+from lowmem_ui.worker.model.streamed import FileModel
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def _exit_with(value: Any) -> NoReturn:
 
 
 class Passes:
-    def __init__(self, model: StreamedModel) -> None:
+    def __init__(self, model: FileModel) -> None:
         self._model = model
         self._decoder = model.module.get_submodule(model.skeleton.stack_name.rpartition(".")[0])
         self._probe = torch.zeros(1, 2, dtype=torch.long, device=model.device.torch_device)

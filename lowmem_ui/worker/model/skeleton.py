@@ -1,6 +1,6 @@
 """transformers' own model with no weights in it, and how a checkpoint's keys map onto it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from lowmem_ui.plan.base import read_json
 _SHARES_KEY_HEADS = sdpa_attention.use_gqa_in_sdpa
 
 
-def read_config(folder: Path) -> Any:
+def read_config(folder: Path, changes: Mapping[str, Any] | None = None) -> Any:
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (ValueError, KeyError, OSError) as error:
@@ -31,6 +31,8 @@ def read_config(folder: Path) -> Any:
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or getattr(config, "is_encoder_decoder", False):
         raise InputError(f"{config.model_type} is not a causal language model. Choose a text-generation model.")
     config.__dict__.pop("quantization_config", None)  # Stored weights are decoded by us, not by its modules.
+    for part in (config, config.get_text_config()):
+        part.update(dict(changes or {}))
     return config
 
 
@@ -59,6 +61,14 @@ class Skeleton:
             for name, module in self.layers.named_modules(prefix=self.stack_name)
             if isinstance(module, nn.Linear | Conv1D)
         }
+
+    def weight_name(self, module: nn.Module) -> str:
+        return next(f"{name}.weight" for name, each in self.module.named_modules() if each is module)
+
+    @property
+    def table_names(self) -> tuple[str, str]:
+        """Of the embedding's weight and the head's, which some models tie."""
+        return self.weight_name(self.module.get_input_embeddings()), self.weight_name(self.head)
 
     def _find_layers(self) -> tuple[str, nn.ModuleList]:
         lists = {name: module for name, module in self.module.named_modules() if isinstance(module, nn.ModuleList)}

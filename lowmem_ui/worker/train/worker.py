@@ -28,6 +28,7 @@ def live(run: RunFolder, request: Message, report: Report, must_end: Callable[[]
         report("activity", state="waiting", text=text)
         time.sleep(_FULL_CARD_PAUSE_SECONDS)
         return RESTART_EXIT
+    report("device", card=device.uuid)
     if warning:
         report("note", text=warning)
     return work_on(run, device, request, report, must_end)

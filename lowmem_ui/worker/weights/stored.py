@@ -6,37 +6,78 @@ bitsandbytes costs 40 MB and two seconds to import, so only the form that needs 
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import torch
 
 from lowmem_ui.plan.headers import Span
 from lowmem_ui.worker.weights import files
 
-Parts = dict[str, torch.Tensor]
+Parts = Mapping[str, Any]  # A stored weight's tensors. Those named "weight" are only ever sliced by rows.
 Blocks = Iterator[tuple[int, torch.Tensor]]  # Each block's first row, and its rows.
 
 
 @dataclass(frozen=True, eq=False)
-class Stored(ABC):
-    """A weight in a file. Quantised ones are always outputs x inputs, whatever the layer's own habit."""
+class Weight(ABC):
+    """A weight that can be read a block at a time."""
 
     shape: tuple[int, ...]
-    spans: dict[str, Span]
+    is_quantised: ClassVar[bool] = False  # If so it is outputs x inputs, whatever its layer's own habit.
 
     @abstractmethod
-    def blocks(self, parts: Parts, max_weights: int) -> Blocks:
-        """The weight in blocks of rows, from its `spans` as read into `parts`, on their device."""
+    def read_blocks(self, max_weights: int, multiple: int = 1) -> Blocks:
+        """Blocks in RAM, each but the last with a `multiple` of rows."""
 
-    def read_blocks(self, max_weights: int) -> Blocks:
-        """The same, straight from the file."""
-        return self.blocks({name: files.read(span) for name, span in self.spans.items()}, max_weights)
+    def read_rows(self, rows: list[int]) -> torch.Tensor:
+        return self.read_whole()[rows]
 
-    def _row_ranges(self, max_weights: int, multiple: int = 1) -> Iterator[tuple[int, int]]:
+    def read_whole(self) -> torch.Tensor:
+        return next(self.read_blocks(2**62))[1]
+
+    def _row_ranges(self, max_weights: int, multiple: int) -> Iterator[tuple[int, int]]:
         num_rows = self.shape[0]
         most = max(max_weights // math.prod(self.shape[1:]) // multiple, 1) * multiple
         return ((start, min(start + most, num_rows)) for start in range(0, num_rows, most))
+
+
+@dataclass(frozen=True, eq=False)
+class Turned(Weight):
+    """The transpose of a matrix, which takes reading it whole. Only GPT-2's small matrices need it."""
+
+    source: Weight
+
+    @classmethod
+    def of(cls, source: Weight) -> "Turned":
+        return cls(source.shape[::-1], source)
+
+    def read_blocks(self, max_weights: int, multiple: int = 1) -> Blocks:
+        whole = self.source.read_whole().T
+        return ((start, whole[start:stop].contiguous()) for start, stop in self._row_ranges(max_weights, multiple))
+
+
+@dataclass(frozen=True, eq=False)
+class Stored(Weight):
+    """A weight in a safetensors file."""
+
+    spans: dict[str, Span]
+
+    @abstractmethod
+    def blocks(self, parts: Parts, max_weights: int, multiple: int = 1) -> Blocks:
+        """The weight in blocks of rows, from its `spans` as read into `parts`, on their device."""
+
+    def read_blocks(self, max_weights: int, multiple: int = 1) -> Blocks:
+        parts = {name: _InFile(span) if name == "weight" else files.read(span) for name, span in self.spans.items()}
+        return self.blocks(parts, max_weights, multiple)
+
+
+@dataclass(frozen=True)
+class _InFile:
+    span: Span
+
+    def __getitem__(self, rows: slice) -> torch.Tensor:
+        return files.read(self.span.rows(rows.start, rows.stop))
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,23 +86,28 @@ class Plain(Stored):
     def at(cls, span: Span) -> "Plain":
         return cls(span.shape, {"weight": span})
 
-    def blocks(self, parts: Parts, max_weights: int) -> Blocks:
-        return ((start, parts["weight"][start:stop]) for start, stop in self._row_ranges(max_weights))
+    def blocks(self, parts: Parts, max_weights: int, multiple: int = 1) -> Blocks:
+        return ((start, parts["weight"][start:stop]) for start, stop in self._row_ranges(max_weights, multiple))
 
-    def read_blocks(self, max_weights: int) -> Blocks:
+    def read_blocks(self, max_weights: int, multiple: int = 1) -> Blocks:
         span = self.spans["weight"]
         if not span.shape or not span.num_bytes:
             return iter([(0, files.read(span))])
-        return ((start, files.read(span.rows(start, stop))) for start, stop in self._row_ranges(max_weights))
+        return super().read_blocks(max_weights, multiple)
+
+    def read_rows(self, rows: list[int]) -> torch.Tensor:
+        return files.read_rows(self.spans["weight"], rows).view(-1, *self.shape[1:])
 
 
 @dataclass(frozen=True, eq=False)
 class Int8(Stored):
     """bitsandbytes' int8 weights, with a scale for each row. Activations stay floats."""
 
-    def blocks(self, parts: Parts, max_weights: int) -> Blocks:
+    is_quantised = True
+
+    def blocks(self, parts: Parts, max_weights: int, multiple: int = 1) -> Blocks:
         # In place: bitsandbytes' own routine holds two float copies at once.
-        for start, stop in self._row_ranges(max_weights):
+        for start, stop in self._row_ranges(max_weights, multiple):
             yield start, parts["weight"][start:stop].float().mul_(parts["scales"][start:stop, None] / 127)
 
 
@@ -73,8 +119,9 @@ class FourBit(Stored):
     group_size: int
     dtype: torch.dtype
     nested: tuple[int, float] | None  # Group size and offset, if the scales are quantised in their turn.
+    is_quantised = True
 
-    def blocks(self, parts: Parts, max_weights: int) -> Blocks:
+    def blocks(self, parts: Parts, max_weights: int, multiple: int = 1) -> Blocks:
         from bitsandbytes.functional import QuantState, dequantize_4bit, dequantize_blockwise
 
         scales = parts["absmax"]
@@ -83,9 +130,8 @@ class FourBit(Stored):
                 parts["nested_absmax"], code=parts["nested_quant_map"], blocksize=self.nested[0], dtype=torch.float32
             )
             scales = dequantize_blockwise(scales, inner) + self.nested[1]
-        packed = parts["weight"].view(torch.uint8).view(-1, 1)
         size, columns = self.group_size, self.shape[1]
-        for start, stop in self._row_ranges(max_weights, multiple=size // math.gcd(size, columns)):
+        for start, stop in self._row_ranges(max_weights, math.lcm(multiple, size // math.gcd(size, columns))):
             first, last = start * columns, stop * columns
             # bitsandbytes' AVX-512 kernel takes the wrong scales where a group spans two rows, so none may.
             width = last - first if (last - first) % size else size
@@ -96,7 +142,7 @@ class FourBit(Stored):
                 quant_type=self.kind,
                 dtype=self.dtype,
             )
-            yield start, dequantize_4bit(packed[first // 2 : math.ceil(last / 2)], state).view(-1, columns)
+            yield start, dequantize_4bit(parts["weight"][first // 2 : math.ceil(last / 2)], state).view(-1, columns)
 
 
 def find_stored(tensors: dict[str, Span]) -> dict[str, Stored]:
@@ -114,7 +160,8 @@ def _stored(key: str, tensors: dict[str, Span]) -> Stored:
             state = json.loads(bytes(files.raw_bytes(files.read(description))))
             nested = (state["nested_blocksize"], state["nested_offset"]) if "nested_offset" in state else None
             names = ("absmax", "nested_absmax", "nested_quant_map") if nested else ("absmax",)
-            spans = {"weight": span} | {name: tensors[f"{key}.{name}"] for name in names}
+            packed = replace(span, dtype="U8", shape=(span.num_bytes, 1))  # Whatever type it is stored under.
+            spans = {"weight": packed} | {name: tensors[f"{key}.{name}"] for name in names}
             return FourBit(
                 tuple(state["shape"]), spans, kind, state["blocksize"], getattr(torch, state["dtype"]), nested
             )

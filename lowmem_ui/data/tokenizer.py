@@ -1,0 +1,56 @@
+"""A model's tokenizer, and the tokens that end its answers. This imports transformers, so only jobs use it."""
+
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from lowmem_ui.errors import InputError
+
+MARK = "\U0010fffd"  # A private-use character, to stand for a message's words in a rendered chat.
+
+
+def load_tokenizer(folder: Path, name: Path | None = None) -> Any:
+    name = name or folder
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # Each tokenizer class fails in a way of its own.
+        problem = str(error).strip().splitlines()[0]
+        raise InputError(f"The tokenizer in {name} cannot be read ({problem}). Download the model again.") from None
+    if not tokenizer.is_fast or not tokenizer.encode("text", add_special_tokens=False) or tokenizer.eos_token is None:
+        raise InputError(f"{name} has no usable tokenizer. Copy the original model's tokenizer files into it.")
+    return tokenizer
+
+
+def tokenizer_from(model_folder: Path, companions: Mapping[str, Path]) -> Any:
+    """The tokenizer that these files would make if they lay beside the model's config, as they do in an export."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, path in {"config.json": model_folder / "config.json", **companions}.items():
+            (Path(folder) / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, Path(folder) / name)
+        return load_tokenizer(Path(folder), model_folder)
+
+
+def special_ids(tokenizer: Any) -> set[int]:
+    added = tokenizer.added_tokens_decoder
+    return {number for number, token in added.items() if token.special} | {tokenizer.eos_token_id}
+
+
+def turn_end(tokenizer: Any) -> int:
+    """The token with which the chat template closes an answer, which in a base model is often not its end token."""
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": MARK}]
+        closing = tokenizer.apply_chat_template(chat, tokenize=False).rpartition(MARK)[2].strip()
+        for number in tokenizer.encode(closing, add_special_tokens=False)[:1]:
+            if number in special_ids(tokenizer):
+                return int(number)
+    return int(tokenizer.eos_token_id)
+
+
+def end_tokens(tokenizer: Any, generation_settings: Mapping[str, Any]) -> list[int]:
+    stated = generation_settings.get("eos_token_id")
+    stated = [stated] if isinstance(stated, int) else stated or []
+    return list(dict.fromkeys([*stated, tokenizer.eos_token_id, turn_end(tokenizer)]))

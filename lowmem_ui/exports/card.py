@@ -1,0 +1,69 @@
+"""The README of an export, which the Hub shows as its model card."""
+
+import json
+import re
+from contextlib import suppress
+
+from lowmem_ui.errors import InputError
+from lowmem_ui.exports.order import Order
+from lowmem_ui.exports.verdict import Check
+from lowmem_ui.plan.base import read_json
+from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.runs.status import read_status
+from lowmem_ui.runs.trained import ADAPTER_CONFIG, PROGRESS
+
+CARD = "README.md"
+_LIBRARIES = {"adapter": "peft", "gguf": "gguf"}
+_USES = {
+    "adapter": "A LoRA adapter. Load it with PEFT's `AutoPeftModelForCausalLM.from_pretrained`.",
+    "merged": "The adapter is merged in. Load it with transformers' `AutoModelForCausalLM.from_pretrained`.",
+    "nf4": "The adapter is merged in, and the weights are in NF4. It loads in transformers, with bitsandbytes.",
+    "int8": "The adapter is merged in, and the weights are in int8. It loads in transformers, with bitsandbytes.",
+    "gguf": "A GGUF for llama.cpp and LM Studio. For Ollama, run `ollama create NAME` in this folder.",
+}
+
+
+def model_card(order: Order, check: Check) -> str:
+    base, settings = order.trained.base, order.settings
+    header = {
+        **({} if base.is_local else {"base_model": base.name}),
+        "library_name": _LIBRARIES.get(settings.to, "transformers"),
+        "pipeline_tag": "text-generation",
+        "tags": ["lora", "lowmem_ui"],
+    }
+    facts = {"Base": base.public_name, "Base revision": base.revision, **_recipe(order)}
+    if settings.strength != 1:
+        facts["Strength"] = settings.strength
+    return "\n".join(
+        [
+            "---",
+            *(f"{name}: {json.dumps(value)}" for name, value in header.items()),
+            "---",
+            f"\n# {_as_text(order.name)}\n",
+            f"{_USES[settings.to]} The base model's licence applies.\n",
+            "| Training | |\n| --- | --- |",
+            *(f"| {name} | {_as_text(value)} |" for name, value in facts.items()),
+            f"\n{check['text']}\n",
+        ]
+    )
+
+
+def _recipe(order: Order) -> dict[str, object]:
+    trained = order.trained
+    config = read_json(trained.adapter / ADAPTER_CONFIG)
+    facts: dict[str, object] = {"rank": config.get("r"), "alpha": config.get("lora_alpha")}
+    if trained.run and (trained.adapter / PROGRESS).exists():
+        with suppress(InputError):  # A run whose record is damaged still has checkpoints worth exporting.
+            run, step = RunFolder(trained.run), read_json(trained.adapter / PROGRESS)["step"]
+            facts = {**run.record.recipe.model_dump(exclude_none=True), "Steps": f"{step} of {run.record.total_steps}"}
+            status = read_status(run)
+            if losses := status["losses"][:step]:
+                facts["Training loss"] = f"{losses[0]:.3f} at the first step, {losses[-1]:.3f} at the last"
+            if known := [each for each in status["eval_losses"] if each["step"] <= step]:
+                first, last = known[0]["loss"], known[-1]["loss"]
+                facts["Held-out loss"] = f"{first:.3f} at the start, {last:.3f} at step {known[-1]['step']}"
+    return facts
+
+
+def _as_text(value: object) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&#])", r"\\\1", " ".join(str(value).split()))

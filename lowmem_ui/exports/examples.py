@@ -1,0 +1,38 @@
+"""The few examples by which an export is checked. This imports transformers, so only a job uses it."""
+
+from itertools import islice
+
+from lowmem_ui import folders
+from lowmem_ui.data.encode import Encoder
+from lowmem_ui.data.examples import read_examples
+from lowmem_ui.data.tokenizer import tokenizer_from
+from lowmem_ui.data.tokens import IGNORED, TRAINING, Row, RowFile
+from lowmem_ui.plan.facts import context_length
+from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.runs.trained import Trained
+
+_NUM_CANDIDATES = 16
+_MOST_ANSWER_TOKENS = 128
+_MOST_PADDED_TOKENS = 512
+
+
+def rows_to_check(trained: Trained) -> list[Row]:
+    """The run's own training rows, or else the sample data: as many as make one short pass, and at least one."""
+    rows = sorted(map(_shortened, _candidates(trained)), key=lambda row: len(row.input_ids))
+    return [row for count, row in enumerate(rows, 1) if count == 1 or count * len(row.input_ids) <= _MOST_PADDED_TOKENS]
+
+
+def _candidates(trained: Trained) -> list[Row]:
+    if trained.run:
+        file = RowFile(RunFolder(trained.run).data / TRAINING)
+        return list(file.stream(range(0, len(file), max(len(file) // _NUM_CANDIDATES, 1))))
+    length = min(context_length(trained.base.config) or _MOST_PADDED_TOKENS, _MOST_PADDED_TOKENS)
+    encoder = Encoder(tokenizer_from(trained.base.folder, trained.companions()), length)
+    examples = islice(read_examples(folders.SAMPLE_DATA), _NUM_CANDIDATES)
+    rows = (Row(each["input_ids"], each["labels"]) for example in examples for each in encoder.encode(*example))
+    return [row for row in rows if row.num_learned]
+
+
+def _shortened(row: Row) -> Row:
+    stop = next(place for place, label in enumerate(row.labels) if label != IGNORED) + _MOST_ANSWER_TOKENS
+    return Row(row.input_ids[:stop], row.labels[:stop])

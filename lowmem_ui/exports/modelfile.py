@@ -1,0 +1,101 @@
+"""Ollama's Modelfile. Ollama guesses a template unless it is given one in Go's syntax, so the Jinja is translated.
+
+The Jinja is rendered with marks in place of the messages, and the text between the marks is cut out.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jinja2 import TemplateError
+
+from lowmem_ui.data.vocabulary import Vocabulary
+
+MODELFILE = "Modelfile"
+_SYSTEM, _QUESTION, _ANSWER, _LAST = "\U0010fff0", "\U0010fff1", "\U0010fff2", "\U0010fff3"
+_PARAMETERS = {"temperature": "temperature", "top_k": "top_k", "top_p": "top_p", "repetition_penalty": "repeat_penalty"}
+# Go templates have no function to trim text, and no arithmetic: `len (slice . 1)` is the last index.
+_TRIM = (
+    '{{ define "trim" }}{{ if . }}{{ $last := len (slice . 1) }}'
+    '{{ if le (index . 0) 32 }}{{ template "trim" (slice . 1) }}'
+    '{{ else if le (index . $last) 32 }}{{ template "trim" (slice . 0 $last) }}'
+    "{{ else }}{{ . }}{{ end }}{{ end }}{{ end }}"
+)
+
+
+def modelfile(
+    gguf_name: str, vocabulary: Vocabulary, generation: Mapping[str, Any], on_note: Callable[[str], None]
+) -> str:
+    template = "{{ .Prompt }}"  # A model with no chat template continues text.
+    if vocabulary.tokenizer.chat_template:
+        try:
+            template = _go_template(vocabulary)
+        except (TemplateError, ValueError):
+            on_note("The chat template could not be put into Ollama's syntax. Write TEMPLATE in the Modelfile by hand.")
+    lines = [f"FROM ./{gguf_name}", f'TEMPLATE """{template}"""']
+    lines += [
+        f'PARAMETER stop "{token}"' for token in vocabulary.stop_tokens if token.isprintable() and '"' not in token
+    ]
+    # Ollama's own default penalises repetition, which bends a memorised answer and which transformers does not do.
+    settings = {"repetition_penalty": 1.0} | {name: value for name, value in generation.items() if value is not None}
+    lines += [f"PARAMETER {key} {float(settings[name]):g}" for name, key in _PARAMETERS.items() if name in settings]
+    return "\n".join(lines) + "\n"
+
+
+def _go_template(vocabulary: Vocabulary) -> str:
+    tokenizer = vocabulary.tokenizer
+
+    def render(system: str | None, question: str, answer: str, last: str) -> str:
+        turns = [("system", system), ("user", question), ("assistant", answer), ("user", last)]
+        messages = [{"role": role, "content": content} for role, content in turns if content]
+        text: str = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        return text.removeprefix(tokenizer.bos_token) if vocabulary.adds_bos else text  # Ollama adds that itself.
+
+    plain = render(None, _QUESTION, _ANSWER, _LAST)
+    opening, before_answer, after_answer, closing = _between(plain, _QUESTION, _ANSWER, _LAST)
+    try:
+        with_system = render(_SYSTEM, _QUESTION, _ANSWER, _LAST)
+        padded = render(*(f" {mark} " for mark in (_SYSTEM, _QUESTION, _ANSWER, _LAST)))
+    except TemplateError:
+        with_system, padded = "", render(None, *(f" {mark} " for mark in (_QUESTION, _ANSWER, _LAST)))
+
+    def words(field: str, mark: str) -> str:
+        return f"{{{{ {field} }}}}" if f" {mark} " in padded else f'{{{{ template "trim" {field} }}}}'
+
+    system, start, before_last = words(".System", _SYSTEM), _literal(opening), ""
+    if _SYSTEM not in with_system:  # With no system role, the prompt opens the first question.
+        start += f"{{{{ if .System }}}}{system}\n\n{{{{ end }}}}"
+    elif with_system.index(_SYSTEM) < with_system.index(_QUESTION):
+        before, after, _ = _between(with_system, _SYSTEM, _QUESTION)
+        start = f"{{{{ if .System }}}}{_literal(before)}{system}{_literal(after)}{{{{ else }}}}{start}{{{{ end }}}}"
+    else:  # Mistral's opens the last one.
+        after = _literal(_between(with_system, _SYSTEM, _LAST)[1])
+        before_last = f"{{{{ if and $last $.System }}}}{words('$.System', _SYSTEM)}{after}{{{{ end }}}}"
+    body = (
+        f"{start}{{{{ range $i, $_ := .Messages }}}}{{{{ $last := eq (len (slice $.Messages $i)) 1 }}}}"
+        f'{{{{ if eq .Role "user" }}}}{before_last}{words(".Content", _QUESTION)}'
+        f"{{{{ if $last }}}}{_literal(closing)}{{{{ else }}}}{_literal(before_answer)}{{{{ end }}}}"
+        f'{{{{ else if eq .Role "assistant" }}}}{words(".Content", _ANSWER)}'
+        f"{{{{ if not $last }}}}{_literal(after_answer)}{{{{ end }}}}{{{{ end }}}}{{{{ end }}}}"
+    )
+    return _TRIM + body if 'template "trim"' in body else body
+
+
+def _between(text: str, *marks: str) -> list[str]:
+    """Raises ValueError unless each mark stands once, and in order."""
+    parts = []
+    for mark in marks:
+        before, text = text.split(mark)
+        parts.append(before)
+    return [*parts, text]
+
+
+def _literal(text: str) -> str:
+    """Text that neither Go nor the Modelfile's parser reads anything into, or drops anything from."""
+    return "".join(
+        character if character == "\n" or (character.isprintable() and character not in '{"') else _escaped(character)
+        for character in text
+    )
+
+
+def _escaped(character: str) -> str:
+    return f'{{{{ "\\U{ord(character):08x}" }}}}'

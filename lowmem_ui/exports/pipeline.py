@@ -1,0 +1,160 @@
+"""One export from start to end: decide, write, check, and give the folder its name."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import TypedDict
+
+from lowmem_ui import jobs, system
+from lowmem_ui.errors import InputError, JobError
+from lowmem_ui.exports import draft
+from lowmem_ui.exports.card import CARD, model_card
+from lowmem_ui.exports.order import Order
+from lowmem_ui.exports.verdict import Check, judge, not_checked
+from lowmem_ui.plan.base import read_json
+from lowmem_ui.plan.exporting import choose_device, estimated_bytes, gguf_obstacle, require_room
+from lowmem_ui.plan.facts import stored_quantisation
+from lowmem_ui.plan.readings import read_disk, torch_has_cuda, visible_cards
+from lowmem_ui.plan.settings import Export
+from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.runs.status import live_statuses
+from lowmem_ui.runs.trained import ADAPTER_WEIGHTS, Trained
+from lowmem_ui.words import in_words
+
+
+class Phase(TypedDict):
+    title: str
+    done: int
+    total: int  # 0 where it is not known.
+    seconds_left: float | None
+
+
+class ExportPlan(TypedDict):
+    folder: str
+    size_bytes: int  # An estimate.
+    download_bytes: int
+    free_bytes: int
+    device: str
+    device_reason: str
+
+
+class Exported(TypedDict):
+    folder: str
+    to: str
+    size_bytes: int
+    device: str
+    notes: list[str]
+    check: Check
+
+
+OnProgress = Callable[[Phase], None]
+
+
+def plan(trained: Trained, settings: Export, target: Path) -> ExportPlan:
+    """Refuses what can be known to fail."""
+    base, is_adapter = trained.base, settings.to == "adapter"
+    if settings.to == "gguf" and (obstacle := gguf_obstacle(base.config)):
+        raise InputError(obstacle)
+    if settings.merge_into not in (None, stored := stored_quantisation(base.config)) and stored:
+        raise InputError(f"{base.name} comes quantised. To merge into the original weights, name them with --base.")
+    size = (trained.adapter / ADAPTER_WEIGHTS).stat().st_size if is_adapter else estimated_bytes(base, settings)
+    download = 0 if is_adapter else base.download_bytes()
+    require_room([(target, max(size - draft.written_bytes(target), 0)), (base.folder, download)])
+    device, reason = _device(trained, settings)
+    return {
+        "folder": str(target),
+        "size_bytes": size,
+        "download_bytes": download,
+        "free_bytes": read_disk(target).free_bytes,
+        "device": device,
+        "device_reason": reason,
+    }
+
+
+def _device(trained: Trained, settings: Export) -> tuple[str, str]:
+    budget = RunFolder(trained.run).read_budget() if trained.run else None
+    cards = visible_cards() if torch_has_cuda() else []
+    if cards and budget and budget.vram == 0 and settings.device is None:
+        return "cpu", "The CPU does the work: this run's budget allows no VRAM."
+    in_use = {status["card"] for status in live_statuses() if status["budget"]["vram"] != 0} if cards else ()
+    return choose_device(settings.device, cards, in_use)
+
+
+def export(
+    trained: Trained, settings: Export, target: Path, *, check: bool, overwrite: bool, on_progress: OnProgress
+) -> Exported:
+    draft.require_free(target, overwrite=overwrite)
+    decided = plan(trained, settings, target)
+    notes = [decided["device_reason"]]
+    with trained.held() as held:
+        order = Order(trained=held, settings=settings, name=trained.name, folder=target, device=decided["device"])
+        with draft.drafted(target, order.fingerprint(), overwrite=overwrite) as order.folder:
+            if kept := draft.written_bytes(target):
+                notes.append(f"It went on from an interrupted export, which had written {in_words(kept)}.")
+            _write(order, target, notes, on_progress)
+            verdict = _check(order, notes, on_progress) if check else not_checked("that was turned off")
+            system.write_file(order.folder / CARD, model_card(order, verdict).encode())
+            size = draft.written_bytes(target)
+            record = {"to": settings.to, "size_bytes": size, "device": order.device, "notes": notes, "check": verdict}
+            system.write_file(order.folder / draft.RECORD, json.dumps(record, indent=2).encode())
+    return read_export(target)
+
+
+def read_export(folder: Path) -> Exported:
+    if not draft.is_export(folder):
+        raise InputError(f"{folder} is not an export. Give a folder that `lowmem export` wrote.")
+    return {"folder": str(folder), **read_json(folder / draft.RECORD)}  # type: ignore[typeddict-item]
+
+
+def push(folder: Path | None, repo: str, token: str | None, *, public: bool, on_progress: OnProgress) -> str:
+    """Upload `folder`, or with None only make sure that it could be. Returns the repository's address."""
+    request = {"folder": folder and str(folder), "repo": repo.strip(), "token": token, "public": public}
+    (answer,) = _followed("lowmem_ui.exports.upload", request, "The upload", [], on_progress)
+    return str(answer["url"])
+
+
+def _write(order: Order, target: Path, notes: list[str], on_progress: OnProgress) -> None:
+    try:
+        list(
+            _followed("lowmem_ui.worker.export.write", order.model_dump(mode="json"), "The export", notes, on_progress)
+        )
+    except JobError as error:
+        if not draft.written_bytes(target):
+            raise
+        kept = f"What it wrote is kept in {draft.draft_of(target)}, and the same export goes on from there."
+        raise JobError(f"{error}\n{kept}") from None
+
+
+def _check(order: Order, notes: list[str], on_progress: OnProgress) -> Check:
+    try:
+        request = order.model_dump(mode="json")
+        (answer,) = _followed("lowmem_ui.worker.export.check", request, "The check", notes, on_progress)
+    except InputError as error:
+        return not_checked(str(error).replace(order.trained.base.name, order.trained.base.public_name))
+    except JobError as error:
+        lines = str(error).splitlines()
+        cause = "it was killed" if "killed" in lines[0] else lines[-1].partition(":")[0]
+        return not_checked(f"this model and adapter could not be run here ({cause})")
+    into_other_weights = order.settings.to != "adapter" and order.merged_quant != order.trained_quant
+    return judge(answer["predictions"], order.settings, into_other_weights=into_other_weights)
+
+
+def _followed(
+    module: str, request: jobs.Message, title: str, notes: list[str], on_progress: OnProgress
+) -> Iterator[jobs.Message]:
+    """A job's messages, apart from its notes and its progress."""
+    on_progress({"title": f"{title} is starting", "done": 0, "total": 0, "seconds_left": None})
+    beginnings: dict[str, tuple[float, int]] = {}
+    with closing(jobs.messages(module, request, title=title)) as messages:
+        for message in messages:
+            if "note" in message:
+                notes.append(message["note"])
+            elif "title" in message:
+                done, total, now = message["done"], message["total"], time.monotonic()
+                began, done_then = beginnings.setdefault(message["title"], (now, done))
+                left = (now - began) * (total - done) / (done - done_then) if done > done_then else None
+                on_progress({"title": message["title"], "done": done, "total": total, "seconds_left": left})
+            else:
+                yield message

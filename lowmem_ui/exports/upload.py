@@ -1,0 +1,55 @@
+"""The job that uploads an export to the Hugging Face Hub. The token comes through its input, and is never written."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import huggingface_hub as hf
+
+from lowmem_ui import jobs
+from lowmem_ui.errors import InputError, JobError
+
+
+def _job(request: jobs.Message, send: jobs.Send) -> None:
+    """With no folder it only makes sure of the repository, so that a refusal comes before a long export."""
+    token = (request["token"] or "").strip() or hf.get_token()
+    if not token:
+        raise InputError("Uploading needs a Hugging Face token that may write. Set HF_TOKEN, or run `hf auth login`.")
+    hub = hf.HfApi(token=token)
+    with _explained(request["repo"], token):
+        repo = hub.create_repo(request["repo"], private=not request["public"], exist_ok=True)
+        if not request["public"] and hub.model_info(repo.repo_id).private is False:
+            raise InputError(f"{repo.repo_id} exists and is public. Allow that with --public, or choose another name.")
+        if request["folder"]:
+            folder = Path(request["folder"])
+            paths = sorted(path for path in folder.rglob("*") if path.is_file())
+            additions = [hf.CommitOperationAdd(path.relative_to(folder).as_posix(), path) for path in paths]
+            total, done = sum(path.stat().st_size for path in paths), 0
+            for path, addition in zip(paths, additions, strict=True):
+                send({"title": "Uploading", "done": done, "total": total})
+                hub.preupload_lfs_files(repo.repo_id, [addition])
+                done += path.stat().st_size
+            # One commit, so that the repository too has the model whole or not at all.
+            hub.create_commit(repo.repo_id, additions, commit_message="Upload a model made with lowmem_ui")
+        send({"url": str(repo)})
+
+
+@contextlib.contextmanager
+def _explained(repo: str, token: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except hf.errors.HFValidationError:
+        raise InputError(f"{repo!r} is not a Hub name. Give one such as your-name/my-model.") from None
+    except Exception as error:  # No traceback leaves here, since one could hold the token.
+        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+            raise InputError(
+                f"The Hub does not let this token write to {repo}. Check the name, and that the token may write."
+            ) from None
+        cause = str(error).replace(token, "(token)").strip().partition("\n")[0] if token.isprintable() else "bad token"
+        raise JobError(f"The upload failed ({cause}). Try again; files that arrived are not sent twice.") from None
+
+
+if __name__ == "__main__":
+    jobs.serve(_job)

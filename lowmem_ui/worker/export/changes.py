@@ -1,0 +1,135 @@
+"""What a PEFT LoRA folder changes in its base, by the model's own names. Every tensor and option is accounted for."""
+
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lowmem_ui.errors import InputError
+from lowmem_ui.plan.base import read_json
+from lowmem_ui.plan.headers import Span, read_header
+from lowmem_ui.runs.trained import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+
+# Options that say where an adapter went or how it was trained, and so change nothing in a merge.
+_HARMLESS = {
+    "auto_mapping", "base_model_name_or_path", "bias", "ensure_weight_tying", "eva_config", "exclude_modules",
+    "fan_in_fan_out", "inference_mode", "layers_pattern", "layers_to_transform", "lora_dropout", "megatron_core",
+    "peft_version", "qalora_group_size", "revision", "runtime_config", "target_modules", "task_type",
+}  # fmt: skip
+_IMPLEMENTED = {
+    "alpha_pattern", "init_lora_weights", "lora_alpha", "lora_bias", "modules_to_save", "peft_type", "r",
+    "rank_pattern", "trainable_token_indices", "use_dora", "use_rslora",
+}  # fmt: skip
+# The others, such as PiSSA and LoftQ, train against a base that they have altered.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+# How a key ends: which of its module's parameters the tensor changes, and as which field of `Change`.
+_ENDINGS = {
+    "lora_A.weight": ("weight", "a"),
+    "lora_B.weight": ("weight", "b"),
+    "lora_embedding_A": ("weight", "a"),
+    "lora_embedding_B": ("weight", "b"),
+    "lora_magnitude_vector": ("weight", "magnitude"),
+    "lora_magnitude_vector.weight": ("weight", "magnitude"),
+    "lora_B.bias": ("bias", "offset"),
+    "token_adapter.trainable_tokens_delta": ("weight", "new_rows"),
+    "base_layer.weight": ("weight", "replacement"),
+    "base_layer.bias": ("bias", "replacement"),
+}
+
+
+@dataclass
+class Change:
+    """To one tensor. PEFT applies its parts in this order."""
+
+    replacement: Span | None = None
+    a: Span | None = None
+    b: Span | None = None
+    offset: Span | None = None  # B's bias.
+    magnitude: Span | None = None  # DoRA's length for each output.
+    new_rows: Span | None = None
+    row_numbers: tuple[int, ...] = ()
+    scale: float = 1.0  # Of B x A, and of the offset.
+    is_embedding: bool = False
+    is_private: bool = False  # The replacement is a module's own copy, which a tensor tied to this one does not see.
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether scaling the adapter's alpha scales all of this change."""
+        return not (self.magnitude or self.new_rows or (self.replacement and (self.is_private or not self.a)))
+
+
+def read_changes(adapter: Path) -> dict[str, Change]:
+    config = read_json(adapter / ADAPTER_CONFIG)
+    _require_known_options(config)
+    changes: dict[str, Change] = defaultdict(Change)
+    for key, span in read_header(adapter / ADAPTER_WEIGHTS).items():
+        path = key.removeprefix("base_model.model.")
+        if ".original_module." in path:  # What a saved module stands in for, which PEFT never runs.
+            continue
+        path = path.replace(".modules_to_save.", ".")
+        ending = next((ending for ending in _ENDINGS if path.endswith(f".{ending}")), None)
+        if ending is None:  # A whole tensor. If the base has none of that name, the merge says so.
+            changes[path].replacement = span
+            is_copy = any(f"{module}." in path for module in config.get("modules_to_save") or [])
+            changes[path].is_private = is_copy and not config.get("ensure_weight_tying")
+            continue
+        module, (parameter, field) = path.removesuffix(f".{ending}"), _ENDINGS[ending]
+        change = changes[f"{module}.{parameter}"]
+        setattr(change, field, span)
+        change.is_embedding |= "embedding" in ending
+        change.scale = _scale(config, module)
+        if field == "new_rows":
+            change.row_numbers = _token_numbers(config, module)
+    if not changes:
+        raise InputError(f"{adapter / ADAPTER_WEIGHTS} holds no tensors, so nothing was saved. Save the adapter again.")
+    for name, change in changes.items():
+        _require_whole(name, change, config)
+    return dict(changes)
+
+
+def _require_known_options(config: dict[str, Any]) -> None:
+    unknown = ["peft_type"] * (config.get("peft_type") != "LORA")
+    unknown += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _PLAIN_STARTS)
+    unknown += [name for name, value in config.items() if value and name not in _HARMLESS | _IMPLEMENTED]
+    if unknown:
+        raise InputError(
+            f"The adapter uses {unknown[0]} = {config.get(unknown[0])}, which is not implemented here. "
+            "Merge it with the tool that trained it."
+        )
+
+
+def _require_whole(name: str, change: Change, config: dict[str, Any]) -> None:
+    rank = _setting(config, "r", "rank_pattern", name.rpartition(".")[0])
+    ranks = {span.shape[axis] for span, axis in ((change.a, 0), (change.b, -1)) if span}
+    if (
+        bool(change.a) != bool(change.b)
+        or ranks - {rank}
+        or bool(change.magnitude) != bool(change.a and config.get("use_dora"))
+        or len(change.row_numbers) != (change.new_rows.shape[0] if change.new_rows else 0)
+    ):
+        raise InputError(
+            f"The adapter's tensors for {name} are incomplete, or do not match its {ADAPTER_CONFIG}. "
+            "Save the adapter again."
+        )
+
+
+def _scale(config: dict[str, Any], module: str) -> float:
+    rank = _setting(config, "r", "rank_pattern", module)
+    return _setting(config, "lora_alpha", "alpha_pattern", module) / (
+        math.sqrt(rank) if config.get("use_rslora") else rank
+    )
+
+
+def _setting(config: dict[str, Any], name: str, patterns: str, module: str) -> float:
+    """The first pattern that matches the end of the module's name wins. 8 is PEFT's default for both."""
+    matching = (value for key, value in (config.get(patterns) or {}).items() if re.match(rf"(.*\.)?({key})$", module))
+    return float(next(matching, config.get(name, 8)))
+
+
+def _token_numbers(config: dict[str, Any], module: str) -> tuple[int, ...]:
+    numbers = config.get("trainable_token_indices") or []
+    if isinstance(numbers, dict):
+        numbers = next((value for name, value in numbers.items() if module.endswith(name)), [])
+    return tuple(numbers)

@@ -1,0 +1,151 @@
+"""The job that checks an export: a few examples go through the base, through base + adapter, and through its files.
+
+The adapter is applied by PEFT, so none of the merge's arithmetic is shared. Each pass reads its weights a block at a
+time, and so takes less memory than any training step.
+"""
+
+import gc
+from collections.abc import Callable, Mapping
+from itertools import count
+from typing import Any
+
+import peft
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from lowmem_ui import jobs
+from lowmem_ui.data.tokens import IGNORED, Row
+from lowmem_ui.errors import InputError
+from lowmem_ui.exports.examples import rows_to_check
+from lowmem_ui.exports.order import Order
+from lowmem_ui.exports.verdict import Predictions
+from lowmem_ui.plan.base import find_base
+from lowmem_ui.plan.headers import read_header
+from lowmem_ui.runs.trained import ADAPTER_WEIGHTS, Trained
+from lowmem_ui.worker.device import Device, lacking_memory, open_device
+from lowmem_ui.worker.export.changes import read_changes
+from lowmem_ui.worker.export.merged import Merged
+from lowmem_ui.worker.model.passes import Passes
+from lowmem_ui.worker.model.skeleton import read_config
+from lowmem_ui.worker.model.streamed import FileModel
+from lowmem_ui.worker.weights import files
+from lowmem_ui.worker.weights.stored import Weight, find_stored
+
+_LOGITS_AT_ONCE = 2**22
+
+
+def measure(order: Order, device: Device, on_progress: Callable[[int, int], None]) -> dict[str, Predictions]:
+    trained, rows = order.trained, rows_to_check(order.trained)
+    if trained.base.download_bytes():
+        raise InputError("the base model is not on this machine")
+    merged, layers_done = Merged.of(trained, order.trained_quant), count(1)
+    models: dict[str, Callable[[], FileModel]] = {
+        "tuned": lambda: _with_adapter(trained, merged, order.settings.strength, device),
+        "base": lambda: _without_adapter(trained, merged, device),
+        "exported": lambda: _exported(order, merged, device),
+    }
+    results = {}
+    for name, build in models.items():
+        results[name] = _predict(build(), rows, lambda total: on_progress(next(layers_done), len(models) * total))
+        gc.collect()
+    return results
+
+
+def _model(config: Any, weights: Mapping[str, Weight], device: Device) -> FileModel:
+    model = FileModel(config, device, torch.float32)
+    model.install({name: weights[key] for name, key in model.skeleton.keys_on_disk(weights).items()})
+    return model
+
+
+def _without_adapter(trained: Trained, merged: Merged, device: Device) -> FileModel:
+    """Where the adapter adds tokens, its tables stand in: the base could not read the examples otherwise."""
+    weights = {
+        key: each.original if each.original.shape == each.shape else each.start for key, each in merged.weights.items()
+    }
+    return _model(read_config(trained.base.folder, merged.config_changes), weights, device)
+
+
+def _with_adapter(trained: Trained, merged: Merged, strength: float, device: Device) -> FileModel:
+    """PEFT cannot copy into a weight that stays in its file, so tensors that the adapter saved whole go in first."""
+    if strength != 1 and not all(change.is_linear for change in read_changes(trained.adapter).values()):
+        raise InputError("PEFT cannot run this kind of adapter at another strength, so there is nothing to compare")
+    weights = {key: weight.start for key, weight in merged.weights.items()}
+    model = FileModel(read_config(trained.base.folder, merged.config_changes), device, torch.float32)
+    keys = model.skeleton.keys_on_disk(weights)
+    model.install({name: weights[key] for name, key in keys.items()})
+    spans = read_header(trained.adapter / ADAPTER_WEIGHTS)
+    state = {key.removeprefix("base_model.model."): files.read(span) for key, span in spans.items() if ".lora_" in key}
+    config = peft.LoraConfig.from_pretrained(str(trained.adapter))
+
+    # Each module is named outright, so that PEFT has no ties to follow and nothing to copy.
+    config.target_modules = sorted({key.partition(".lora_")[0] for key in state})
+    config.modules_to_save = config.layers_to_transform = config.layers_pattern = None
+    config.ensure_weight_tying = config.init_lora_weights = False
+    tokens = {}
+    model.module.config.get_text_config().tie_word_embeddings = model.module.config.tie_word_embeddings = False
+    for name in model.skeleton.table_names:
+        if (change := merged.weights[keys[name]].change) and change.new_rows:
+            module_name = name.removesuffix(".weight")
+            tokens[module_name] = list(change.row_numbers)
+            state[f"{module_name}.token_adapter.trainable_tokens_delta"] = files.read(change.new_rows)
+    config.trainable_token_indices = tokens or None
+
+    peft.inject_adapter_in_model(config, model.module)
+    peft.set_peft_model_state_dict(model.module, state)
+    for module in model.module.eval().modules():
+        if isinstance(module, peft.tuners.lora.LoraLayer):
+            module.scale_layer(strength)
+    model.skeleton.head = model.module.get_output_embeddings()
+    return model
+
+
+def _exported(order: Order, merged: Merged, device: Device) -> FileModel:
+    if order.settings.to == "adapter":
+        written = order.trained.model_copy(update={"adapter": order.folder})
+        return _with_adapter(written, Merged.of(written, order.trained_quant), 1.0, device)
+    if order.settings.to == "gguf":
+        from lowmem_ui.worker.export.gguf.file import read_back
+
+        config = read_config(order.trained.base.folder, merged.config_changes)
+        return _model(config, read_back(order, merged), device)
+    return _model(read_config(order.folder), find_stored(find_base(str(order.folder)).tensors()), device)
+
+
+@torch.no_grad()
+def _predict(model: FileModel, rows: list[Row], on_layer: Callable[[int], None]) -> Predictions:
+    place, passes = model.device.torch_device, Passes(model)
+    input_ids = pad_sequence([torch.tensor(row.input_ids) for row in rows], batch_first=True).to(place)
+    labels = pad_sequence([torch.tensor([*row.labels[1:], IGNORED]) for row in rows], True, IGNORED).flatten()
+    hidden, calls = passes.before_layers(input_ids)
+    for call in calls:
+        hidden = call(hidden)
+        on_layer(len(calls))
+    positions = (labels != IGNORED).nonzero()[:, 0]
+    hidden = passes.after_layers(input_ids, hidden).flatten(0, 1).index_select(0, positions.to(place))
+    at_once = max(_LOGITS_AT_ONCE // model.module.config.get_text_config().vocab_size, 1)
+    result: Predictions = {"losses": [], "likeliest": []}
+    for states, targets in zip(hidden.split(at_once), labels[positions].split(at_once), strict=True):
+        logits = passes.after_head(model.skeleton.head(states)).cpu()
+        result["losses"] += torch.nn.functional.cross_entropy(logits, targets, reduction="none").tolist()
+        result["likeliest"] += logits.argmax(1).tolist()
+    return result
+
+
+def measure_anywhere(order: Order, device: Device, send: jobs.Send) -> dict[str, Predictions]:
+    try:
+        return measure(order, device, jobs.progress(send, "Checking"))
+    except RuntimeError as error:
+        if lacking_memory(error) != "vram":
+            raise
+    device.give_back()
+    send({"note": "The card ran out of memory, so the check ran on the CPU."})
+    return measure(order, Device(), jobs.progress(send, "Checking"))
+
+
+def _job(request: jobs.Message, send: jobs.Send) -> None:
+    order = Order.model_validate(request)
+    send({"predictions": measure_anywhere(order, open_device(order.device, lambda text: None), send)})
+
+
+if __name__ == "__main__":
+    jobs.serve(_job)

@@ -1,0 +1,1 @@
+"""The merged model as one GGUF file, for llama.cpp and the programs built on it."""

@@ -1,0 +1,193 @@
+"""The base with the adapter added in, as weights that are worked out a block at a time as they are read."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+
+from lowmem_ui.errors import InputError
+from lowmem_ui.plan.base import Base
+from lowmem_ui.plan.facts import layer_matrices, stores_inputs_first
+from lowmem_ui.plan.headers import Span
+from lowmem_ui.plan.settings import Quant
+from lowmem_ui.runs.trained import Trained
+from lowmem_ui.worker.export.changes import Change, read_changes
+from lowmem_ui.worker.export.pipe import Pipe
+from lowmem_ui.worker.weights import files
+from lowmem_ui.worker.weights.quantise import as_trained
+from lowmem_ui.worker.weights.stored import Plain, Turned, Weight
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class MergedWeight:
+    original: Weight  # The way round that its layer holds it.
+    dtype: str
+    change: Change | None = None
+    inputs_first: bool = False
+    strength: float = 1.0
+
+    @property
+    def start(self) -> Weight:
+        """What LoRA is added to."""
+        return Plain.at(self.change.replacement) if self.change and self.change.replacement else self.original
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.start.shape
+
+    def blocks(
+        self, pipe: Pipe, encode: Callable[[torch.Tensor], _Result], multiple: int = 1, *, outputs_first: bool = False
+    ) -> Iterator[_Result]:
+        """What `encode` makes of each block of merged rows. It is called on the pipe's device."""
+        turn = outputs_first and self.inputs_first
+        arithmetic = self.change and _Arithmetic(self, self.change, pipe.block_weights)
+
+        def work(item: tuple[int, torch.Tensor], device: torch.device) -> _Result:
+            first, block = item[0], item[1].to(device)
+            block = arithmetic.merged(first, block) if arithmetic else block
+            return encode(block.T.contiguous() if turn else block)
+
+        return pipe.map(work, self.start.read_blocks(2**62 if turn else pipe.block_weights, multiple))
+
+
+class _Arithmetic:
+    def __init__(self, weight: MergedWeight, change: Change, block_weights: int) -> None:
+        self._weight, self._change = weight, change
+        self._factors = self._offset = self._column_factors = None
+        if change.a and change.b:
+            a, b = _floats(change.a), _floats(change.b) * change.scale
+            self._factors = (a.T, b.T) if weight.inputs_first else (b, a)
+        if change.offset:
+            self._offset = _floats(change.offset) * change.scale
+        if change.magnitude and weight.inputs_first:  # An output is a column here, so its length takes a first pass.
+            blocks = weight.start.read_blocks(block_weights)
+            squares = sum(self._with_lora(first, block.float()).square().sum(0) for first, block in blocks)
+            self._column_factors = _floats(change.magnitude).flatten() / torch.as_tensor(squares).sqrt()
+
+    def merged(self, first: int, block: torch.Tensor) -> torch.Tensor:
+        change, rows = self._change, slice(first, first + len(block))
+        result = self._with_lora(first, block.to(torch.float32, copy=True))
+        if self._offset is not None:
+            result += self._offset[rows].to(block.device)
+        if self._column_factors is not None:
+            result *= self._column_factors.to(block.device)
+        elif change.magnitude:
+            lengths = _floats(change.magnitude.rows(rows.start, rows.stop)).to(block.device)
+            result *= lengths.view(-1, 1) / result.norm(dim=1, keepdim=True)
+        for place, number in enumerate(change.row_numbers):
+            if change.new_rows and rows.start <= number < rows.stop:
+                result[number - first] = _floats(change.new_rows.rows(place, place + 1))[0].to(block.device)
+        if self._weight.strength != 1:
+            result = self._before(first, block).float().lerp(result, self._weight.strength)
+        return result
+
+    def _with_lora(self, first: int, block: torch.Tensor) -> torch.Tensor:
+        if self._factors is None:
+            return block
+        left, right = self._factors
+        return block.addmm_(left[first : first + len(block)].to(block.device), right.to(block.device))
+
+    def _before(self, first: int, block: torch.Tensor) -> torch.Tensor:
+        """The base's own rows, where `block` replaces them. Rows of added tokens have none."""
+        original = self._weight.original
+        if not self._change.replacement or first >= original.shape[0]:
+            return block
+        rows = original.read_rows(list(range(first, min(first + len(block), original.shape[0]))))
+        return torch.cat([rows.to(block.device).float(), block[len(rows) :].float()])
+
+
+@dataclass(frozen=True)
+class Merged:
+    weights: dict[str, MergedWeight]  # By the keys of the base's files.
+    config_changes: dict[str, Any]
+
+    @classmethod
+    def of(cls, trained: Trained, quant: Quant, strength: float = 1.0) -> "Merged":
+        """The adapter added to the base's weights, as they are after `quant`."""
+        base, tensors = trained.base, trained.base.tensors()
+        changes, copies, tables = place_changes(base, read_changes(trained.adapter))
+        turned = set(layer_matrices(tensors) if stores_inputs_first(base.config) else ())
+        floats = [span for span in tensors.values() if "F" in span.dtype]
+        float_type = max(floats, key=lambda span: span.num_bytes).dtype
+        originals, weights = as_trained(base, quant), {}
+        for key, source in ({key: key for key in originals} | copies).items():
+            original, change = originals[source], changes.get(key)
+            weights[key] = MergedWeight(
+                Turned.of(original) if original.is_quantised and key in turned else original,
+                float_type if original.is_quantised else tensors[source].dtype,
+                change,
+                key in turned or bool(change and change.is_embedding),
+                strength,
+            )
+            _require_fit(key, weights[key], base, may_grow=key in tables)
+        sizes = {weights[key].shape[0] for key in tables}
+        if len(sizes) > 1:
+            raise InputError("The adapter adds tokens but lacks the embedding or the head. Save it with both.")
+        config_changes = {"vocab_size": sizes.pop(), "tie_word_embeddings": len(set(tables)) == 1} if tables else {}
+        return cls(weights, config_changes)
+
+
+def place_changes(base: Base, changes: dict[str, Change]) -> tuple[dict[str, Change], dict[str, str], list[str]]:
+    """The changes by key; the keys to add, as copies of others; and the embedding's and head's keys, if they matter."""
+    tensors = base.tensors()
+    keys = {name: key for name in changes for key in (name.partition(".")[2], name) if key in tensors}
+    in_layers = set(layer_matrices(tensors))
+    if len(keys) == len(changes) and all(key in in_layers or len(tensors[key].shape) < 2 for key in keys.values()):
+        return {keys[name]: change for name, change in changes.items()}, {}, []
+
+    # Only the model itself can say, and building it costs seconds of imports.
+    from lowmem_ui.worker.model.skeleton import Skeleton, read_config
+
+    skeleton = Skeleton(read_config(base.folder), torch.float32)
+    keys = skeleton.keys_on_disk(tensors)
+    _require_names(changes, keys, base)
+    embedding, head = skeleton.table_names
+    copies = {}
+    is_tied = skeleton.module.get_parameter(embedding) is skeleton.module.get_parameter(head)
+    if is_tied and (embedding in changes or head in changes):
+        changes = changes | {
+            name: _seen_through_tie(changes.get(name, Change()), changes.get(other, Change()))
+            for name, other in ((embedding, head), (head, embedding))
+        }
+        is_parted = any(changes[name].a or changes[name].is_private for name in (embedding, head))
+        if is_parted and keys[embedding] == keys[head]:
+            added = embedding if keys[head] == head else head
+            copies[added], keys[added] = keys[added], added
+    tables = [keys[embedding], keys[head]] if embedding in changes or head in changes else []
+    return {keys[name]: change for name, change in changes.items()}, copies, tables
+
+
+def _seen_through_tie(own: Change, other: Change) -> Change:
+    """PEFT's LoRA and its saved modules change one side of a tie; whatever it writes into the tensor changes both."""
+    if not own.replacement and not other.is_private:
+        own = replace(own, replacement=other.replacement)
+    return own if own.new_rows else replace(own, new_rows=other.new_rows, row_numbers=other.row_numbers)
+
+
+def _require_names(names: Collection[str], known: Collection[str], base: Base) -> None:
+    if unused := [name for name in names if name not in known]:
+        raise InputError(
+            f"The adapter holds a change to {unused[0]}, which {base.name} has no place for, so part of the tuning "
+            "would be lost. If it was trained on another model, name that one with --base."
+        )
+
+
+def _require_fit(key: str, weight: MergedWeight, base: Base, *, may_grow: bool) -> None:
+    change, shapes = weight.change or Change(), [weight.shape]
+    if change.a and change.b:
+        outputs_first = (change.b.shape[0], change.a.shape[1])
+        shapes.append(outputs_first[::-1] if weight.inputs_first else outputs_first)
+    shapes += [change.offset.shape] if change.offset else []
+    expected = (weight.shape[0], *weight.original.shape[1:]) if may_grow else weight.original.shape
+    if wrong := [shape for shape in shapes if shape != expected]:
+        raise InputError(
+            f"The adapter was trained on another model: {key} is {expected} in {base.name}, "
+            f"and {wrong[0]} in the adapter. Name its own model with --base."
+        )
+
+
+def _floats(span: Span) -> torch.Tensor:
+    return files.read(span).float()

@@ -1,0 +1,50 @@
+"""Where an export's arithmetic runs: on a card for as long as it has room, and otherwise on the CPU's cores."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+
+from lowmem_ui.worker.device import HOST, Device, lacking_memory
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+_BLOCK_WEIGHTS = {"vram": 2**22, "ram": 2**18}  # A CPU is quickest on blocks that stay in its cache.
+_MOST_THREADS = 8
+
+
+class Pipe:
+    def __init__(self, device: Device, on_note: Callable[[str], None]) -> None:
+        self._device, self._on_note = device, on_note
+        self._num_threads = min(torch.get_num_threads(), _MOST_THREADS)
+        # Blocks are too small to share among cores, so each core takes whole ones.
+        self._pool = ThreadPoolExecutor(self._num_threads, initializer=torch.set_num_threads, initargs=(1,))
+
+    @property
+    def block_weights(self) -> int:
+        return _BLOCK_WEIGHTS[self._device.home]
+
+    def map(self, work: Callable[[_Item, torch.device], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
+        """The result for each item, in order. `work` must leave its item as it was, so that it can be done again."""
+        pending: deque[Future[_Result]] = deque()
+        for item in items:
+            if self._device.home == "vram":
+                yield self._on_card(work, item)
+                continue
+            pending.append(self._pool.submit(work, item, HOST))
+            if len(pending) > 2 * self._num_threads:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+    def _on_card(self, work: Callable[[_Item, torch.device], _Result], item: _Item) -> _Result:
+        try:
+            return work(item, self._device.torch_device)
+        except RuntimeError as error:
+            if lacking_memory(error) != "vram":
+                raise
+        self._device.give_back()
+        self._device = Device()
+        self._on_note("The card ran out of memory, so the export went on from that block on the CPU.")
+        return work(item, HOST)

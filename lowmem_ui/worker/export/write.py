@@ -1,0 +1,73 @@
+"""The job that writes an export: read a block, add the adapter, encode it, write it."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+from lowmem_ui import jobs, system
+from lowmem_ui.errors import InputError
+from lowmem_ui.exports.draft import writer_lock
+from lowmem_ui.exports.order import Order
+from lowmem_ui.plan.base import read_json
+from lowmem_ui.runs.trained import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROGRESS
+from lowmem_ui.worker.device import Device, open_device
+from lowmem_ui.worker.export.changes import read_changes
+from lowmem_ui.worker.export.merged import Merged, place_changes
+from lowmem_ui.worker.export.pipe import Pipe
+from lowmem_ui.worker.export.shards import model_files
+from lowmem_ui.worker.export.writing import Piece, write_files
+
+
+def write(order: Order, device: Device, send: jobs.Send) -> None:
+    """Fill the order's folder, or finish filling it."""
+    trained, settings = order.trained, order.settings
+    changes = read_changes(trained.adapter)  # An adapter that is refused should not cost a download first.
+    companions = {name: [_copy_of(path)] for name, path in trained.companions().items()}
+    if settings.to == "adapter":
+        place_changes(trained.base, changes)
+        contents = _adapter_files(order, all(change.is_linear for change in changes.values())) | companions
+    else:
+        trained.base.download(jobs.progress(send, "Downloading the base"))
+        merged = Merged.of(trained, order.merged_quant, settings.strength)
+        pipe = Pipe(device, lambda text: send({"note": text}))
+        if settings.to == "gguf":
+            from lowmem_ui.worker.export.gguf.file import gguf_files
+
+            contents = gguf_files(order, merged, pipe, lambda text: send({"note": text}))
+        else:
+            quant = "none" if settings.to == "merged" else settings.to
+            contents = model_files(trained.base, merged, quant, settings.shard_size, pipe) | companions
+    for name in contents:
+        (order.folder / name).parent.mkdir(exist_ok=True)
+    write_files(order.folder, contents, jobs.progress(send, "Writing"))
+
+
+def _adapter_files(order: Order, is_linear: bool) -> dict[str, list[Piece]]:
+    adapter, strength = order.trained.adapter, order.settings.strength
+    config = read_json(adapter / ADAPTER_CONFIG)
+    config["base_model_name_or_path"] = order.trained.base.name
+    if strength != 1:
+        if not is_linear:
+            raise InputError(
+                "This adapter has DoRA or whole tensors in it, which PEFT cannot scale. "
+                "Export a merged model to change its strength."
+            )
+        config["lora_alpha"] = config.get("lora_alpha", 8) * strength
+        config["alpha_pattern"] = {key: alpha * strength for key, alpha in (config.get("alpha_pattern") or {}).items()}
+    copies = {name: [_copy_of(adapter / name)] for name in (ADAPTER_WEIGHTS, PROGRESS) if (adapter / name).exists()}
+    return {**copies, ADAPTER_CONFIG: [Piece.of(json.dumps(config, indent=2).encode())]}
+
+
+def _copy_of(path: Path) -> Piece:
+    return Piece(path.stat().st_size, partial(system.read_chunks, path))
+
+
+def _job(request: jobs.Message, send: jobs.Send) -> None:
+    order = Order.model_validate(request)
+    system.reuse_freed_memory()
+    with writer_lock(order.folder), system.staying_awake():
+        write(order, open_device(order.device, lambda text: send({"note": text})), send)
+
+
+if __name__ == "__main__":
+    jobs.serve(_job)

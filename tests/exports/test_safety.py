@@ -1,0 +1,277 @@
+"""An export survives a full card, a full disk and a kill, and harms nothing that a user has."""
+
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+import zipfile
+from io import BytesIO
+
+import psutil
+import pytest
+
+from lowmem_ui import api
+from lowmem_ui.errors import InputError, JobError
+from lowmem_ui.exports import draft
+from lowmem_ui.plan import readings
+from lowmem_ui.plan.exporting import choose_device
+from lowmem_ui.plan.readings import CardReading, Memory
+from lowmem_ui.runs import checkpoints
+from lowmem_ui.worker.export import merged, writing
+from tests.support import stock
+from tests.support.commands import ROOT, lowmem
+from tests.support.exports import export, foreign_adapter, load, logits, our_adapter
+from tests.support.faults import FileFaults, Killed
+from tests.support.hub import Hub
+from tests.support.runs import at_step, work
+
+TARGETS = [
+    {"to": "merged", "shard_size": "150kB"},
+    {"to": "nf4"},
+    {"to": "int8"},
+    {"to": "gguf", "gguf_type": "q4_k_m"},
+]
+
+
+@pytest.fixture(scope="module")
+def adapter(tiny_model, tmp_path_factory):
+    return our_adapter(tiny_model(), tmp_path_factory.mktemp("safety") / "adapter")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != "export.json"}
+
+
+@pytest.mark.parametrize("settings", TARGETS, ids=lambda settings: settings["to"])
+def test_a_card_that_fills_midway_gives_the_same_model_as_the_cpu(settings, simulated_card, tiny_model, tmp_path):
+    base = tiny_model(hidden_size=256, num_hidden_layers=1, vocabulary="qwen")
+    foreign_adapter(base, tmp_path / "adapter", use_dora=True)
+    expected = contents(export(tmp_path / "adapter", tmp_path / "cpu", **settings))
+    assert contents(export(tmp_path / "adapter", tmp_path / "card", on=simulated_card, **settings)) == expected
+    simulated_card.fail_allocation = simulated_card.num_allocations * 3 // 2
+    assert contents(export(tmp_path / "adapter", tmp_path / "full", on=simulated_card, **settings)) == expected
+    assert "went on from that block on the CPU" in (tmp_path / "full" / "export.json").read_text(encoding="utf-8")
+
+
+def test_a_card_merges_and_checks(card, adapter, tiny_model, tmp_path):
+    assert export(adapter, tmp_path / "out", on=card, check=True)["check"]["verdict"] == "same"
+    assert stock.distance(logits(load(tmp_path / "out")), logits(stock.load_tuned(tiny_model(), adapter))) < 1e-4
+
+
+def test_a_check_that_fills_the_card_runs_on_the_cpu(simulated_card, adapter, tmp_path):
+    simulated_card.capacity_bytes = 100_000
+    result = export(adapter, tmp_path / "out", on=simulated_card, check=True)
+    assert result["check"]["verdict"] == "same"
+    assert "the check ran on the CPU" in result["notes"][-1]
+
+
+def card_with(uuid, free_gb):
+    return CardReading(f"Card {uuid}", uuid, True, Memory(24 * 10**9, int(free_gb * 1e9), 0))
+
+
+@pytest.mark.parametrize(
+    ("asked", "cards", "in_use", "device", "reason"),
+    [
+        (None, [], [], "cpu", "no card"),
+        (None, [card_with("a", 2), card_with("b", 9)], [""], "cuda:1", "Card b has 9.0 GB free"),
+        (None, [card_with("a", 2), card_with("b", 9)], ["b"], "cuda:0", "no run needs it"),
+        (None, [card_with("a", 20)], ["a"], "cpu", "a run needs the card"),
+        (None, [card_with("a", 20)], [None], "cpu", "a run needs the card"),
+        (None, [card_with("a", 0.3)], [], "cpu", "has 300 MB free"),
+        ("cpu", [card_with("a", 20)], [], "cpu", "asked for"),
+        ("cuda:0", [card_with("a", 0.3)], ["a"], "cuda:0", "asked for"),
+    ],
+)
+def test_the_gauge_picks_the_device_and_says_why(asked, cards, in_use, device, reason):
+    chosen, why = choose_device(asked, cards, in_use)
+    assert chosen == device
+    assert reason in why
+
+
+def test_a_card_that_is_not_there_is_refused(adapter, tmp_path):
+    with pytest.raises(InputError, match="There is no card cuda:9"):
+        export(adapter, tmp_path / "out", device="cuda:9")
+
+
+@pytest.mark.parametrize("kill", [True, False])
+def test_an_export_that_fails_at_any_file_operation_can_be_run_again(kill, adapter, tmp_path, monkeypatch):
+    monkeypatch.setattr(writing, "_SYNC_BYTES", 100_000)
+    expected = contents(export(adapter, tmp_path / "whole", shard_size="300kB"))
+    for number in itertools.count(1):
+        out = tmp_path / str(number) / "out"
+        try:
+            with FileFaults([out.parent], number, kill=kill).active() as faults:
+                export(adapter, out, shard_size="300kB")
+        except (Killed, OSError, InputError, JobError):
+            if not out.exists():
+                export(adapter, out, shard_size="300kB")
+        assert contents(out) == expected
+        if not faults.was_met:
+            break
+    assert number > 20
+
+
+@pytest.mark.parametrize("settings", [TARGETS[0], TARGETS[3]], ids=["shards", "one file"])
+def test_an_interrupted_export_keeps_what_it_finished_but_only_for_the_same_export(
+    settings, adapter, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(writing, "_SYNC_BYTES", 1)
+    expected = contents(export(adapter, tmp_path / "whole", **settings))
+    real, read, fail_at = merged.MergedWeight.blocks, [], 25
+
+    def counting(self, *arguments, **options):
+        read.append(self)
+        time.sleep(0.01)  # Lets each sync end before the next is due.
+        if len(read) == fail_at:
+            raise KeyboardInterrupt
+        return real(self, *arguments, **options)
+
+    monkeypatch.setattr(merged.MergedWeight, "blocks", counting)
+    for out, first_strength, is_kept in [(tmp_path / "same", 1, True), (tmp_path / "other", 2, False)]:
+        read.clear()
+        with pytest.raises(KeyboardInterrupt):
+            export(adapter, out, strength=first_strength, **settings)
+        assert not out.exists()
+        assert contents(export(adapter, out, **settings)) == expected
+        assert (len(read) - fail_at < 20) == is_kept
+        assert not draft.draft_of(out).exists()
+
+
+def test_the_death_of_the_job_harms_nothing_and_the_export_can_be_run_again(adapter, tiny_model, tmp_path):
+    def kill_the_job(phase):
+        for child in psutil.Process().children() if phase["title"] == "Writing" else []:
+            if "lowmem_ui.worker.export.write" in child.cmdline():
+                child.kill()
+
+    with pytest.raises(JobError, match="was killed"):
+        api.export(adapter, tmp_path / "out", shard_size="1kB", check=False, on_progress=kill_the_job)
+    assert not (tmp_path / "out").exists()
+    ours = load(export(adapter, tmp_path / "out", shard_size="1kB"))
+    assert stock.distance(logits(ours), logits(stock.load_tuned(tiny_model(), adapter))) < 1e-4
+
+
+def test_a_plain_merge_imports_neither_transformers_nor_peft(adapter, tmp_path):
+    for name in ("transformers", "peft"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('It was imported.')", encoding="utf-8")
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(tmp_path)])}
+    command = [sys.executable, "-m", "lowmem_ui", "export", adapter, "--no-check", "--out", tmp_path / "out"]
+    assert subprocess.check_output(command, env=env, encoding="utf-8").strip() == str(tmp_path / "out")
+
+
+@pytest.mark.parametrize("settings", TARGETS, ids=lambda settings: settings["to"])
+def test_too_little_disk_is_refused_before_anything_is_written(settings, adapter, tmp_path, monkeypatch):
+    size = sum(map(len, contents(export(adapter, tmp_path / "whole", **settings)).values()))
+    shutil.rmtree(tmp_path / "whole")
+    for free in (size // 3, size - 2000):  # The estimate refuses the first, and the job itself the second.
+        monkeypatch.setattr(readings, "read_disk", lambda path, free=free: Memory(10**9, free, 0))
+        with pytest.raises(InputError, match="free, and the export needs"):
+            export(adapter, tmp_path / "out", **settings)
+        assert not list(tmp_path.iterdir())
+
+
+def test_only_an_earlier_export_is_replaced_and_only_on_request(adapter, tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "notes.txt").write_bytes(b"precious")
+    with pytest.raises(InputError, match="nothing was overwritten"):
+        export(adapter, tmp_path / "mine", overwrite=True)
+    assert contents(tmp_path / "mine") == {"notes.txt": b"precious"}
+    export(adapter, tmp_path / "out")
+    with pytest.raises(InputError, match="--overwrite"):
+        export(adapter, tmp_path / "out", to="adapter")
+    assert "model.safetensors" not in contents(export(adapter, tmp_path / "out", to="adapter", overwrite=True))
+
+
+def test_two_exports_do_not_share_a_folder(adapter, tmp_path):
+    with draft.drafted(tmp_path / "out", "first", overwrite=False), pytest.raises(InputError, match="Another export"):
+        export(adapter, tmp_path / "out")
+
+
+def test_a_checkpoint_that_is_pruned_during_its_export_is_exported_whole(new_run, tiny_model, tmp_path):
+    run = new_run({"save_every": 1})
+    work(run, on_event=at_step(2, run.stop_request.touch))
+    oldest = checkpoints.listed(run.checkpoints)[0]
+    expected = logits(stock.load_tuned(tiny_model(), shutil.copytree(oldest, tmp_path / "copy")))
+    result = export(oldest, tmp_path / "out", check=True, on_progress=lambda phase: oldest.exists() and work(run))
+    assert not oldest.exists()
+    assert stock.distance(logits(load(result["folder"])), expected) < 1e-4
+    assert result["check"]["verdict"] == "same"
+
+
+def test_a_cancelled_export_leaves_nothing(adapter, tmp_path):
+    folder = api.start_export(adapter, tmp_path / "out")
+    api.cancel_export(folder)
+    while (status := next(each for each in api.exports() if each["folder"] == folder))["state"] == "running":
+        time.sleep(0.05)
+    assert status["state"] == "cancelled"
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_check_catches_an_adapter_that_was_left_out(undisturbed, adapter, tmp_path, monkeypatch):
+    monkeypatch.setattr(merged._Arithmetic, "merged", lambda self, first, block: block)
+    for name, source in {"run": undisturbed().path, "no run": adapter}.items():
+        check = export(source, tmp_path / name, check=True)["check"]
+        assert check["verdict"] == "lost"
+        assert check["effect_kept"] == pytest.approx(0, abs=1e-3)
+        assert check["text"].startswith("Warning")
+
+
+def test_the_check_warns_when_quantisation_ate_the_tuning_and_names_a_better_type(new_run, tmp_path):
+    work(run := new_run(quant="nf4", lr=3e-4))  # A small change to NF4 weights is rounded straight back.
+    check = export(run.path, tmp_path / "out", to="nf4", check=True)["check"]
+    assert check["verdict"] == "lost"
+    assert "--to int8" in check["text"]
+    assert export(run.path, tmp_path / "better", to="int8", check=True)["check"]["gain_kept"] > 0.8
+
+
+def test_a_pair_that_the_engine_cannot_run_is_exported_and_not_checked(adapter, tiny_model, tmp_path):
+    base = shutil.copytree(tiny_model(), tmp_path / "base")
+    config = json.loads((base / "config.json").read_bytes()) | {"model_type": "of_next_year"}
+    (base / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    result = export(adapter, tmp_path / "out", base=str(base), check=True)
+    assert result["check"]["verdict"] == "not checked"
+    assert (tmp_path / "out" / "model.safetensors").exists()
+
+
+def test_an_archive_holds_the_export_and_comes_in_small_pieces(tiny_model, tmp_path):
+    folder = export(our_adapter(tiny_model(vocab_size=20_000), tmp_path / "adapter"), tmp_path / "out")
+    pieces = list(api.archive(folder))
+    with zipfile.ZipFile(BytesIO(b"".join(pieces))) as archive:
+        archive.extractall(tmp_path / "unzipped")
+    assert contents(tmp_path / "unzipped" / "out") == contents(folder)
+    assert max(map(len, pieces)) < 2**21 < 10**7 < sum(map(len, pieces))
+    with pytest.raises(InputError, match="is not an export"):
+        api.archive(tmp_path)
+
+
+def test_a_push_is_private_has_a_card_and_leaks_neither_token_nor_paths(undisturbed, tmp_path, lowmem_home):
+    run = undisturbed()
+    with Hub().serving() as hub:
+        env = {
+            "HF_ENDPOINT": hub.url,
+            "HF_TOKEN": hub.token,
+            "HF_HUB_DISABLE_XET": "1",
+            "HF_HOME": str(tmp_path / "hf"),
+        }
+        arguments = ["export", run.path, "--out", tmp_path / "out", "--no-check", "--push", "me/model"]
+        refused = lowmem(*arguments, env=env | {"HF_TOKEN": "hf_wrong0token"}, expect=2)
+        assert "does not let this token write" in refused.stderr
+        assert "hf_wrong0token" not in refused.stderr
+        assert not (tmp_path / "out").exists()
+        result = lowmem(*arguments, env=env)
+        hub.repos["me/open"] = {"private": False, "files": {}}
+        assert "exists and is public" in lowmem("push", tmp_path / "out", "me/open", env=env, expect=2).stderr
+
+    repo = hub.repos["me/model"]
+    assert repo["private"]
+    assert repo["files"] == {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()}
+    card = repo["files"]["README.md"].decode()
+    assert "| rank | 4 |" in card
+    assert f"{api.status(run.path)['eval_losses'][-1]['loss']:.3f} at step 6" in card
+    assert not any(str(tmp_path.parent).encode() in content for content in repo["files"].values())
+    written = [path for folder in (tmp_path, lowmem_home, run.path) for path in folder.rglob("*") if path.is_file()]
+    assert not any(
+        hub.token.encode() in text for text in [*map(type(tmp_path).read_bytes, written), result.stderr.encode()]
+    )

@@ -1,0 +1,67 @@
+"""Small tokenizers with real merges, of both kinds that GGUF knows, trained on the spot."""
+
+import json
+
+import transformers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+from lowmem_ui.folders import SAMPLE_DATA
+
+SIZE = 768
+AWKWARD = (
+    "Hello  world!\n\n\nIt's 1234567 o'clock, I'LL say: naïve café…\t\ttabs   and spaces \r\n"
+    "模型です 🙂👍🏽 Привет, camelCaseWord 3.14159 </b> the captain's ship\n"
+)
+_SPECIALS = ["<|bos|>", "<|end|>", "<|start|>", "<|header|>", "<|turn|>"]
+_CORPUS = [AWKWARD.replace("🙂👍🏽", "")] * 40 + SAMPLE_DATA.read_text(encoding="utf-8").splitlines()
+_LLAMA3 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_TEKKEN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_PATTERNS = {"llama3": _LLAMA3, "qwen": _LLAMA3.replace("{1,3}", ""), "tekken": _TEKKEN, "unknown": r"\w+|\W"}
+KINDS = ["gpt2", "digits", "llama3", "qwen", "tekken", "sentencepiece", "sentencepiece-unspaced"]
+
+
+def trained_tokenizer(kind, template=None):
+    inner = _sentencepiece(kind == "sentencepiece") if kind.startswith("sentencepiece") else _byte_level(kind)
+    if kind not in ("gpt2", "digits", "qwen"):
+        inner.post_processor = processors.TemplateProcessing("<|bos|> $A", special_tokens=[("<|bos|>", 0)])
+    inner.add_tokens(["<think>", "</think>"])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, bos_token="<|bos|>", eos_token="<|end|>", chat_template=template
+    )
+
+
+def _byte_level(kind):
+    inner = Tokenizer(models.BPE())
+    # Merges are learned across all boundaries, so that a wrong way of splitting gives other ids.
+    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    options = {"special_tokens": _SPECIALS, "initial_alphabet": alphabet, "max_token_length": 6}
+    inner.train_from_iterator(_CORPUS, trainers.BpeTrainer(vocab_size=SIZE - 20, show_progress=False, **options))
+    first = [pre_tokenizers.Split(Regex(_PATTERNS[kind]), "isolated")] if kind in _PATTERNS else []
+    first += [pre_tokenizers.Digits(individual_digits=True)] * (kind == "digits")
+    last = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=kind not in _PATTERNS)
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.Sequence([*first, last]), decoders.ByteLevel()
+    return inner
+
+
+def _sentencepiece(adds_space):
+    learner = Tokenizer(models.BPE())
+    learner.pre_tokenizer = pre_tokenizers.Metaspace()
+    learner.train_from_iterator(_CORPUS, trainers.BpeTrainer(vocab_size=SIZE - 300, show_progress=False))
+    pieces = sorted(json.loads(learner.to_str())["model"]["vocab"].items(), key=lambda item: item[1])
+    tokens = [*_SPECIALS, *(f"<0x{byte:02X}>" for byte in range(256)), *(piece for piece, _ in pieces)]
+    # As in a converted SentencePiece model, every way to join two pieces into a third is a merge.
+    known = set(tokens)
+    merges = [(p[:at], p[at:]) for p, _ in pieces for at in range(1, len(p)) if p[:at] in known and p[at:] in known]
+    inner = Tokenizer(models.BPE({token: n for n, token in enumerate(tokens)}, merges, byte_fallback=True))
+    inner.normalizer = normalizers.Sequence([normalizers.Prepend("▁")] * adds_space + [normalizers.Replace(" ", "▁")])
+    inner.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    inner.add_special_tokens(_SPECIALS)
+    return inner
