@@ -26,6 +26,18 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def columns_in_words(columns: Mapping[str, str]) -> str:
+    return " ".join(f'{part.capitalize()}: "{name}".' for part, name in columns.items())
+
+
+def totals_in_words(preview: Mapping[str, Any]) -> str:
+    text = f"{counted(preview['num_examples'], 'example')}; {preview['num_held_out']:,} held out to judge the run."
+    if preview["num_tokens"]:
+        text += f" {counted(preview['num_tokens'], 'token')}, of which {preview['num_learned']:,} are learned."
+        text += f" max_length is {preview['max_length']:,}."
+    return f"Judging by the beginning: about {text} A run reads it all." if preview["is_estimate"] else text
+
+
 def phase_in_words(phase: Mapping[str, Any]) -> str:
     share = f": {phase['done'] / phase['total']:.0%}" if phase["total"] else ""
     left = f", {duration_in_words(phase['seconds_left'])} left" if phase["seconds_left"] else ""

@@ -122,7 +122,7 @@ def without_tokenizer(model, folder):
         (lambda model, spare: {"model": without_tokenizer(model, spare)}, "tokenizer"),
         (lambda model, spare: {"data": spare}, "does not exist"),
         (lambda model, spare: {"data": write_data(spare.with_suffix(".json"), 0)}, "is empty"),
-        (lambda model, spare: {"max_length": 8}, "every prompt fills max_length"),
+        (lambda model, spare: {"max_length": 8}, "the prompt fills max_length"),
         (lambda model, spare: {"max_length": 9999}, "at most 256 tokens"),
         (lambda model, spare: {"ram": "50MB"}, "At its leanest this run needs"),
         (lambda model, spare: {"preset": "fast"}, "There is no preset"),
@@ -156,7 +156,8 @@ def test_rows_with_nothing_to_learn_are_counted_and_named(tiny_model, tmp_path, 
     ]
     (tmp_path / "data.json").write_text(json.dumps(rows), encoding="utf-8")
     run = api.train(tiny_model(), tmp_path / "data.json", tmp_path / "run", **{**SETTINGS, "max_length": 32})
-    assert "skipped 2 examples with nothing to learn (row 2, row 3)" in notes_of(api.status(run))
+    assert "(data.json, row 2) because the prompt fills max_length" in notes_of(api.status(run))
+    assert "(data.json, row 3) because the answer is empty" in notes_of(api.status(run))
 
 
 def test_doctor_tries_torch_and_names_no_private_path():

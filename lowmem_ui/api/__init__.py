@@ -4,6 +4,7 @@ Calls take and return plain data. Input that cannot be used raises `InputError`;
 """
 
 from lowmem_ui.api.chatting import chat
+from lowmem_ui.api.choosing import presets
 from lowmem_ui.api.exporting import (
     add_to_ollama,
     archive,
@@ -15,7 +16,8 @@ from lowmem_ui.api.exporting import (
     start_export,
 )
 from lowmem_ui.api.machine import doctor, gauge
-from lowmem_ui.api.preparing import examples, plan, presets, sample_data, train
+from lowmem_ui.api.preparing import plan, train
+from lowmem_ui.api.reading import columns, examples, preview, sample_data
 from lowmem_ui.api.running import follow, limit, resume, runs, status, stop, wait
 from lowmem_ui.errors import InputError, JobError
 
@@ -26,6 +28,7 @@ __all__ = [
     "archive",
     "cancel_export",
     "chat",
+    "columns",
     "doctor",
     "examples",
     "export",
@@ -36,6 +39,7 @@ __all__ = [
     "limit",
     "plan",
     "presets",
+    "preview",
     "push",
     "resume",
     "runs",

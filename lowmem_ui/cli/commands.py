@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -19,8 +20,9 @@ app = typer.Typer(
 )
 
 Model = Annotated[str, typer.Option(help="A Hub name or a folder.")]
-Data = Annotated[str, typer.Option(help="Chats or Alpaca rows as .json or .jsonl, or plain text as .txt.")]
-EvalData = Annotated[str | None, typer.Option(help="A second data file, to judge the run by.")]
+_DATA_HELP = "A file (JSON, a table, Parquet or text), a folder, or a data set on the Hub."
+Data = Annotated[list[str], typer.Option(help=f"{_DATA_HELP} May be repeated.")]
+EvalData = Annotated[list[str] | None, typer.Option(help="Other data, to judge the run by.")]
 Preset = Annotated[str | None, typer.Option(help=f"{', '.join(api.presets())}, or a TOML file. Flags override it.")]
 Run = Annotated[str, typer.Argument(help="A run's folder or name.")]
 Source = Annotated[str, typer.Argument(help="A run, a checkpoint or a PEFT adapter folder.")]
@@ -113,16 +115,19 @@ def limit(run: Run, **settings: Any) -> None:
 @app.command()
 @with_settings(Recipe)
 def data(
-    file: Annotated[str, typer.Argument(help="The data file.")],
-    model: Annotated[str | None, typer.Option(help="Add this model's tokens and labels.")] = None,
+    sources: Annotated[list[str], typer.Argument(help=_DATA_HELP)],
+    model: Annotated[str | None, typer.Option(help="Show this model's tokens and labels.")] = None,
+    eval_data: EvalData = None,
     preset: Preset = None,
-    as_json: Json = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every example, one a line.")] = False,
     **settings: Any,
 ) -> None:
-    """Show a data file as training sees it."""
-    examples = api.examples(file, model, preset=preset, **settings)
-    for line in map(json.dumps, examples) if as_json else [display.describe_examples(examples)]:
-        print(line)
+    """Show data as training sees it."""
+    if not as_json:
+        display.show_preview(api.preview(sources, model, eval_data=eval_data, preset=preset, **settings))
+        return
+    for example in api.examples(sources, model, preset=preset, on_warning=partial(print, file=sys.stderr), **settings):
+        print(json.dumps(example))
 
 
 @app.command()

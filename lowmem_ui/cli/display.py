@@ -2,19 +2,28 @@
 
 import contextlib
 import itertools
+import re
 import sys
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
-from lowmem_ui.data.examples import Example
-from lowmem_ui.data.tokens import IGNORED
+from lowmem_ui.data.preview import Preview
 from lowmem_ui.exports.pipeline import Phase
 from lowmem_ui.plan.forecast import Plan
 from lowmem_ui.runs.status import LIVE_STATES, Status
-from lowmem_ui.words import counted, duration_in_words, in_words, phase_in_words, split_in_words
+from lowmem_ui.words import (
+    columns_in_words,
+    counted,
+    duration_in_words,
+    in_words,
+    phase_in_words,
+    split_in_words,
+    totals_in_words,
+)
 
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey these.
 _LOG_LINES = 20  # How many progress lines a run prints where there is no terminal to draw a bar in.
 
 
@@ -92,16 +101,26 @@ def describe_plan(plan: Plan) -> str:
     )
 
 
-def describe_examples(examples: Iterator[Example], num_shown: int = 3) -> str:
-    lines, count, num_tokens, num_learned = [], 0, 0, 0
-    for count, example in enumerate(examples, 1):
-        num_tokens += len(example.get("input_ids", []))
-        num_learned += sum(label != IGNORED for label in example.get("labels", []))
-        if count <= num_shown:
-            turns = [(turn["role"], turn["content"]) for turn in example.get("messages", [])]
-            lines += [f"{role}: {text[:300]}" for role, text in turns or [("text", example.get("text", ""))]] + [""]
-    tokens = f", {counted(num_tokens, 'token')}, {num_learned:,} of them learned" if num_tokens else ""
-    return "\n".join([*lines, f"{counted(count, 'example')}{tokens}"])
+def show_preview(preview: Preview) -> None:
+    """What is learned is green, or where there is no colour, in double brackets."""
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    opening, closing = ("", "") if console.color_system else ("[[", "]]")
+    for example in preview["examples"][:3]:
+        console.print(f"--- {example['place']}", style="bold")
+        for stretch in example["stretches"]:
+            text = _CONTROL.sub("\ufffd", stretch["text"])
+            marked = f"{opening}{text}{closing}" if stretch["learned"] else text
+            console.print(marked, style="green underline" if stretch["learned"] else "dim", end="")
+        console.print()
+    tallest = max(bar["count"] for bar in preview["histogram"])
+    lines = ["", f"What is learned is {'in [[brackets]]' if opening else 'underlined'}.", ""]
+    lines.append(f"Length in {'tokens' if preview['num_tokens'] else 'characters'}:")
+    lines += [
+        f"{bar['up_to']:>8,} {'#' * -(-40 * bar['count'] // tallest)} {bar['count']:,}" for bar in preview["histogram"]
+    ]
+    lines += ["", *(f"{file['name']} was read as {file['read_as']}." for file in preview["files"][:10])]
+    lines += [columns_in_words(preview["columns"]), totals_in_words(preview), *preview["warnings"]]
+    console.print(_CONTROL.sub("\ufffd", "\n".join(lines)))
 
 
 def _progress_line(status: Status) -> str:

@@ -1,86 +1,183 @@
 """From rows in the usual shapes to examples: a chat, or a piece of text."""
 
-import json
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
-from lowmem_ui.data.read import read_rows
+from lowmem_ui.data import chats, columns, limits
+from lowmem_ui.data.chats import Message, text_of
+from lowmem_ui.data.columns import Columns, UnclearColumns
+from lowmem_ui.data.findings import Findings, Unusable
+from lowmem_ui.data.read import DataFile
 from lowmem_ui.errors import InputError
+from lowmem_ui.plan.settings import Recipe
 
-_ROLES = ("system", "user", "assistant")
-
-
-class Message(TypedDict):
-    role: str
-    content: str
+_ROWS_TO_FIND_A_SHAPE = 100
 
 
 class Example(TypedDict):
     """Has `messages` or `text`; once tokenised, also `input_ids` and `labels`."""
 
     messages: NotRequired[list[Message]]
+    tools: NotRequired[list[dict[str, Any]]]
     text: NotRequired[str]
     input_ids: NotRequired[list[int]]
     labels: NotRequired[list[int]]
 
 
-def read_examples(path: Path) -> Iterator[tuple[str, Example]]:
-    """Each example, after the place that it came from."""
-    found = False
-    for place, row in read_rows(path):
-        if row not in (None, {}, []):
-            place = f"{path.name}, {place}"
-            yield place, _example(place, row)
-            found = True
-    if not found:
-        raise InputError(f"{path.name} is empty. Give a file with at least one example.")
+def size_of(example: Example) -> int:
+    return len(example.get("text", "")) + sum(len(message["content"]) for message in example.get("messages", []))
 
 
-def _example(place: str, row: Any) -> Example:
-    fields = _fields(place, row)
-    if "messages" in fields:
-        if not isinstance(fields["messages"], list):
-            raise InputError(f'{place}: "messages" must be a list of objects with "role" and "content".')
-        return {"messages": [_message(place, message) for message in fields["messages"]]}
-    if "instruction" in fields and "output" in fields:
-        system, instruction, context, output = (
-            _text(place, fields.get(name)) for name in ("system", "instruction", "input", "output")
-        )
-        turns = [("system", system)] if system else []
-        turns += [("user", "\n\n".join(part for part in (instruction, context) if part.strip())), ("assistant", output)]
-        return {"messages": [{"role": role, "content": content} for role, content in turns]}
-    if "text" in fields:
-        return {"text": _text(place, fields["text"])}
-    raise InputError(
-        f"{place} has the fields {', '.join(fields)}, which are not a known shape. "
-        'Give each example "messages", or "instruction" and "output", or "text".'
+class Examples:
+    """The examples of some files, each after the place that it came from. Iterate once."""
+
+    def __init__(self, paths: Sequence[Path], recipe: Recipe, findings: Findings) -> None:
+        names = [path.name for path in paths]
+        if len(set(names)) < len(names):
+            names = [os.sep.join(path.parts[-2:]) for path in paths]  # noqa: PTH118
+        self.files = [DataFile(path, name, recipe, findings) for path, name in zip(paths, names, strict=True)]
+        self.columns: dict[str, None] = {}  # All that have been seen.
+        self._used: set[Columns] = set()
+        self._recipe, self._findings, self._chosen = recipe, findings, columns.chosen_in(recipe)
+        self._num_done = 0
+
+    def share_read(self) -> float:
+        done = sum(file.num_bytes for file in self.files[: self._num_done])
+        current = sum(file.num_bytes * file.share_read() for file in self.files[self._num_done :][:1])
+        return (done + current) / max(sum(file.num_bytes for file in self.files), 1)
+
+    def used_columns(self) -> dict[str, str]:
+        """The column of each part, such as the prompt and the answer."""
+        return {part: name for found in sorted(self._used, key=repr) for part, name in vars(found).items() if name}
+
+    def warnings(self) -> list[str]:
+        used = {name for found in self._used for name in vars(found).values()}
+        unused = [f'"{name}"' for name in self.columns if name not in used]
+        return [f"These columns are not used: {', '.join(unused)}."] if unused else []
+
+    def __iter__(self) -> Iterator[tuple[str, Example]]:
+        found = False
+        for file in self.files:
+            for entry in self._of_file(file):
+                found = True
+                yield entry
+            self._num_done += 1
+        if not found:
+            if self._findings.first_skip:
+                raise InputError(f"No row can be learned from. The first is {self._findings.first_skip}.")
+            raise InputError(f"{self.files[0].name} is empty. Give a file with at least one example.")
+
+    def _of_file(self, file: DataFile) -> Iterator[tuple[str, Example]]:
+        """Odd rows are skipped. But if no early row has a shape that is clear, the user is asked."""
+        question, has_shape = None, False
+        for count, (spot, row) in enumerate(file.rows()):
+            place = file.name if spot == "the text" else f"{file.name}, {spot}"
+            try:
+                if isinstance(row, dict) and not _is_blank(row):
+                    found = self._columns_of(row)
+                    has_shape = True
+                    self._used.add(found)
+                    if found.prompt and found.context and not row[found.prompt] and row[found.context]:
+                        self._findings.add("The context stands in for an empty question in {}.", place, "row")
+                    yield place, self._finished(place, _example(found, row))
+                elif not _is_blank(row):
+                    yield place, self._finished(place, _bare_example(row))
+            except UnclearColumns as error:
+                question = question or UnclearColumns(f"{place}: {error}{_hint(file)}")
+                if not has_shape and count >= _ROWS_TO_FIND_A_SHAPE:
+                    break
+                self._findings.skip(place, f"its fields ({', '.join(row)[:100]}) do not make an example")
+            except Unusable as reason:
+                self._findings.skip(place, str(reason))
+        if question and not has_shape:
+            raise question
+
+    def _columns_of(self, row: dict[str, Any]) -> Columns:
+        if len(self.columns) < 100:
+            self.columns |= dict.fromkeys(row)
+        try:
+            return columns.choose(tuple(row), self._chosen)
+        except UnclearColumns:
+            holding_chats = [name for name, value in row.items() if chats.is_chat(value)]
+            if len(holding_chats) != 1 or self._chosen:
+                raise
+            return Columns(chat=holding_chats[0])
+
+    def _finished(self, place: str, example: Example) -> Example:
+        if "text" in example:
+            if not example["text"].strip():
+                raise Unusable("the text is empty")
+            return example
+        messages = example["messages"]
+        if size_of(example) > limits.ROW_CHARACTERS:
+            raise limits.too_long(place)
+        answers = [message for message in messages if message["role"] == "assistant"]
+        num_empty = sum(not (answer["content"].strip() or "tool_calls" in answer) for answer in answers)
+        if num_empty == len(answers):
+            raise Unusable("the answer is empty" if answers else "the chat has no assistant turn")
+        if num_empty:
+            self._findings.add("Some answers are empty, and are not learned, in {}.", place, "chat")
+        if self._recipe.system_prompt and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self._recipe.system_prompt})
+        elif self._recipe.system_prompt:
+            self._findings.add("The system prompt that you set is not used for {} with their own.", place, "chat")
+        return example
+
+
+def _example(found: Columns, row: dict[str, Any]) -> Example:
+    def cell(name: str | None) -> Any:
+        return row[name] if name else None
+
+    if found.text:
+        return {"text": text_of(row[found.text])}
+    if found.chat:
+        messages = chats.messages_of(row[found.chat])
+    else:
+        messages = _history(cell(found.history)) + _exchange(*map(cell, (found.prompt, found.context, found.answer)))
+    if (system := text_of(cell(found.system))).strip() and not (messages and messages[0]["role"] == "system"):
+        messages.insert(0, {"role": "system", "content": system})
+    tools = chats.tools_of(cell(found.tools))
+    return {"messages": messages, "tools": tools} if tools else {"messages": messages}
+
+
+def _exchange(prompt: Any, context: Any, answer: Any) -> list[Message]:
+    if chats.is_chat(prompt):
+        asked = chats.messages_of(prompt)
+    else:
+        question = "\n\n".join(part for part in (text_of(prompt), text_of(context)) if part.strip())
+        if not question:
+            raise Unusable("the question is empty")
+        asked = [{"role": "user", "content": question}]
+    return asked + (
+        chats.messages_of(answer) if chats.is_chat(answer) else [{"role": "assistant", "content": text_of(answer)}]
     )
 
 
-def _message(place: str, message: Any) -> Message:
-    fields = _fields(place, message)
-    role = str(fields.get("role")).strip().lower()
-    if role not in _ROLES or "content" not in fields or fields.get("tool_calls"):
-        raise InputError(
-            f'{place}: each message needs "content" and a "role" of {", ".join(_ROLES)}, and cannot call tools. '
-            f"Change or remove this one: {json.dumps(message, ensure_ascii=False)[:120]}"
-        )
-    return {"role": role, "content": _text(place, fields["content"])}
+def _history(value: Any) -> list[Message]:
+    """Alpaca's earlier exchanges: pairs of a question and an answer."""
+    pairs = chats.decoded(value, "the history") if value else []
+    if chats.is_chat(pairs):
+        return chats.messages_of(pairs)
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise Unusable("the history is not a list of pairs of a question and an answer")
+    return [message for question, answer in pairs for message in _exchange(question, None, answer)]
 
 
-def _fields(place: str, value: Any) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise InputError(f'{place}: {json.dumps(value)[:60]} should be an object, such as {{"text": "..."}}.')
-    return {name.strip().lower(): content for name, content in value.items()}
+def _bare_example(row: Any) -> Example:
+    if isinstance(row, str):
+        return {"text": text_of(row)}
+    if chats.is_chat(row):
+        return {"messages": chats.messages_of(row)}
+    raise Unusable('it should be an object with named fields, such as {"question": "...", "answer": "..."}')
 
 
-def _text(place: str, value: Any) -> str:
-    if isinstance(value, list | dict):
-        raise InputError(f"{place}: {json.dumps(value, ensure_ascii=False)[:60]} should be text. Put it in quotes.")
-    text = value if isinstance(value, str) else "" if value is None else json.dumps(value)
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise InputError(f"{place} holds half of an emoji's \\u escape. Complete or remove it.") from None
-    return text
+def _is_blank(row: Any) -> bool:
+    values = row.values() if isinstance(row, dict) else [row]
+    return all(value is None or value == [] or (isinstance(value, str) and not value.strip()) for value in values)
+
+
+def _hint(file: DataFile) -> str:
+    is_guess = file.name.lower().endswith((".txt", ".text")) and "table" in file.description
+    return " If this is prose and not a table, add --read-as text." if is_guess else ""

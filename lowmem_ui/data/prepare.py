@@ -1,107 +1,124 @@
-"""The job that tokenises data: into a run's folder, or back to the caller for a look at it."""
+"""The job that reads data: to list its examples or its columns, to preview it, or to store it in a run's folder."""
 
+import contextlib
+import itertools
 import json
-import math
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-import numpy as np
 
 from lowmem_ui import jobs, system
-from lowmem_ui.data.examples import Example, read_examples
-from lowmem_ui.data.tokens import HELD_OUT, IGNORED, TRAINING, Row, RowFile, write_rows
+from lowmem_ui.data.examples import Example, Examples
+from lowmem_ui.data.pipeline import Pipeline, split
+from lowmem_ui.data.preview import Preview, Tally
+from lowmem_ui.data.tokens import HELD_OUT, TRAINING, Row, RowFile, write_rows
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.base import CHAT_TEMPLATE
+from lowmem_ui.plan.base import Base
 from lowmem_ui.plan.settings import Recipe
-from lowmem_ui.words import counted
 
-if TYPE_CHECKING:
-    from lowmem_ui.data.encode import Encoder
-
-_AUTO_HELD_OUT_SHARE, _AUTO_HELD_OUT_MOST = 0.05, 128
+_WHOLE_PREVIEW_BYTES = 3_000_000  # Above this, a preview reads only the beginning.
+_PREVIEW_CHARACTERS = 300_000
 
 
 def _job(request: jobs.Message, send: jobs.Send) -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]  # transformers would import it, for 250 MB.
-    from lowmem_ui.data.encode import Encoder
-    from lowmem_ui.data.tokenizer import load_tokenizer
-    from lowmem_ui.data.vocabulary import gguf_obstacle
-
     recipe = Recipe.model_validate(request["recipe"])
-    assert recipe.max_length is not None
-    encoder = Encoder(load_tokenizer(Path(request["model_folder"])), recipe.max_length)
-    if obstacle := gguf_obstacle(encoder.tokenizer):
-        send({"gguf_obstacle": obstacle})
-    if "folder" not in request:
-        for example in _learnable(encoder, Path(request["data"]), recipe, send):
+    pipeline = Pipeline(Base(**request["base"]) if request["base"] else None, recipe)
+    reader = pipeline.reader(request["files"])
+    if request["task"] == "columns":
+        with contextlib.suppress(InputError):
+            list(itertools.islice(reader, 100))
+        send({"columns": list(reader.columns)})
+    elif request["task"] == "examples":
+        for _, example in pipeline.examples(reader):
             send({"example": example})
-        return
-    folder = Path(request["folder"])
-    folder.mkdir(exist_ok=True)
-    everything = _store(encoder, Path(request["data"]), folder / "examples.jsonl", recipe, send)
-    if request["eval_data"]:
-        others = _store(encoder, Path(request["eval_data"]), folder / "held-out-examples.jsonl", recipe, send)
-        training, held_out = everything.stream(range(len(everything))), others.stream(range(len(others)))
+        send({"warnings": pipeline.findings.warnings() + reader.warnings()})
     else:
-        training, held_out = map(everything.stream, _split(len(everything), recipe))
-    write_rows(folder / TRAINING, training)
-    write_rows(folder / HELD_OUT, held_out)
-    for scratch in folder.glob("*.scratch*"):
-        scratch.unlink()
-    if encoder.used_plain_template:
-        system.write_file(folder / CHAT_TEMPLATE, encoder.tokenizer.chat_template.encode())
+        folder = Path(request["folder"]) if request["task"] == "store" else None
+        others = pipeline.reader(request["eval_files"]) if request["eval_files"] else None
+        send(_survey(pipeline, recipe, reader, others, folder))
 
 
-def _store(encoder: "Encoder", source: Path, copy: Path, recipe: Recipe, send: jobs.Send) -> RowFile:
-    """Keep the examples as read, and their tokens in a scratch file."""
-
-    def rows() -> Iterator[Row]:
-        with system.replacing(copy) as file:
-            for example in _learnable(encoder, source, recipe, send):
-                row = Row(example.pop("input_ids"), example.pop("labels"))
-                file.write(json.dumps(example, ensure_ascii=False).encode() + b"\n")
-                yield row
-
-    scratch = copy.with_suffix(".scratch.tokens")
-    write_rows(scratch, rows())
-    return RowFile(scratch)
-
-
-def _learnable(encoder: "Encoder", source: Path, recipe: Recipe, send: jobs.Send) -> Iterator[Example]:
-    num_kept, skipped, encoder.num_cut = 0, [], 0
-    for place, example in read_examples(source):
-        for encoded in encoder.encode(place, example):
-            if any(label != IGNORED for label in encoded["labels"]):
-                num_kept += 1
-                yield encoded
-            else:
-                skipped.append(place.removeprefix(f"{source.name}, "))
-    if not num_kept and encoder.num_cut:
-        raise InputError(
-            f"Nothing in {source.name} is left to learn: every prompt fills max_length ({recipe.max_length} tokens) "
-            "before its answer begins. Raise max_length, or shorten the prompts."
-        )
-    if not num_kept:
-        raise InputError(f"There is nothing to learn in {source.name}: it has no answers or text. Add some.")
-    if encoder.num_cut:
-        text = f"{source.name}: {counted(encoder.num_cut, 'chat')} ran past max_length ({recipe.max_length} tokens)"
-        send({"warning": f"{text}, and the rest of each is not learned. Raise max_length to keep it."})
-    if skipped:
-        places = ", ".join(skipped[:5]) + (", ..." if len(skipped) > 5 else "")
-        text = f"{source.name}: skipped {counted(len(skipped), 'example')} with nothing to learn ({places})."
-        send({"warning": f"{text} The answer is empty, or begins after max_length."})
-
-
-def _split(count: int, recipe: Recipe) -> tuple[list[int], list[int]]:
-    """Which rows train and which are held out."""
-    if recipe.eval_fraction is None:
-        num_held_out = min(int(count * _AUTO_HELD_OUT_SHARE), _AUTO_HELD_OUT_MOST)
+def _survey(
+    pipeline: Pipeline, recipe: Recipe, reader: Examples, others: Examples | None, folder: Path | None
+) -> jobs.Message:
+    """The preview, and the lengths that a plan needs. With a folder, all the data is read and is stored there."""
+    tally, scale = _take(pipeline, reader, folder and folder / "examples.jsonl")
+    if others:
+        judged, _ = _take(pipeline, others, folder and folder / "held-out-examples.jsonl")
+        training, held_out = list(range(len(tally.lengths))), list(range(len(judged.lengths)))
     else:
-        num_held_out = min(math.ceil(count * recipe.eval_fraction - 1e-9), count - 1)
-    order = np.random.RandomState(recipe.seed).permutation(count).tolist()
-    return sorted(order[num_held_out:]), sorted(order[:num_held_out])
+        judged, (training, held_out) = tally, split(len(tally.lengths), recipe)
+    trained_on = {tally.identities[number] for number in training}
+    for number in held_out:
+        if judged.identities[number] in trained_on:
+            sentence = "Training also has {}, so the held-out loss will look better than it is."
+            pipeline.findings.add(sentence, judged.places[number], "held-out example")
+    if folder:
+        everything = RowFile(_scratch(folder / "examples.jsonl"))
+        source = RowFile(_scratch(folder / "held-out-examples.jsonl")) if others else everything
+        write_rows(folder / TRAINING, everything.stream(training))
+        write_rows(folder / HELD_OUT, source.stream(held_out))
+        for scratch in folder.glob("*.scratch*"):
+            scratch.unlink()
+        for name, content in pipeline.companions().items():
+            system.write_file(folder / name, content)
+
+    encoder, total = pipeline.encoder, round(len(tally.lengths) * scale)
+    preview: Preview = {
+        "files": [{"name": file.name, "read_as": file.description} for file in reader.files if file.description],
+        "columns": reader.used_columns(),
+        "examples": tally.shown,
+        "is_estimate": scale != 1,
+        "num_examples": total,
+        "num_held_out": len(held_out if others or scale == 1 else split(total, recipe)[1]),
+        "num_tokens": round(sum(tally.lengths) * scale) if encoder else None,
+        "num_learned": round(tally.num_learned * scale) if encoder else None,
+        "max_length": encoder.max_length if encoder else None,
+        "histogram": tally.histogram(scale),
+        "warnings": pipeline.findings.warnings() + reader.warnings(),
+    }
+    result: jobs.Message = {"preview": preview, "lengths": [tally.lengths[number] for number in training]}
+    result["num_training"] = total - (0 if others else preview["num_held_out"])
+    result["longest"] = preview["max_length"] if scale != 1 else max(itertools.chain(tally.lengths, judged.lengths))
+    if encoder:
+        from lowmem_ui.data.vocabulary import gguf_obstacle
+
+        result["gguf_obstacle"] = gguf_obstacle(encoder.tokenizer)
+    return result
+
+
+def _take(pipeline: Pipeline, reader: Examples, copy: Path | None) -> tuple[Tally, float]:
+    """Count the examples, and with `copy` keep them. Also returns how many times more there are than were counted."""
+    tally, read_before = pipeline.tally(), pipeline.characters_read
+
+    def examples() -> Iterator[Example]:
+        for place, example in pipeline.examples(reader):
+            tally.add(place, example)
+            yield example
+
+    if copy:
+        copy.parent.mkdir(exist_ok=True)
+        write_rows(_scratch(copy), _copying(examples(), copy))
+        return tally, 1
+    is_large = sum(file.num_bytes for file in reader.files) > _WHOLE_PREVIEW_BYTES
+    for _ in examples():
+        if is_large and tally.num_characters + 50 * len(tally.lengths) > _PREVIEW_CHARACTERS:
+            waiting = (pipeline.characters_read - read_before) / max(tally.num_characters, 1)
+            return tally, max(waiting, 1) / reader.share_read()
+    return tally, 1
+
+
+def _copying(examples: Iterator[Example], copy: Path) -> Iterator[Row]:
+    with system.replacing(copy) as file:
+        for example in examples:
+            row = Row(example.pop("input_ids"), example.pop("labels"))
+            file.write(json.dumps(example, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+            yield row
+
+
+def _scratch(copy: Path) -> Path:
+    return copy.with_suffix(".scratch.tokens")
 
 
 if __name__ == "__main__":

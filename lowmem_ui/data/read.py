@@ -1,67 +1,128 @@
 """From a user's file to its rows, each with the place that a message can point to."""
 
-import json
+import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import chardet
 
+from lowmem_ui.data import limits, tables
+from lowmem_ui.data.columns import chosen_in
+from lowmem_ui.data.findings import Findings
+from lowmem_ui.data.json_rows import Rows, json_rows
+from lowmem_ui.data.sources import SUFFIXES
 from lowmem_ui.errors import InputError
+from lowmem_ui.plan.settings import Recipe
 
-_TEXT_SUFFIXES = (".txt", ".md", ".text")
-_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_CONTENT = re.compile(r"\S")
-
-
-def require_readable(path: Path) -> None:
-    if not path.is_file():
-        problem = "is a folder" if path.is_dir() else "does not exist"
-        raise InputError(f"The data file {path} {problem}. Give a JSON, JSON Lines or text file.")
-    if path.suffix.lower() not in _TEXT_SUFFIXES + _JSON_SUFFIXES:
-        raise InputError(f"{path.name} is not a kind of file that can be read. Save it as .json, .jsonl or .txt.")
+_SAMPLE_CHARACTERS = 2**17
+_LOOKS_LIKE_JSON = re.compile(r'[\s\ufeff]*(```\w*\s*)?(\[\s*)*\{\s*"[^"\n]*"\s*:')
+_KINDS = {
+    **dict.fromkeys([".json", ".jsonl", ".ndjson"], "json"),
+    **dict.fromkeys([".csv", ".tsv", ".tab"], "table"),
+    **dict.fromkeys([".md", ".markdown"], "text"),
+}
 
 
-def read_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    require_readable(path)
-    text = _text_of(path)
-    if not text.strip():
-        raise InputError(f"{path.name} is empty. Give a file with at least one example.")
-    if path.suffix.lower() in _TEXT_SUFFIXES:
-        return iter([("the text", {"text": text})])
-    return _json_rows(path.name, text)
+class DataFile:
+    def __init__(self, path: Path, name: str, recipe: Recipe, findings: Findings) -> None:
+        self.name, self.num_bytes = name, path.stat().st_size
+        self.description = ""  # How it was read, once it has been.
+        self.share_read: Callable[[], float] = lambda: 1.0
+        self._path, self._recipe, self._findings = path, recipe, findings
+        self._chosen = chosen_in(recipe)
 
-
-def _text_of(path: Path) -> str:
-    content = path.read_bytes()
-    encoding = chardet.detect(content, max_bytes=max(len(content), 1), prefer_superset=True)["encoding"]
-    try:
-        return content.decode(encoding or "utf-8").replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError:
-        raise InputError(f"{path.name} is not text in any one encoding. Save it again as UTF-8.") from None
-
-
-def _json_rows(name: str, text: str) -> Iterator[tuple[str, Any]]:
-    """JSON values one after another, which covers an array and JSON Lines under either name."""
-    decoder = json.JSONDecoder()
-    position, line = 0, 1
-    while match := _CONTENT.search(text, position):
-        line += text.count("\n", position, match.start())
+    def rows(self) -> Rows:
         try:
-            value, position = decoder.raw_decode(text, match.start())
-        except json.JSONDecodeError as error:
+            with self._path.open("rb") as file:
+                start, suffix = file.peek(4)[:4], self._path.suffix.lower()
+                if suffix not in (*SUFFIXES, "") and not self._recipe.read_as:
+                    raise InputError(
+                        f"{self.name} is not a kind of file that is read. Save it as one of {' '.join(SUFFIXES)}"
+                    )
+                if start == b"PK\x03\x04" or suffix == ".xlsx":
+                    yield from self._workbook(file)
+                elif start == b"PAR1" or suffix == ".parquet":
+                    yield from self._parquet(file)
+                else:
+                    yield from self._textual(file)
+        except OSError as error:
+            raise InputError(f"{self.name} cannot be read ({error}). Close any program that has it open.") from None
+        self.share_read = lambda: 1.0
+
+    def _textual(self, file: IO[bytes]) -> Rows:
+        encoding = self._recipe.encoding or _encoding_of(self._path.read_bytes())
+        if encoding is None:
+            raise InputError(f"{self.name} does not hold text. Save it as UTF-8, or name its encoding with --encoding.")
+        self.share_read = lambda: file.tell() / max(self.num_bytes, 1)
+        stream = io.TextIOWrapper(file, "utf-8-sig" if encoding == "utf-8" else encoding)
+        try:
+            sample = stream.read(_SAMPLE_CHARACTERS)
+            stream.seek(0)
+            kind, dialect = self._kind(sample)
+            table = f"a table with {tables.SEPARATORS[dialect.separator]}"
+            self.description = f"{ {'json': 'JSON', 'table': table}.get(kind, 'plain text') }, in {encoding}"
+            if kind == "json":
+                yield from json_rows(self.name, stream, self._findings)
+            elif kind == "table":
+                cells = tables.delimited_cells(self.name, stream, dialect)
+                yield from tables.table_rows(self.name, cells, "line", self._chosen, self._findings)
+            else:
+                yield "the text", stream.read()
+        except UnicodeError:
             raise InputError(
-                f"{name} is not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}. Repair it there."
+                f"{self.name} is not all in {encoding}. Save it again as UTF-8, or name its encoding with --encoding."
             ) from None
-        except RecursionError:
-            raise InputError(f"{name} is nested too deeply at line {line}. Give a flat list of examples.") from None
-        if isinstance(value, list) and not _is_chat(value):
-            yield from ((f"row {number}", row) for number, row in enumerate(value, 1))
-        else:
-            yield f"line {line}", {"messages": value} if isinstance(value, list) else value
-        line += text.count("\n", match.start(), position)
+
+    def _kind(self, sample: str) -> tuple[str, tables.Dialect]:
+        dialect = tables.find_dialect(sample, self._chosen)
+        by_name = _KINDS.get(self._path.suffix.lower())
+        if self._recipe.read_as or by_name == "text":
+            return self._recipe.read_as or "text", dialect
+        if _LOOKS_LIKE_JSON.match(sample):
+            return "json", dialect
+        return by_name or ("table" if dialect.is_surely_a_table or len(self._chosen) > 1 else "text"), dialect
+
+    def _workbook(self, file: IO[bytes]) -> Rows:
+        from lowmem_ui.data import workbooks
+
+        sheet = workbooks.open_sheet(self.name, file, self._recipe.sheet, self._chosen, self._findings)
+        self.description = f'an Excel workbook, sheet "{sheet.title}"'
+        cells = workbooks.sheet_cells(sheet)
+        rows = tables.table_rows(self.name, cells, "row", self._chosen, self._findings)
+        yield from self._counting(rows, sheet.max_row or 1)
+
+    def _parquet(self, file: IO[bytes]) -> Rows:
+        import pyarrow
+        import pyarrow.parquet
+
+        self.description = "Parquet"
+        try:
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+            groups = map(table.metadata.row_group, range(table.num_row_groups))
+            limits.require_size(f"{self.name}, unpacked,", sum(group.total_byte_size for group in groups))
+            rows = (row for batch in table.iter_batches(256) for row in batch.to_pylist())
+            numbered = ((f"row {n}", {key: _without_nulls(row[key]) for key in row}) for n, row in enumerate(rows, 1))
+            yield from self._counting(numbered, table.metadata.num_rows)
+        except pyarrow.ArrowException:
+            raise InputError(f"{self.name} is damaged, or is not a Parquet file. Download it again.") from None
+
+    def _counting(self, rows: Rows, total: int) -> Rows:
+        done = 0
+        self.share_read = lambda: min(done / total, 1)
+        for row in rows:
+            done += 1
+            yield row
 
 
-def _is_chat(values: list[Any]) -> bool:
-    return bool(values) and all(isinstance(value, dict) and "role" in value for value in values)
+def _encoding_of(content: bytes) -> str | None:
+    encoding: str | None = chardet.detect(content, max_bytes=max(len(content), 1), prefer_superset=True)["encoding"]
+    return encoding
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every row the fields of all rows, so a tool call would get the other tools' arguments."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(part) for name, part in value.items() if part is not None}
+    return [_without_nulls(part) for part in value] if isinstance(value, list) else value

@@ -43,7 +43,12 @@ def turn_end(tokenizer: Any) -> int:
     """The token with which the chat template closes an answer, which in a base model is often not its end token."""
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": MARK}]
-        closing = tokenizer.apply_chat_template(chat, tokenize=False).rpartition(MARK)[2].strip()
+        try:
+            closing = tokenizer.apply_chat_template(chat, tokenize=False).rpartition(MARK)[2].strip()
+        except Exception as error:  # A template is a program, and can fail as any can.
+            raise InputError(
+                f"The model's chat template fails on a plain chat ({error}). Choose another model."
+            ) from None
         for number in tokenizer.encode(closing, add_special_tokens=False)[:1]:
             if number in special_ids(tokenizer):
                 return int(number)

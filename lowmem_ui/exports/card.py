@@ -32,6 +32,8 @@ def model_card(order: Order, check: Check) -> str:
         "tags": ["lora", "lowmem_ui"],
     }
     facts = {"Base": base.public_name, "Base revision": base.revision, **_recipe(order)}
+    if prompt := order.trained.system_prompt():
+        facts["System prompt of every chat"] = prompt
     if settings.strength != 1:
         facts["Strength"] = settings.strength
     return "\n".join(
@@ -55,7 +57,10 @@ def _recipe(order: Order) -> dict[str, object]:
     if trained.run and (trained.adapter / PROGRESS).exists():
         with suppress(InputError):  # A run whose record is damaged still has checkpoints worth exporting.
             run, step = RunFolder(trained.run), read_json(trained.adapter / PROGRESS)["step"]
-            facts = {**run.record.recipe.model_dump(exclude_none=True), "Steps": f"{step} of {run.record.total_steps}"}
+            facts = {
+                **run.record.recipe.model_dump(exclude_none=True, exclude={"system_prompt"}),
+                "Steps": f"{step} of {run.record.total_steps}",
+            }
             status = read_status(run)
             if losses := status["losses"][:step]:
                 facts["Training loss"] = f"{losses[0]:.3f} at the first step, {losses[-1]:.3f} at the last"

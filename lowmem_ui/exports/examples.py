@@ -4,10 +4,12 @@ from itertools import islice
 
 from lowmem_ui import folders
 from lowmem_ui.data.encode import Encoder
-from lowmem_ui.data.examples import read_examples
-from lowmem_ui.data.tokenizer import tokenizer_from
+from lowmem_ui.data.examples import Examples
+from lowmem_ui.data.findings import Findings
 from lowmem_ui.data.tokens import IGNORED, TRAINING, Row, RowFile
+from lowmem_ui.exports.prompting import tokenizer_of
 from lowmem_ui.plan.facts import context_length
+from lowmem_ui.plan.settings import Recipe
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.trained import Trained
 
@@ -27,10 +29,9 @@ def _candidates(trained: Trained) -> list[Row]:
         file = RowFile(RunFolder(trained.run).data / TRAINING)
         return list(file.stream(range(0, len(file), max(len(file) // _NUM_CANDIDATES, 1))))
     length = min(context_length(trained.base.config) or _MOST_PADDED_TOKENS, _MOST_PADDED_TOKENS)
-    encoder = Encoder(tokenizer_from(trained.base.folder, trained.companions()), length)
-    examples = islice(read_examples(folders.SAMPLE_DATA), _NUM_CANDIDATES)
-    rows = (Row(each["input_ids"], each["labels"]) for example in examples for each in encoder.encode(*example))
-    return [row for row in rows if row.num_learned]
+    encoder = Encoder(tokenizer_of(trained), trained.generation_settings(), length, Findings())
+    examples = islice(Examples([folders.SAMPLE_DATA], Recipe(), Findings()), _NUM_CANDIDATES)
+    return [Row(each["input_ids"], each["labels"]) for example in examples for each in encoder.encode(*example)]
 
 
 def _shortened(row: Row) -> Row:

@@ -15,6 +15,7 @@ from lowmem_ui.plan.headers import Span, read_header
 
 CHAT_TEMPLATE = "chat_template.jinja"
 GENERATION_CONFIG = "generation_config.json"
+SYSTEM_PROMPT = "system_prompt.txt"  # Beside an adapter whose chats all had the same one.
 INDEX = "model.safetensors.index.json"
 _SAMPLE_BYTES = 1024
 
@@ -62,6 +63,14 @@ class Base:
     @cached_property
     def _header(self) -> Callable[[Path], dict[str, Span]]:
         return cache(read_header)
+
+    def read(self, span: Span) -> bytes:
+        """A few rows of a tensor, from the Hub if its file is not here yet."""
+        if not span.path.is_absolute():
+            return hub.remote_bytes(self.name, self.revision, span)
+        with span.path.open("rb") as file:
+            file.seek(span.offset)
+            return file.read(span.num_bytes)
 
     def download_bytes(self) -> int:
         """The size of the weight files that are not here yet."""

@@ -4,6 +4,8 @@ import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from lowmem_ui import system
 from lowmem_ui.plan.facts import ModelFacts
 from lowmem_ui.plan.layout import Home, Layout, Pool, micro_batches, padded_tokens
@@ -11,6 +13,7 @@ from lowmem_ui.plan.readings import torch_has_cuda
 from lowmem_ui.plan.schedule import Schedule
 from lowmem_ui.plan.settings import Compute, Recipe
 
+Lengths = Sequence[int] | np.ndarray  # Of all the training rows, in tokens.
 STAGING_BYTES = 2**24  # The buffer between a file and a card.
 CUDA_CONTEXT_BYTES = 600_000_000  # Until a worker has measured it.
 HEAD_TOKENS_AT_ONCE = 2048
@@ -66,7 +69,7 @@ class Work:
         return micro_batch, step
 
 
-def heavy_steps(recipe: Recipe, lengths: Sequence[int]) -> tuple[tuple[int, ...], ...]:
+def heavy_steps(recipe: Recipe, lengths: Lengths) -> tuple[tuple[int, ...], ...]:
     """A layout's limits are taken from these. A heavier step that was not examined only takes one more wave."""
     schedule = Schedule(recipe, len(lengths))
     steps = range(1, min(schedule.total_steps, _STEPS_EXAMINED) + 1)

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
 
+import numpy as np
+
 from lowmem_ui.plan.base import Base
-from lowmem_ui.plan.estimate import Footprint, Work, heavy_steps, peak, runtime_footprint
+from lowmem_ui.plan.estimate import Footprint, Lengths, Work, heavy_steps, peak, runtime_footprint
 from lowmem_ui.plan.facts import read_facts, stored_quantisation
 from lowmem_ui.plan.layout import Pool
 from lowmem_ui.plan.readings import Memory, first_full_drive, read_ram, roomiest, torch_has_cuda, visible_cards
@@ -56,9 +58,7 @@ def this_machine(budget: Budget, assume_ram: int | None = None, assume_vram: int
     return Machine(ram, card.memory, card.name, card.has_bf16, is_real)
 
 
-def work_of(
-    base: Base, recipe: Recipe, lengths: Sequence[int], longest_row: int, compute: Compute, on_card: bool
-) -> Work:
+def work_of(base: Base, recipe: Recipe, lengths: Lengths, longest_row: int, compute: Compute, on_card: bool) -> Work:
     facts = read_facts(base.config, base.tensors(), recipe.quant)
     runtime = runtime_footprint(on_card=on_card, quantised=facts.is_quantised)
     steps = heavy_steps(recipe, lengths)
@@ -70,7 +70,7 @@ def forecast(
     recipe: Recipe,
     budget: Budget,
     machine: Machine,
-    lengths: Sequence[int],
+    lengths: Lengths,
     longest_row: int,
     run_path: Path,
 ) -> Plan:
@@ -81,7 +81,7 @@ def forecast(
     def work_with(**changes: object) -> Work:
         changed = recipe.model_copy(update=changes)
         most = changed.max_length or longest_row
-        cut = [min(length, most) for length in lengths] if most < longest_row else lengths
+        cut = np.minimum(lengths, most)
         return work_of(base, changed, cut, min(longest_row, most), compute, on_card)
 
     work = work_with()
@@ -103,7 +103,7 @@ def forecast(
         "download_bytes": writes[0][1],
         "layers": {home: count for home, count in shown.split().items()},  # noqa: C416 (widens the keys' type)
         "total_steps": schedule.total_steps,
-        "total_tokens": round(schedule.num_epochs * sum(lengths)),
+        "total_tokens": round(schedule.num_epochs * int(np.sum(lengths))),
         "seconds": None,
         "warnings": [],
     }

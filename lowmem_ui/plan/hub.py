@@ -56,12 +56,40 @@ def cached_folder(name: str, revision: str | None) -> Path | None:
 
 @functools.cache
 def remote_header(name: str, revision: str, file: str) -> dict[str, Span]:
-    """Types and shapes of a file that is not downloaded. The spans' offsets mean nothing."""
+    """Types and shapes of a file that is not downloaded. The spans' offsets count from the header's end."""
     with _explained(name):
         header = hf.parse_safetensors_file_metadata(name, file, revision=revision)
-    spans = {key: Span(Path(file), 0, tensor.dtype, tuple(tensor.shape)) for key, tensor in header.tensors.items()}
+    spans = {key: Span(Path(file), t.data_offsets[0], t.dtype, tuple(t.shape)) for key, t in header.tensors.items()}
     require_known_types(spans)
     return spans
+
+
+def remote_bytes(name: str, revision: str, span: Span) -> bytes:
+    def fetch(start: int, num_bytes: int) -> bytes:
+        headers = {**build_hf_headers(), "Range": f"bytes={start}-{start + num_bytes - 1}"}
+        response = hf.get_session().get(hf.hf_hub_url(name, span.path.name, revision=revision), headers=headers)
+        return response.raise_for_status().content
+
+    with _explained(name):
+        return fetch(8 + int.from_bytes(fetch(0, 8), "little") + span.offset, span.num_bytes)
+
+
+def dataset_files(name: str) -> dict[str, int]:
+    """Each file's size. With no network, those that were downloaded before."""
+    try:
+        with _explained(name, "data set"):
+            info = hf.dataset_info(name, files_metadata=True, timeout=_TIMEOUT_SECONDS)
+            return {file.rfilename: file.size or 0 for file in info.siblings or []}
+    except _UnreachableError:
+        with contextlib.suppress(hf_errors.LocalEntryNotFoundError):
+            folder = Path(hf.snapshot_download(name, repo_type="dataset", local_files_only=True, allow_patterns=[]))
+            return {path.relative_to(folder).as_posix(): path.stat().st_size for path in folder.rglob("*.*")}
+        raise
+
+
+def fetch_dataset_file(name: str, file: str) -> Path:
+    with _explained(name, "data set"), disable_progress_bars():
+        return Path(hf.hf_hub_download(name, file, repo_type="dataset"))
 
 
 def download(name: str, revision: str, targets: list[Path], on_progress: Callable[[int, int], None]) -> None:
@@ -119,12 +147,12 @@ class _UnreachableError(InputError):
 
 
 @contextlib.contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explained(name: str, kind: str = "model") -> Iterator[None]:
     try:
         yield
     except hf_errors.GatedRepoError:
         raise InputError(
-            f"{name} is gated. Accept its licence at https://huggingface.co/{name}, "
+            f"{name} is gated. Accept its licence at https://huggingface.co/{'datasets/' * (kind != 'model')}{name}, "
             "then set HF_TOKEN to an access token or run `hf auth login`."
         ) from None
     except hf_errors.HFValidationError:
@@ -133,14 +161,14 @@ def _explained(name: str) -> Iterator[None]:
         status = getattr(getattr(error, "response", None), "status_code", None)
         if status in (401, 403, 404):
             raise InputError(
-                f"{name} was not found: it is not a folder here, and the Hub has no such model that you may read. "
-                "Check the spelling. For a private model, set HF_TOKEN or run `hf auth login`."
+                f"{name} was not found: it does not exist here, and the Hub has no such {kind} that you may read. "
+                "Check the spelling. For a private one, set HF_TOKEN or run `hf auth login`."
             ) from None
         # huggingface_hub lets the errors of its HTTP library through, and changes that library between releases.
         from_network = any(kind.__module__.startswith("httpx") for kind in type(error).__mro__)
         if from_network or isinstance(error, hf_errors.OfflineModeIsEnabled | hf_errors.LocalEntryNotFoundError):
             raise _UnreachableError(
                 f"{name} is not downloaded yet, and the Hub cannot be reached ({type(error).__name__}). "
-                "Check the network connection and try again, or give a folder that holds the model."
+                f"Check the network connection and try again, or give a folder that holds the {kind}."
             ) from None
         raise

@@ -1,6 +1,8 @@
 """Every setting, with its default and its help. Flags, presets and the page derive from these models."""
 
+import codecs
 import difflib
+import io
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
@@ -44,7 +46,15 @@ def _is_device(name: str | None) -> str | None:
     return "cuda:0" if name == "cuda" else name
 
 
+def _is_encoding(name: str | None) -> str | None:
+    try:
+        return name and io.TextIOWrapper(io.BytesIO(), codecs.lookup(name).name).encoding
+    except LookupError:
+        raise ValueError("there is no such text encoding") from None
+
+
 _Tidy = BeforeValidator(_tidy)
+_Text = Annotated[str | None, BeforeValidator(lambda value: str(value) if value and str(value).strip() else None)]
 Size = Annotated[ByteSize | None, _Tidy, AfterValidator(_has_unit)]
 
 
@@ -71,7 +81,7 @@ class Recipe(_Settings):
     )
     batch_size: int = Field(8, ge=1, description="Examples in one step. It does not have to fit in memory at once.")
     max_length: Annotated[int | None, _Tidy] = Field(
-        None, ge=2, description="Tokens in an example. Chats are cut here, text is split. Auto: 1024, if the model can."
+        None, ge=2, description="Tokens in an example; longer ones are split or cut. Auto: 1024 to 4096, by the data."
     )
     seed: int = Field(0, ge=0, lt=2**32, description="Decides the order of examples and the adapter's first values.")
     eval_fraction: Annotated[float | None, _Tidy] = Field(
@@ -83,6 +93,28 @@ class Recipe(_Settings):
     compute: Annotated[Compute | None, _Tidy] = Field(
         None, description="The arithmetic: fp32, bf16 or fp16. Auto: bf16 or else fp16 on a card, fp32 on a CPU."
     )
+    learn: Annotated[Literal["answers", "everything"], _Tidy] = Field(
+        "answers", description="Of a chat, learn only the answers, or everything, the prompts too."
+    )
+    system_prompt: _Text = Field(None, description="Put before every chat that has none. It goes with the export.")
+    prompt_column: _Text = Field(None, description="The column of questions. Auto: by its name.")
+    context_column: _Text = Field(None, description="A column that is added below each question. Auto: by its name.")
+    answer_column: _Text = Field(None, description="The column of answers. Auto: by its name.")
+    text_column: _Text = Field(None, description="A column to learn as plain text, in place of questions and answers.")
+    sheet: _Text = Field(None, description="The sheet of an Excel workbook. Auto: the only one with a table.")
+    read_as: Annotated[Literal["text", "table", "json"] | None, _Tidy] = Field(
+        None, description="Read the files as text, table or json. Auto: by their names and content."
+    )
+    encoding: Annotated[str | None, _Tidy, AfterValidator(_is_encoding)] = Field(
+        None, description="The files' text encoding, such as utf-8 or cp1251. Auto: detected."
+    )
+
+
+COLUMN_SETTINGS = ("prompt_column", "context_column", "answer_column", "text_column")
+# Those that the examples and their tokens depend on.
+DATA_SETTINGS = {
+    *COLUMN_SETTINGS, "sheet", "read_as", "encoding", "system_prompt", "learn", "max_length", "eval_fraction", "seed",
+}  # fmt: skip
 
 
 class Budget(_Settings):

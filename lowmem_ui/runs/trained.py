@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from lowmem_ui import folders
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.base import CHAT_TEMPLATE, GENERATION_CONFIG, Base, find_base, read_json
+from lowmem_ui.plan.base import CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT, Base, find_base, read_json
 from lowmem_ui.plan.hub import COMPANION_PATTERNS
 from lowmem_ui.plan.settings import Compute, Quant
 from lowmem_ui.runs import checkpoints
@@ -62,6 +62,10 @@ class Trained(BaseModel):
         if "tokenizer_config.json" in own and read_json(own["tokenizer_config.json"]).get("chat_template"):
             of_base.pop(CHAT_TEMPLATE, None)  # It would win over the adapter's.
         return of_base | own
+
+    def system_prompt(self) -> str | None:
+        path = self.adapter / SYSTEM_PROMPT
+        return path.read_bytes().decode() if path.exists() else None
 
     def generation_settings(self) -> dict[str, Any]:
         path = self.companions().get(GENERATION_CONFIG)

@@ -8,8 +8,9 @@ from peft import PeftModel
 from transformers import GenerationConfig, TextStreamer
 
 from lowmem_ui import jobs
-from lowmem_ui.data.tokenizer import end_tokens, tokenizer_from
+from lowmem_ui.data.tokenizer import end_tokens
 from lowmem_ui.errors import InputError
+from lowmem_ui.exports.prompting import tokenizer_of
 from lowmem_ui.plan.base import read_json
 from lowmem_ui.plan.facts import context_length
 from lowmem_ui.plan.forecast import work_of
@@ -24,7 +25,7 @@ from lowmem_ui.worker.model.streamed import StreamedModel
 def answer(trained: Trained, prompt: str, max_tokens: int, device: Device, budget: Budget, send: jobs.Send) -> None:
     """Sends the likeliest answer piece by piece, so that the same prompt always gets the same answer."""
     base = trained.base
-    tokenizer = tokenizer_from(base.folder, trained.companions())
+    tokenizer = tokenizer_of(trained)
     input_ids = _prompt_ids(tokenizer, prompt)
     max_tokens = min(max_tokens, (context_length(base.config) or 2**31) - len(input_ids))
     if max_tokens < 1:

@@ -180,9 +180,13 @@ def test_ollama_renders_the_prompt_that_the_template_does(style, ollama, tmp_pat
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "vocabulary"), [("llama", "llama3"), ("gemma3_text", "sentencepiece-unspaced")])
 def test_ollama_repeats_a_memorised_answer_and_stops(family, vocabulary, ollama, tmp_path):
-    sizes = {"num_hidden_layers": 6, "layer_types": None, "sliding_window": 64} if family != "llama" else {}
+    sizes = (
+        {"num_hidden_layers": 6, "layer_types": None, "sliding_window": 64, "initializer_range": 0.3}
+        if family != "llama"
+        else {}
+    )
     base = save_model(tmp_path / "base", family, vocabulary=vocabulary, template=STYLES["gemma"], **sizes)
-    run = prepare_run(tmp_path, base, max_steps=150, rank=16, lr=0.005, dropout=0, eval_fraction=0)
+    run = prepare_run(tmp_path, base, max_steps=200, rank=16, lr=0.005, dropout=0, eval_fraction=0)
     work(run)
     result = lowmem("export", run.path, "--to", "gguf", "--out", tmp_path / "out", "--ollama", "mine", "--json")
     assert json.loads(result.stdout)["check"]["gain_kept"] > 0.95

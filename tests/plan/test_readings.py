@@ -48,7 +48,7 @@ def driver(monkeypatch):
 )
 def test_our_vram_is_told_from_other_programs(processes, driver, monkeypatch):
     driver["nvmlDeviceGetComputeRunningProcesses"] = processes
-    monkeypatch.setattr(machine, "_live_statuses", lambda: [{"worker_pid": 7, "vram_bytes": 4 * GB}])
+    monkeypatch.setattr(machine, "live_statuses", lambda: [{"worker_pid": 7, "vram_bytes": 4 * GB}])
     (card,) = api.gauge()["cards"]
     assert (card["ours_bytes"], card["others_bytes"], card["free_bytes"]) == (4 * GB, 2 * GB, 10 * GB)
 

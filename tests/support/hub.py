@@ -30,20 +30,23 @@ class Hub(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        route = re.fullmatch(r"(/api/models)?/([^/]+/[^/?]+)(?:/(\w+)/[^/?]+/?([^?]*))?(\?.*)?", self.path)
+        route = re.fullmatch(r"(/api/\w+)?(?:/datasets)?/([^/]+/[^/?]+)(?:/(\w+)/[^/?]+/?([^?]*))?(\?.*)?", self.path)
         is_api, name, verb, file, _ = route.groups() if route else [None] * 5
         if name in self.server.repos:
             return self._json({"id": name, "private": self.server.repos[name]["private"]})
         if name not in self.server.models:
             return self._answer(401, b"", {"X-Error-Code": "RepoNotFound"})
-        paths = sorted(self.server.models[name].iterdir())
+        folder = self.server.models[name]
+        sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in sorted(folder.rglob("*.*"))}
         if verb == "tree":
-            entries = [
-                {"type": "file", "path": path.name, "size": path.stat().st_size, "oid": COMMIT} for path in paths
-            ]
+            entries = [{"type": "file", "path": path, "size": size, "oid": COMMIT} for path, size in sizes.items()]
             return self._answer(200, json.dumps(entries).encode())
         if is_api:
-            info = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": path.name} for path in paths]}
+            info = {
+                "id": name,
+                "sha": COMMIT,
+                "siblings": [{"rfilename": path, "size": size} for path, size in sizes.items()],
+            }
             return self._answer(200, json.dumps(info).encode())
         if name in self.server.gated:
             return self._answer(401, b"", {"X-Error-Code": "GatedRepo"})

@@ -8,7 +8,7 @@ from lowmem_ui import jobs, system
 from lowmem_ui.errors import InputError
 from lowmem_ui.exports.draft import writer_lock
 from lowmem_ui.exports.order import Order
-from lowmem_ui.plan.base import read_json
+from lowmem_ui.plan.base import SYSTEM_PROMPT, read_json
 from lowmem_ui.runs.trained import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROGRESS
 from lowmem_ui.worker.device import Device, open_device
 from lowmem_ui.worker.export.changes import read_changes
@@ -54,7 +54,11 @@ def _adapter_files(order: Order, is_linear: bool) -> dict[str, list[Piece]]:
             )
         config["lora_alpha"] = config.get("lora_alpha", 8) * strength
         config["alpha_pattern"] = {key: alpha * strength for key, alpha in (config.get("alpha_pattern") or {}).items()}
-    copies = {name: [_copy_of(adapter / name)] for name in (ADAPTER_WEIGHTS, PROGRESS) if (adapter / name).exists()}
+    copies = {
+        name: [_copy_of(adapter / name)]
+        for name in (ADAPTER_WEIGHTS, PROGRESS, SYSTEM_PROMPT)
+        if (adapter / name).exists()
+    }
     return {**copies, ADAPTER_CONFIG: [Piece.of(json.dumps(config, indent=2).encode())]}
 
 

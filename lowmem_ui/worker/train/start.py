@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lowmem_ui.data.tokens import HELD_OUT, TRAINING, RowFile, data_hash
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.base import CHAT_TEMPLATE, read_json
+from lowmem_ui.plan.base import CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT, read_json
 from lowmem_ui.plan.estimate import Work
 from lowmem_ui.plan.forecast import work_of
 from lowmem_ui.plan.settings import Compute
@@ -54,8 +54,8 @@ def find_start(run: RunFolder, device: Device, report: Report, *, avoid_fp16: bo
         )
     if compute != progress.compute:
         progress.compute, progress.loss_scale = compute, _FIRST_LOSS_SCALE if compute == "fp16" else 1.0
-    template = run.data / CHAT_TEMPLATE
-    extra_files = {CHAT_TEMPLATE: template.read_bytes()} if template.exists() else {}
+    companions = (run.data / name for name in (CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT))
+    extra_files = {path.name: path.read_bytes() for path in companions if path.exists()}
     return Start(progress, checkpoint, _work(run, device, compute), extra_files)
 
 
@@ -90,6 +90,7 @@ def _require_intact_data(run: RunFolder) -> None:
 
 
 def _work(run: RunFolder, device: Device, compute: Compute) -> Work:
-    lengths, held_out = (RowFile(run.data / name).lengths.tolist() for name in (TRAINING, HELD_OUT))
-    work = work_of(run.record.base, run.record.recipe, lengths, max(lengths + held_out), compute, device.home == "vram")
+    lengths, held_out = (RowFile(run.data / name).lengths for name in (TRAINING, HELD_OUT))
+    longest = int(max(lengths.max(), held_out.max(initial=0)))
+    work = work_of(run.record.base, run.record.recipe, lengths, longest, compute, device.home == "vram")
     return dataclasses.replace(work, runtime=device.runtime_footprint(work.runtime))

@@ -11,10 +11,10 @@ import gguf
 import numpy as np
 import torch
 
-from lowmem_ui.data.tokenizer import tokenizer_from
 from lowmem_ui.data.vocabulary import Vocabulary
 from lowmem_ui.exports.modelfile import MODELFILE, modelfile
 from lowmem_ui.exports.order import Order
+from lowmem_ui.exports.prompting import tokenizer_of
 from lowmem_ui.plan.headers import Span
 from lowmem_ui.worker.export.gguf import encoding
 from lowmem_ui.worker.export.gguf.architecture import Architecture, Form
@@ -52,7 +52,7 @@ class _Tensor:
 def gguf_files(order: Order, merged: Merged, pipe: Pipe, on_note: Callable[[str], None]) -> dict[str, list[Piece]]:
     architecture, tensors = _plan(order, merged)
     generation = order.trained.generation_settings()
-    vocabulary = Vocabulary(tokenizer_from(order.trained.base.folder, order.trained.companions()), generation)
+    vocabulary = Vocabulary(tokenizer_of(order.trained), generation)
     writer = gguf.GGUFWriter(None, architecture.name)
     writer.add_type(gguf.GGUFType.MODEL)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{order.settings.gguf_type.upper()}"])

@@ -1,0 +1,24 @@
+"""How much data is read. Each limit is far above what one machine can train on in a week."""
+
+from lowmem_ui.errors import InputError
+from lowmem_ui.words import in_words
+
+FILE_BYTES = 10**9
+ROW_CHARACTERS = 20_000_000
+NESTING = 50
+EXAMPLES = 2_000_000
+FILES = 20_000
+
+
+def require_size(name: str, num_bytes: int) -> None:
+    if num_bytes > FILE_BYTES:
+        raise InputError(
+            f"{name} holds {in_words(num_bytes)}, and the limit is {in_words(FILE_BYTES)}. Give a part of it."
+        )
+
+
+def too_long(place: str) -> InputError:
+    return InputError(
+        f"{place} is longer than the limit of {ROW_CHARACTERS:,} characters. "
+        "Split it, or look there for a quote that is never closed."
+    )

@@ -1,0 +1,134 @@
+"""The one way from files to what is trained on. The preview, the plan and a run all take it."""
+
+import contextlib
+import itertools
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lowmem_ui.data.examples import Example, Examples, size_of
+from lowmem_ui.data.findings import Findings, Unusable
+from lowmem_ui.data.preview import Tally
+from lowmem_ui.errors import InputError
+from lowmem_ui.plan.base import CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT, Base, read_json
+from lowmem_ui.plan.facts import context_length
+from lowmem_ui.plan.settings import Recipe
+
+if TYPE_CHECKING:
+    from lowmem_ui.data.encode import Encoder
+
+_AUTO_HELD_OUT_SHARE, _AUTO_HELD_OUT_MOST = 0.05, 128
+_AUTO_LENGTHS = (1024, 2048, 4096)  # Rows are not padded to it, so a length above theirs costs nothing.
+_LENGTH_SAMPLE, _LENGTH_SAMPLE_CHARACTERS = 500, 200_000
+
+
+class Pipeline:
+    """Without a base, examples come as they were read. Call `examples` for the training data first."""
+
+    def __init__(self, base: Base | None, recipe: Recipe) -> None:
+        self.findings, self._base, self._recipe = Findings(), base, recipe
+        self.encoder: Encoder | None = _encoder(base, recipe, self.findings) if base else None
+        self.characters_read = 0
+        self._has_length = recipe.max_length is not None
+        self._system_prompts: set[str] = set()
+
+    def reader(self, paths: list[str]) -> Examples:
+        return Examples([Path(path) for path in paths], self._recipe, self.findings)
+
+    def tally(self) -> Tally:
+        return Tally(self.encoder and self.encoder.tokenizer, self.findings)
+
+    def examples(self, reader: Examples) -> Iterator[tuple[str, Example]]:
+        entries, found = self._counted(iter(reader)), False
+        if self.encoder is None:
+            yield from entries
+            return
+        if not self._has_length:
+            sample = list(self._sample(entries))
+            self._choose_length(self.encoder, [example for _, example in sample])
+            entries = itertools.chain(sample, entries)
+        for place, example in entries:
+            for number, piece in enumerate(self.encoder.encode(place, example), 1):
+                found = True
+                yield (f"{place}, part {number}" if "text" in piece and number > 1 else place), piece
+        if not found:
+            raise InputError(f"Nothing is left to learn. The first row is {self.findings.first_skip or 'too short'}.")
+
+    def companions(self) -> dict[str, bytes]:
+        """The files that must travel with the adapter, for it to be prompted and stopped as it was trained."""
+        assert self.encoder and self._base
+        files = {}
+        if template := self.encoder.template.to_export(self._recipe.system_prompt):
+            files[CHAT_TEMPLATE] = template
+        if len(self._system_prompts) == 1 and (shared := min(self._system_prompts)):
+            files[SYSTEM_PROMPT] = shared
+        generation = _generation_settings(self._base)
+        stated = generation.get("eos_token_id", [])
+        if self._system_prompts and not set(self.encoder.end_tokens) <= set(np.atleast_1d(stated).tolist()):
+            files[GENERATION_CONFIG] = json.dumps({**generation, "eos_token_id": self.encoder.end_tokens}, indent=2)
+        return {name: text.encode() for name, text in files.items()}
+
+    def _counted(self, entries: Iterator[tuple[str, Example]]) -> Iterator[tuple[str, Example]]:
+        for place, example in entries:
+            self.characters_read += size_of(example)
+            if "messages" in example and len(self._system_prompts) < 2:
+                first = example["messages"][0]
+                self._system_prompts.add(first["content"] if first["role"] == "system" else "")
+            yield place, example
+
+    def _sample(self, entries: Iterator[tuple[str, Example]]) -> Iterator[tuple[str, Example]]:
+        for entry in itertools.islice(entries, _LENGTH_SAMPLE):
+            yield entry
+            if self.characters_read > _LENGTH_SAMPLE_CHARACTERS:
+                return
+
+    def _choose_length(self, encoder: "Encoder", sample: list[Example]) -> None:
+        """The shortest that holds 98 in 100 of the first chats. Text can be split anywhere, so it has no say."""
+        lengths = [0]
+        for example in sample:
+            with contextlib.suppress(Unusable):
+                lengths += [encoder.length_of(example)] if "messages" in example else []
+        needed = np.quantile(lengths, 0.98, method="higher")
+        chosen = next((length for length in _AUTO_LENGTHS if length >= needed), _AUTO_LENGTHS[-1])
+        encoder.max_length, self._has_length = min(chosen, encoder.max_length), True
+
+
+def split(count: int, recipe: Recipe) -> tuple[list[int], list[int]]:
+    """Which examples train and which are held out."""
+    if recipe.eval_fraction is None:
+        num_held_out = min(int(count * _AUTO_HELD_OUT_SHARE), _AUTO_HELD_OUT_MOST)
+    else:
+        num_held_out = min(math.ceil(count * recipe.eval_fraction - 1e-9), count - 1)
+    order = np.random.RandomState(recipe.seed).permutation(count)
+    return np.sort(order[num_held_out:]).tolist(), np.sort(order[:num_held_out]).tolist()
+
+
+def _generation_settings(base: Base) -> dict[str, Any]:
+    path = base.folder / GENERATION_CONFIG
+    return read_json(path) if path.exists() else {"eos_token_id": base.config.get("eos_token_id")}
+
+
+def _encoder(base: Base, recipe: Recipe, findings: Findings) -> "Encoder":
+    from lowmem_ui.data.encode import Encoder
+    from lowmem_ui.data.tokenizer import load_tokenizer, turn_end
+    from lowmem_ui.data.untrained import is_untrained
+
+    tokenizer = load_tokenizer(base.folder)
+    ending, is_here = turn_end(tokenizer), all(path.exists() for path in base.weight_files)
+    if (is_here or ending != tokenizer.eos_token_id) and is_untrained(base, ending):
+        problem = (
+            f"This model has never learned to write {tokenizer.convert_ids_to_tokens(ending)}, which ends its answers"
+        )
+        if ending == tokenizer.eos_token_id:
+            findings.remark(f"{problem}, so they may run on. Its Instruct version would be a better base.")
+        else:
+            findings.remark(f"{problem}. Chats use a plain template instead, which goes with the export.")
+            tokenizer.chat_template = None
+    longest = recipe.max_length or min(context_length(base.config) or math.inf, _AUTO_LENGTHS[-1])
+    return Encoder(
+        tokenizer, _generation_settings(base), int(longest), findings, learn_prompts=recipe.learn == "everything"
+    )

@@ -1,0 +1,97 @@
+"""What a user is shown of their data before training, counted from the very examples that training gets."""
+
+import itertools
+import math
+from array import array
+from typing import Any, TypedDict
+
+import numpy as np
+
+from lowmem_ui.data import limits
+from lowmem_ui.data.examples import Example, size_of
+from lowmem_ui.data.findings import Findings
+from lowmem_ui.data.tokens import IGNORED
+from lowmem_ui.errors import InputError
+
+_NUM_SHOWN, _NUM_BARS = 5, 12
+_MOST_SHOWN_CHARACTERS = 1500
+
+
+class Stretch(TypedDict):
+    text: str
+    learned: bool
+
+
+class Shown(TypedDict):
+    place: str
+    stretches: list[Stretch]
+
+
+class Bar(TypedDict):
+    up_to: int
+    count: int
+
+
+class Preview(TypedDict):
+    files: list[dict[str, str]]  # Each one's name, and how it was read.
+    columns: dict[str, str]  # The column of each part, such as the prompt and the answer.
+    examples: list[Shown]
+    is_estimate: bool  # Large data is judged by its beginning, and the totals are scaled up.
+    num_examples: int
+    num_held_out: int
+    num_tokens: int | None  # These three need a model.
+    num_learned: int | None
+    max_length: int | None
+    histogram: list[Bar]  # Of lengths in tokens, or with no model in characters.
+    warnings: list[str]
+
+
+class Tally:
+    def __init__(self, tokenizer: Any, findings: Findings) -> None:
+        self._tokenizer, self._findings = tokenizer, findings
+        self.lengths, self.identities = array("i"), array("q")
+        self.places: list[str] = []
+        self.shown: list[Shown] = []
+        self.num_learned = self.num_characters = 0
+        self._seen: set[int] = set()
+
+    def add(self, place: str, example: Example) -> None:
+        if len(self.lengths) == limits.EXAMPLES:
+            raise InputError(f"The data has over {limits.EXAMPLES:,} examples, which is the limit. Give a part of it.")
+        identity = hash(tuple(example["input_ids"]) if "input_ids" in example else repr(example))
+        if identity in self._seen:
+            self._findings.add("Found {} of an earlier example. Each copy is learned again.", place, "duplicate")
+        self._seen.add(identity)
+        self.identities.append(identity)
+        self.places.append(place)
+        self.lengths.append(len(example["input_ids"]) if "input_ids" in example else size_of(example))
+        self.num_learned += len(labels := example.get("labels", [])) - labels.count(IGNORED)
+        self.num_characters += size_of(example)
+        if len(self.shown) < _NUM_SHOWN:
+            self.shown.append({"place": place, "stretches": self._stretches(example)})
+
+    def histogram(self, scale: float) -> list[Bar]:
+        width = math.ceil(max(self.lengths) / _NUM_BARS) or 1
+        counts = np.bincount((np.maximum(self.lengths, 1) - 1) // width)
+        return [
+            {"up_to": width * (bar + 1), "count": round(count * scale)}
+            for bar, count in enumerate(counts.tolist())
+            if counts[: bar + 1].any()
+        ]
+
+    def _stretches(self, example: Example) -> list[Stretch]:
+        if "input_ids" in example:
+            pairs = zip(example["input_ids"], example["labels"], strict=True)
+            runs = itertools.groupby(pairs, lambda pair: pair[1] != IGNORED)
+            parts = [(self._tokenizer.decode([token for token, _ in run]), learned) for learned, run in runs]
+        else:
+            parts = [(example["text"], True)] if "text" in example else []
+            for turn in example.get("messages", []):
+                calls = "".join(f"(calls {call['function']['name']})" for call in turn.get("tool_calls", []))
+                parts += [(f"{turn['role']}: ", False), (f"{turn['content']}{calls}\n", turn["role"] == "assistant")]
+        return [{"text": _shortened(text), "learned": learned} for text, learned in parts[:40]]
+
+
+def _shortened(text: str) -> str:
+    half = _MOST_SHOWN_CHARACTERS // 2
+    return text if len(text) <= _MOST_SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"

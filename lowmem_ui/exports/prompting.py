@@ -1,0 +1,15 @@
+"""The tokenizer with which something trained is prompted. This imports transformers, so only jobs use it."""
+
+from typing import Any
+
+from lowmem_ui.data.template import with_default_system
+from lowmem_ui.data.tokenizer import tokenizer_from
+from lowmem_ui.runs.trained import Trained
+
+
+def tokenizer_of(trained: Trained) -> Any:
+    """A chat with no system prompt gets the one that all the training chats had."""
+    tokenizer = tokenizer_from(trained.base.folder, trained.companions())
+    if (prompt := trained.system_prompt()) and tokenizer.chat_template:
+        tokenizer.chat_template = with_default_system(tokenizer.get_chat_template(), prompt)
+    return tokenizer
