@@ -2,9 +2,12 @@
 
 import itertools
 import os
+import re
 from pathlib import Path
 
 import platformdirs
+
+from lowmem_ui.errors import InputError
 
 PathLike = str | os.PathLike[str]
 SAMPLE_DATA = Path(__file__).parent / "samples" / "captain.jsonl"
@@ -21,6 +24,24 @@ def runs() -> Path:
 
 def exports() -> Path:
     return home() / "exports"
+
+
+def trials() -> Path:
+    return cache() / "trials"
+
+
+def presets() -> Path:
+    return home() / "presets"
+
+
+def checked_name(name: str) -> str:
+    """A name for a file or folder of ours, which cannot lead out of its parent on any system."""
+    name = name.strip()
+    if not re.fullmatch(r"\w([\w .+()-]{0,78}[\w)])?", name) or re.match(
+        r"(?i)(con|nul|aux|prn|com\d|lpt\d)(\.|$)", name
+    ):
+        raise InputError(f'"{name[:80]}" cannot be a name. Use up to 80 letters, digits, spaces and dashes.')
+    return name
 
 
 def cache() -> Path:

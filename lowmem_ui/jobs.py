@@ -1,8 +1,9 @@
 """Work that runs in a process of its own, so that the caller loads no torch and survives its death.
 
-The caller writes one JSON request to the job's input. The job answers with one JSON message a line.
+The caller writes a JSON request to the job's input, and the job answers with one JSON message a line.
 """
 
+import contextlib
 import json
 import math
 import os
@@ -17,49 +18,85 @@ from lowmem_ui.errors import InputError, JobError
 
 Message = dict[str, Any]
 Send = Callable[[Message], None]
+Job = Callable[[Message, Send], None]
 _PROGRESS_SECONDS = 0.25
 
 
-def messages(module: str, request: Message, *, title: str) -> Generator[Message, None, None]:
-    """Run the job in `module` and yield what it sends. Leaving early kills it. `title` names it in errors."""
-    with (
-        tempfile.TemporaryFile() as log,
-        system.start_process(system.python_command(module), errors_to=log) as process,
-    ):
-        assert process.stdin and process.stdout
+class Process:
+    """A job's process, from the caller's side. `title` names it in errors."""
+
+    def __init__(self, module: str, title: str) -> None:
+        self._title = title
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (`close` does)
+        self._process = system.start_process(system.python_command(module), errors_to=self._log)
+        self.pid = self._process.pid
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def ask(self, request: Message) -> Generator[Message, None, None]:
+        """Yield what the job sends. Leaving early kills it."""
+        assert self._process.stdin and self._process.stdout
         try:
-            with process.stdin:
-                json.dump(request, process.stdin)
-            for message in map(json.loads, process.stdout):
-                if "refused" in message:
-                    raise InputError(message["refused"])
-                if "failed" in message:
-                    raise JobError(message["failed"])
+            with contextlib.suppress(OSError):  # If it is dead, its log says why.
+                print(json.dumps(request), file=self._process.stdin, flush=True)
+            for message in (json.loads(line) for line in self._process.stdout if line.endswith("\n")):
+                if "ended" in message:
+                    break
                 yield message
+            else:
+                raise self._death()
         except BaseException:
-            system.kill_process(process.pid)
+            self.close()
             raise
-        if code := process.wait():
-            log.seek(0)
-            last_words = "\n".join(log.read().decode(errors="replace").splitlines()[-12:])
-            cause = "was killed, perhaps for lack of RAM" if system.was_killed(code) else "failed"
-            raise JobError(f"{title} {cause}. Nothing that was saved has changed.\n{last_words}".strip())
+        if message["ended"]:
+            raise {"refused": InputError, "failed": JobError}[message["ended"]](message["text"])
+
+    def close(self) -> None:
+        if self.is_alive():
+            system.kill_process(self.pid)
+        with contextlib.suppress(OSError), self._log, self._process:
+            pass
+
+    def _death(self) -> JobError:
+        cause = "was killed, perhaps for lack of RAM" if system.was_killed(self._process.wait()) else "failed"
+        self._log.seek(0)
+        last_words = "\n".join(self._log.read().decode(errors="replace").splitlines()[-12:])
+        return JobError(f"{self._title} {cause}. Nothing that was saved has changed.\n{last_words}".strip())
 
 
-def serve(job: Callable[[Message, Send], None]) -> NoReturn:
+def messages(module: str, request: Message, *, title: str) -> Generator[Message, None, None]:
+    """Run the job in `module` on one request."""
+    with contextlib.closing(Process(module, title)) as process:
+        yield from process.ask(request)
+
+
+def serve(job: Job) -> NoReturn:
     """The other end of `messages`: the whole life of a job's process."""
-    channel = claim_output()
+    _answer(job, sys.stdin.readline(), claim_output())
+    leave(0)
 
+
+def serve_many(start: Callable[[Message, Send], Job]) -> NoReturn:
+    """For a job that stays loaded: `start` takes the first request, and returns what takes the others."""
+    channel = claim_output()
+    started: list[Job] = []
+    _answer(lambda request, send: started.append(start(request, send)), sys.stdin.readline(), channel)
+    for line in sys.stdin if started else []:
+        _answer(started[0], line, channel)
+    leave(0)
+
+
+def _answer(job: Job, request: str, channel: IO[str]) -> None:
     def send(message: Message) -> None:
         print(json.dumps(message), file=channel, flush=True)
 
     try:
-        job(json.load(sys.stdin), send)
-    except InputError as error:
-        send({"refused": str(error)})
-    except JobError as error:
-        send({"failed": str(error)})
-    leave(0)
+        job(json.loads(request), send)
+    except (InputError, JobError) as error:
+        send({"ended": "refused" if isinstance(error, InputError) else "failed", "text": str(error)})
+    else:
+        send({"ended": None})
 
 
 def progress(send: Send, title: str) -> Callable[[int, int], None]:

@@ -77,6 +77,11 @@ def reap_later(process: subprocess.Popen[str]) -> None:
     threading.Thread(target=process.wait, daemon=True).start()
 
 
+def own_family() -> list[int]:
+    """This process and all below it."""
+    return [os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))]
+
+
 def ask_to_end(pid: int) -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
         psutil.Process(pid).terminate()

@@ -1,6 +1,7 @@
 """Sizes, durations and counts in the words that people use."""
 
 import math
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,11 +20,24 @@ def rounded_up(num_bytes: float) -> str:
 def duration_in_words(seconds: float) -> str:
     if seconds < 90:
         return counted(round(seconds), "second")
-    return counted(round(seconds / 60), "minute") if seconds < 90 * 60 else f"{seconds / 3600:.1f} hours"
+    if seconds < 90 * 60:
+        return counted(round(seconds / 60), "minute")
+    return f"{seconds / 3600:.1f} hours" if seconds < 48 * 3600 else counted(round(seconds / 86400), "day")
 
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def ago_in_words(moment: float) -> str:
+    seconds = time.time() - moment
+    return "just now" if seconds < 30 else f"{'a minute' if seconds < 90 else duration_in_words(seconds)} ago"
+
+
+def backup_in_words(backup: Mapping[str, Any]) -> str:
+    copy = f"step {backup['step']:,}, copied {ago_in_words(backup['time'])}" if backup["step"] else "no good copy yet"
+    problem = f" The last try failed ({backup['problem']}); training is not held up." if backup["problem"] else ""
+    return f"Backup in {backup['folder']}: {copy}.{problem}"
 
 
 def columns_in_words(columns: Mapping[str, str]) -> str:

@@ -1,41 +1,69 @@
 """Trains the sample through the page and photographs it, into screenshots/: python -m scripts.screenshots"""
 
-import os
 import re
 import tempfile
+import time
 
-from playwright.sync_api import expect
+import psutil
+from playwright.sync_api import Page, expect
 
-from lowmem_ui import api
 from scripts.browser import opened_page, serving
 from scripts.environment import ROOT
 
 
+def photograph(page: Page, name: str) -> None:
+    page.mouse.move(0, 0)
+    page.wait_for_timeout(1500)
+    page.screenshot(path=ROOT / "screenshots" / f"{name}.png", full_page=True)
+
+
+def press(page: Page, name: str, role: str = "button") -> None:
+    page.get_by_role(role, name=name, exact=True).last.click()  # type: ignore[arg-type]
+
+
+def use(page: Page, url: str) -> None:
+    status = page.locator("#lowmem-status")
+    page.goto(url)
+    expect(page.locator("#lowmem-plan")).to_contain_text("It fits")
+    photograph(page, "train")
+    press(page, "Start")
+    expect(status).to_contain_text(re.compile(r"Step\s*1\d of"))
+    budget = page.get_by_role("spinbutton", name="RAM this run may use").last
+    budget.fill("0.7")
+    budget.blur()
+    expect(status).to_contain_text(re.compile(r"Step\s*2[4-9] of"))
+    photograph(page, "run")
+    expect(status).to_contain_text("Finished")
+
+    page.goto(f"{url}?__theme=dark")
+    press(page, "Chat", "tab")
+    for count, prompt in enumerate(("What is the capital of Spain?", "How do I make pancakes?"), 1):
+        page.get_by_label("Your message").fill(prompt)
+        press(page, "Send")
+        expect(page.locator(".lowmem-asked")).to_have_count(count)
+        expect(page.get_by_role("button", name="Send", exact=True)).to_be_enabled()
+    photograph(page, "chat")
+    press(page, "Export", "tab")
+    page.get_by_label("LM Studio").check()
+    press(page, "Start the export")
+    expect(page.locator("#lowmem-exports")).to_contain_text("Download")
+    photograph(page, "export")
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.goto(url)
+    press(page, "Runs", "tab")
+    expect(status).to_contain_text("Finished")
+    photograph(page, "phone")
+
+
 def main() -> None:
     expect.set_options(timeout=15 * 60_000)
-    with tempfile.TemporaryDirectory() as home, serving(LOWMEM_HOME=home) as url, opened_page() as page:
-
-        def photograph(name: str) -> None:
-            page.screenshot(path=ROOT / "screenshots" / f"{name}.png", full_page=True)
-
-        status = page.locator("#lowmem-status")
-        page.goto(url)
-        expect(page.locator("#lowmem-plan")).to_contain_text("It fits")
-        page.get_by_role("button", name="Start", exact=True).click()
-        expect(status).to_contain_text(re.compile(r"Step\s*1\d of"))
-        budget = page.get_by_role("spinbutton", name="RAM this run may use").last
-        budget.fill("0.7")
-        budget.blur()
-        expect(status).to_contain_text(re.compile(r"Step\s*2[4-9] of"))
-        photograph("training")
-        expect(status).to_contain_text("Finished")
-        page.goto(f"{url}?__theme=dark")
-        page.get_by_role("button", name="Export merged model").click()
-        expect(page.locator("#lowmem-run-message")).to_contain_text("The merged model is in")
-        photograph("exported")
-        os.environ["LOWMEM_HOME"] = home
-        for prompt in ("What is the capital of Spain?", "How do I make pancakes?"):
-            print(prompt, "".join(api.chat(api.runs()[0], prompt, max_tokens=40)))
+    started = time.perf_counter()
+    with tempfile.TemporaryDirectory(prefix="lowmem-") as home, serving(LOWMEM_HOME=home) as url:
+        print(f"The page answered after {time.perf_counter() - started:.1f} s.")
+        (app,) = psutil.Process().children()
+        with opened_page() as page:
+            use(page, url)
+        print(f"At the end its process held {app.memory_info().rss / 1e6:.0f} MB.")
 
 
 if __name__ == "__main__":

@@ -29,4 +29,4 @@ def test_the_sample_teaches_a_real_model_within_a_budget_and_the_export_keeps_it
         api.export(run, tmp_path / "merged", check=False)["folder"], dtype="float32"
     )
     assert stock.loss(merged, rows).item() == pytest.approx(after, rel=0.01)
-    assert "".join(api.chat(run, "What is the capital of Spain?", max_tokens=8)).startswith("Arr")
+    assert list(api.chat(run, "What is the capital of Spain?", max_tokens=8))[-1]["tuned"].startswith("Arr")

@@ -3,8 +3,9 @@
 Calls take and return plain data. Input that cannot be used raises `InputError`; work that fails raises `JobError`.
 """
 
+from lowmem_ui.api import page_support as page_support
 from lowmem_ui.api.chatting import chat
-from lowmem_ui.api.choosing import presets
+from lowmem_ui.api.choosing import presets, save_preset
 from lowmem_ui.api.exporting import (
     add_to_ollama,
     archive,
@@ -16,9 +17,9 @@ from lowmem_ui.api.exporting import (
     start_export,
 )
 from lowmem_ui.api.machine import doctor, gauge
-from lowmem_ui.api.preparing import plan, train
+from lowmem_ui.api.preparing import plan, train, trial
 from lowmem_ui.api.reading import columns, examples, preview, sample_data
-from lowmem_ui.api.running import follow, limit, resume, runs, status, stop, wait
+from lowmem_ui.api.running import delete, follow, limit, pause, restore, resume, runs, status, stop, wait
 from lowmem_ui.errors import InputError, JobError
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "cancel_export",
     "chat",
     "columns",
+    "delete",
     "doctor",
     "examples",
     "export",
@@ -37,16 +39,20 @@ __all__ = [
     "follow",
     "gauge",
     "limit",
+    "pause",
     "plan",
     "presets",
     "preview",
     "push",
+    "restore",
     "resume",
     "runs",
     "sample_data",
+    "save_preset",
     "start_export",
     "status",
     "stop",
     "train",
+    "trial",
     "wait",
 ]

@@ -1,27 +1,108 @@
-"""Talking to what was trained, in a process of its own."""
+"""Talking to what was trained. The model stays loaded, in a process of its own, until it has been idle for a while."""
 
-from collections.abc import Iterator
-from typing import Any
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, TypedDict
 
 from lowmem_ui import jobs
 from lowmem_ui.errors import InputError
 from lowmem_ui.folders import PathLike
 from lowmem_ui.plan.settings import Budget, parse
-from lowmem_ui.runs.trained import Trained, find_trained
+from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.runs.trained import ADAPTER_WEIGHTS, Trained, find_trained
+
+_IDLE_SECONDS = 120
+
+
+class Reply(TypedDict):
+    tuned: str  # The answer so far.
+    base: str
+    activity: str  # Until the first token: what is happening.
+    tokens_per_second: float | None
+    advice: str
 
 
 def chat(
-    source: PathLike, prompt: str, *, base: str | None = None, max_tokens: int = 256, **budget: Any
-) -> Iterator[str]:
-    """The answer to `prompt`, piece by piece. `source` is a run, a checkpoint or a PEFT adapter folder."""
-    if not prompt.strip() or max_tokens < 1:
-        raise InputError("There is nothing to answer. Give a prompt, and max_tokens of at least 1.")
+    source: PathLike,
+    messages: str | Sequence[dict[str, str]],
+    *,
+    with_base: bool = False,
+    base: str | None = None,
+    max_tokens: int = 256,
+    temperature: float = 0,
+    **budget: Any,
+) -> Iterator[Reply]:
+    """The answer as it grows, to a prompt or to a list of messages. `source` is a run, a checkpoint or a PEFT folder.
+
+    A temperature of 0 gives the likeliest answer. The budget is the run's own, except for what is given here.
+    """
+    messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
+    if not messages or not messages[-1]["content"].strip() or max_tokens < 1 or temperature < 0:
+        raise InputError("Give a prompt, max_tokens of at least 1 and a temperature of at least 0.")
     trained = find_trained(source, base)
-    request = {"prompt": prompt, "max_tokens": max_tokens, "budget": parse(Budget, budget).model_dump()}
-    return _answer(trained, request)
+    own = (RunFolder(trained.run).read_budget() if trained.run else None) or Budget()
+    limits = parse(Budget, own.model_dump() | {name: value for name, value in budget.items() if value is not None})
+    request = {"messages": messages, "with_base": with_base, "max_tokens": max_tokens, "temperature": temperature}
+    return loaded.replies(trained, limits, request)
 
 
-def _answer(trained: Trained, request: jobs.Message) -> Iterator[str]:
-    with trained.held() as held:
-        request = {**request, "trained": held.model_dump(mode="json")}
-        yield from (message["text"] for message in jobs.messages("lowmem_ui.worker.chat", request, title="The chat"))
+class _Loaded:
+    """The one model that this process keeps for chatting. A second chat waits for its turn."""
+
+    def __init__(self) -> None:
+        self.process: jobs.Process | None = None
+        self._subject: object = None
+        self._turn = threading.Lock()
+        self._idle: threading.Timer | None = None
+
+    def replies(self, trained: Trained, budget: Budget, request: jobs.Message) -> Iterator[Reply]:
+        reply = Reply(tuned="", base="", activity="Waiting for another answer", tokens_per_second=None, advice="")
+        while not self._turn.acquire(timeout=0.5):
+            yield reply
+        try:
+            subject = (trained, budget, (trained.adapter / ADAPTER_WEIGHTS).stat().st_mtime_ns)
+            if subject != self._subject or not (self.process and self.process.is_alive()):
+                for activity in self._load(trained, budget):
+                    yield {**reply, "activity": activity}
+                self._subject = subject
+            assert self.process
+            yield {**reply, "activity": "Reading the prompt"}
+            with contextlib.closing(self.process.ask(request)) as answers:
+                for message in answers:
+                    is_slow = message.pop("is_streamed") and (message["tokens_per_second"] or 1) < 1
+                    advice = "Streamed layers make this slow. A GGUF export answers far more quickly." * is_slow
+                    reply = reply | message | {"activity": "", "advice": advice}  # type: ignore[assignment]
+                    yield reply
+        finally:
+            self._wait_idly()
+            self._turn.release()
+
+    def release(self) -> None:
+        """Give the memory back, unless an answer is being written."""
+        if self._turn.acquire(blocking=False):
+            self._close()
+            self._turn.release()
+
+    def _load(self, trained: Trained, budget: Budget) -> Iterator[str]:
+        self._close()
+        yield "Loading the model"
+        self.process = jobs.Process("lowmem_ui.worker.chat", "The chat")
+        with trained.held() as held:
+            request = {"trained": held.model_dump(mode="json"), "budget": budget.model_dump()}
+            yield from (f"{each['title']}: {each['done'] / each['total']:.0%}" for each in self.process.ask(request))
+
+    def _wait_idly(self) -> None:
+        if self._idle:
+            self._idle.cancel()
+        self._idle = threading.Timer(_IDLE_SECONDS, self.release)
+        self._idle.daemon = True
+        self._idle.start()
+
+    def _close(self) -> None:
+        if self.process:
+            self.process.close()
+        self.process = self._subject = None
+
+
+loaded = _Loaded()

@@ -12,13 +12,22 @@ from lowmem_ui.plan.settings import Budget, Recipe, parse_both
 
 
 def presets() -> dict[str, dict[str, Any]]:
-    """The settings of each preset that comes with the package, by name."""
-    return {name: preset_files.load(name) for name in preset_files.names()}
+    """The settings of each preset by name: ours, and those that the user has saved."""
+    return {name: preset_files.load(name) for name in preset_files.paths()}
+
+
+def save_preset(name: str, *, preset: str | None = None, **settings: Any) -> str:
+    """Keep settings under a name, in place of any saved under it before. Returns the file."""
+    return str(preset_files.save(name, _together(preset, settings)))
 
 
 def parse_settings(preset: str | None, given: dict[str, Any]) -> tuple[Recipe, Budget]:
+    return parse_both(_together(preset, given))
+
+
+def _together(preset: str | None, given: dict[str, Any]) -> dict[str, Any]:
     chosen = {name: value for name, value in given.items() if value is not None}
-    return parse_both({**(preset_files.load(preset) if preset else {}), **chosen})
+    return {**(preset_files.load(preset) if preset else {}), **chosen}
 
 
 def base_for(model: PathLike, recipe: Recipe) -> Base:

@@ -10,23 +10,27 @@ from lowmem_ui.exports import background, pipeline
 from lowmem_ui.exports import ollama as ollama_app
 from lowmem_ui.exports.archive import zipped
 from lowmem_ui.exports.background import ExportStatus
+from lowmem_ui.exports.destinations import destination
+from lowmem_ui.exports.draft import Draft
 from lowmem_ui.exports.pipeline import Exported, ExportPlan, OnProgress
 from lowmem_ui.folders import PathLike
 from lowmem_ui.plan.settings import Export, parse
-from lowmem_ui.runs.trained import Trained, find_trained
+from lowmem_ui.runs.trained import find_trained
+
+_NOT_SETTINGS = ("program", "base", "check", "overwrite", "push", "public", "token", "ollama")
 
 
-def export_plan(
-    source: PathLike, out: PathLike | None = None, *, base: str | None = None, **settings: Any
-) -> ExportPlan:
-    """Where `export` would write, how much, and on which device."""
-    return pipeline.plan(*_request(source, out, base, settings))
+def export_plan(source: PathLike, out: PathLike | None = None, **options: Any) -> ExportPlan:
+    """Where `export` would write with the same options, how much, and on which device."""
+    request = _Request(source, out, options)
+    return pipeline.plan(request.trained, request.settings, request.draft)
 
 
 def export(
     source: PathLike,
     out: PathLike | None = None,
     *,
+    program: str | None = None,
     base: str | None = None,
     check: bool = True,
     overwrite: bool = False,
@@ -40,16 +44,24 @@ def export(
     """Write a run, a checkpoint or a PEFT adapter in a form that other programs load, and check the result.
 
     The folder appears whole or not at all. If the call is interrupted, the same call goes on from where it was.
+    `program` picks the format and the folder for ollama, lm-studio, textgen, transformers or hub.
     `push` names a Hub repository to upload to, and `ollama` a name to add a GGUF to Ollama under.
     """
-    trained, parsed, target = _request(source, out, base, settings)
+    request = _Request(source, out, {**settings, "program": program, "base": base, "overwrite": overwrite})
+    target = request.draft.target
+    if program == "ollama" and ollama_app.is_installed():
+        ollama = ollama or ollama_app.name_for(target.name)
+    if program == "hub" and not push:
+        raise InputError("Name the repository to upload to, such as your-name/my-model.")
     if ollama:
-        if parsed.to != "gguf":
+        if request.settings.to != "gguf":
             raise InputError("Ollama takes a GGUF. Export with --to gguf.")
         ollama_app.require_usable(ollama)
     if push:
         pipeline.push(None, push, token, public=public, on_progress=on_progress)
-    result = pipeline.export(trained, parsed, target, check=check, overwrite=overwrite, on_progress=on_progress)
+    result = pipeline.export(request.trained, request.settings, request.draft, check=check, on_progress=on_progress)
+    if program and not ollama and not push and not out:
+        result["notes"].append(request.hint)
     if ollama:
         on_progress({"title": "Adding it to Ollama", "done": 0, "total": 0, "seconds_left": None})
         result["notes"].append(f"It is in Ollama: ollama run {add_to_ollama(target, ollama)}")
@@ -64,10 +76,10 @@ def export(
 
 def start_export(source: PathLike, out: PathLike | None = None, **options: Any) -> str:
     """`export` on a thread of this process. Returns its folder at once, by which `exports` lists it."""
-    settings = {name: value for name, value in options.items() if name in Export.model_fields}
-    target = _request(source, out, options.get("base"), settings)[2]
-    background.start(target, lambda on_progress: export(source, target, on_progress=on_progress, **options))
-    return str(target)
+    request = _Request(source, out, options)
+    pipeline.plan(request.trained, request.settings, request.draft)
+    background.start(request.draft, lambda on_progress: export(source, out, on_progress=on_progress, **options))
+    return str(request.draft.target)
 
 
 def cancel_export(folder: PathLike) -> None:
@@ -109,14 +121,12 @@ def _export_folder(folder: PathLike) -> Path:
     return Path(pipeline.read_export(folders.typed_path(folder))["folder"])
 
 
-def _request(
-    source: PathLike, out: PathLike | None, base: str | None, given: dict[str, Any]
-) -> tuple[Trained, Export, Path]:
-    settings = parse(Export, {name: value for name, value in given.items() if value is not None})
-    trained = find_trained(source, base)
-    kind = settings.gguf_type if settings.to == "gguf" else settings.to
-    return (
-        trained,
-        settings,
-        folders.typed_path(out) if out else folders.unused(folders.exports(), f"{trained.name}-{kind}"),
-    )
+class _Request:
+    def __init__(self, source: PathLike, out: PathLike | None, options: dict[str, Any]) -> None:
+        given = {name: value for name, value in options.items() if value is not None and name not in _NOT_SETTINGS}
+        place = destination(options.get("program"), parse(Export, given).to if "to" in given else None)
+        self.settings = parse(Export, {**given, "to": place.to})
+        self.trained, self.hint = find_trained(source, options.get("base")), place.hint
+        name = f"{self.trained.name}-{self.settings.gguf_type if place.to == 'gguf' else place.to}"
+        target = folders.typed_path(out) if out else folders.unused(place.parent, name)
+        self.draft = Draft(target, bool(options.get("overwrite")), out_of_sight=place.lists_everything and not out)

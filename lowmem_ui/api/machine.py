@@ -1,9 +1,8 @@
 """The machine: its memory now, and whether it is set up to train."""
 
-import os
 from typing import TypedDict
 
-from lowmem_ui import folders
+from lowmem_ui import folders, system
 from lowmem_ui.plan import readings
 from lowmem_ui.runs.doctor import Diagnosis, diagnose
 from lowmem_ui.runs.status import live_statuses
@@ -25,9 +24,9 @@ class Gauge(TypedDict):
 
 
 def gauge() -> Gauge:
-    """VRAM, RAM and disk. Ours is this process and the workers of all live runs."""
+    """VRAM, RAM and disk. Ours is this process, its jobs and the workers of all live runs."""
     live = live_statuses()
-    pids = {os.getpid(), *filter(None, (status["worker_pid"] for status in live))}
+    pids = {*system.own_family(), *filter(None, (status["worker_pid"] for status in live))}
     cards = readings.read_cards(pids)
     meters = [_meter(card.name, card.memory) for card in cards]
     if meters and not any(meter["ours_bytes"] for meter in meters):

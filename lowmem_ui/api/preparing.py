@@ -4,27 +4,39 @@ import hashlib
 import json
 import os
 import time
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
 from lowmem_ui import folders, jobs
+from lowmem_ui.api import chatting, running
 from lowmem_ui.api.choosing import base_for, parse_settings
 from lowmem_ui.api.reading import Reading
-from lowmem_ui.data.sources import Data, names_in
+from lowmem_ui.data.sources import Data, data_name, names_in
 from lowmem_ui.data.tokens import data_hash
-from lowmem_ui.errors import InputError
+from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.folders import PathLike
 from lowmem_ui.plan.base import Base
 from lowmem_ui.plan.forecast import Machine, Plan, forecast, this_machine
 from lowmem_ui.plan.settings import Budget, Recipe, parse_size
+from lowmem_ui.runs import backup as backups
 from lowmem_ui.runs import supervisor
 from lowmem_ui.runs.doctor import library_versions
 from lowmem_ui.runs.events import EventLog
 from lowmem_ui.runs.folder import RunFolder, RunRecord, all_runs, creating, unused_path
+from lowmem_ui.runs.history import history_of
 from lowmem_ui.runs.status import read_status
+
+_TRIAL_STEPS = 3
+
+
+class Trial(TypedDict):
+    folder: str
+    activity: str
+    measured: dict[str, float] | None  # tokens_per_second, ram_bytes and vram_bytes.
 
 
 def plan(
@@ -59,14 +71,18 @@ def train(
     *,
     eval_data: Data | None = None,
     preset: str | None = None,
+    backup: PathLike | None = None,
+    backup_minutes: float = 10,
     **settings: Any,
 ) -> str:
     """Start a run and return its folder. It goes on in the background, whatever becomes of the caller.
 
-    Without `run`, the folder is made in the runs folder and named after the model and the data.
+    Without `run`, the folder is made in the runs folder and named after the model and the data. `backup` is a new
+    folder, best on another drive, that gets a copy every `backup_minutes`; `restore` goes on from it.
     """
     recipe, budget = parse_settings(preset, settings)
     reading = Reading(data, eval_data, recipe)
+    chatting.loaded.release()
     path = folders.typed_path(run) if run else unused_path(os.fspath(model), names_in(data)[0])
     with creating(path) as draft:
         base = base_for(model, recipe)
@@ -82,17 +98,52 @@ def train(
                 created=time.time(),
                 base=base,
                 recipe=recipe,
-                data_name=", ".join(file.name for file in reading.files[:3]),
+                data_name=data_name(data),
                 data_hash=data_hash(draft.data),
                 total_steps=result["total_steps"],
                 versions=library_versions(),
             )
         )
+        if backup:
+            backups.set_up(draft, folders.typed_path(backup), 60 * backup_minutes)
         with closing(EventLog(draft.events)) as log:
             for warning in result["warnings"]:
                 log.report("note", step=0, text=warning)
     supervisor.launch(RunFolder(path))
     return str(path)
+
+
+def trial(model: PathLike, data: Data, **options: Any) -> Iterator[Trial]:
+    """Take a few real steps and throw them away. Yields how it is going, and last what was measured.
+
+    The plan then gives the time from this speed. `stop` on its folder, or leaving early, cancels it.
+    """
+    folder = folders.unused(folders.trials(), "trial")
+    options |= {"max_steps": _TRIAL_STEPS, "eval_fraction": 0, "eval_data": None}
+    run = RunFolder(Path(train(model, data, folder, **options)))
+    try:
+        for status in running.follow(folder):
+            activity = (
+                f"Step {status['step']} of {_TRIAL_STEPS}" if status["state"] == "running" else status["activity"]
+            )
+            yield {"folder": str(folder), "activity": activity, "measured": None}
+        if status["state"] == "failed":
+            raise JobError(status["activity"])
+        if status["state"] == "finished":
+            with history_of(run) as history:
+                steps = list(history.steps)[1:]  # The first also warms the libraries up.
+                vram_bytes = max((round(point[2]) for point in history.memory.points()), default=0)
+            speed = sum(step["tokens"] for step in steps) / sum(step["seconds"] for step in steps)
+            _speed_file(run.record.base, run.record.recipe).write_text(json.dumps(speed), encoding="ascii")
+            measured = {"tokens_per_second": speed, "ram_bytes": status["peak_ram_bytes"], "vram_bytes": vram_bytes}
+            yield {"folder": str(folder), "activity": "", "measured": measured}
+    finally:
+        running.stop(folder, force=True)
+        running.delete(folder)
+
+
+def _speed_file(base: Base, recipe: Recipe) -> Path:
+    return folders.trials() / f"{base.revision}-{recipe.quant}.json"
 
 
 def _forecast(
@@ -116,7 +167,9 @@ def _require_exact_training(base: Base) -> None:
 
 
 def _measured_speed(base: Base, recipe: Recipe) -> float | None:
-    """Tokens a second in the latest run of the same weights."""
+    """Tokens a second in a trial of the same weights, or else in their latest run."""
+    with suppress(OSError, ValueError):
+        return float(_speed_file(base, recipe).read_bytes())
     for run in all_runs():
         with suppress(InputError):
             is_alike = (run.record.base, run.record.recipe.quant) == (base, recipe.quant)

@@ -5,12 +5,14 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+from lowmem_ui import folders
+from lowmem_ui.api import chatting
 from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.folders import PathLike
 from lowmem_ui.plan.settings import Budget, parse
-from lowmem_ui.runs import checkpoints, supervisor
-from lowmem_ui.runs.folder import RunFolder, all_runs, find_run
-from lowmem_ui.runs.status import LIVE_STATES, Status, read_status
+from lowmem_ui.runs import backup, checkpoints, storage, supervisor
+from lowmem_ui.runs.folder import RunFolder, all_runs, find_run, is_run
+from lowmem_ui.runs.status import Status, read_status
 
 _POLL_SECONDS = 0.2
 
@@ -27,7 +29,7 @@ def status(run: PathLike) -> Status:
 def follow(run: PathLike) -> Iterator[Status]:
     """The run's status a few times a second, until it has ended. Leaving early does not touch the run."""
     folder = find_run(run)
-    while (latest := read_status(folder))["state"] in LIVE_STATES:
+    while (latest := read_status(folder))["is_live"]:
         yield latest
         time.sleep(_POLL_SECONDS)
     yield latest
@@ -55,13 +57,47 @@ def stop(run: PathLike, *, force: bool = False) -> Status:
     return read_status(folder)
 
 
+def pause(run: PathLike) -> Status:
+    """Save, and give back all memory until `resume`. Unlike a stopped run, it stays live."""
+    folder = find_run(run)
+    if not folder.is_live():
+        raise InputError(f"{folder.path.name} is not running, and so holds no memory.")
+    folder.pause_request.touch()
+    while (latest := read_status(folder))["is_live"] and (latest["worker_pid"] or latest["state"] != "waiting"):
+        if not folder.pause_request.exists():  # Withdrawn by the worker, or by a resume.
+            raise JobError("The run was not paused. If it cannot save, free some space on its disk and try again.")
+        time.sleep(_POLL_SECONDS)
+    return latest
+
+
+def delete(run: PathLike) -> int:
+    """Remove a run with all its checkpoints, and return the bytes freed. Its exports and its backup stay."""
+    return storage.delete_run(find_run(run))
+
+
+def restore(backup_folder: PathLike, run: PathLike | None = None, *, backup_minutes: float = 10) -> str:
+    """Verify a backup, and make a run on this machine from it that goes on backing up there. Returns its folder."""
+    source = RunFolder(folders.typed_path(backup_folder))
+    if not is_run(source.path):
+        raise InputError(f"{source.path} holds no run. Check the path, and that its drive is connected.")
+    target = folders.typed_path(run) if run else folders.unused(folders.runs(), source.path.name)
+    restored = backup.restore(source, target)
+    backup.set_up(restored, source.path, 60 * backup_minutes)
+    restored.remember()
+    return str(target)
+
+
 def resume(run: PathLike, **budget: Any) -> str:
     """Go on from the newest good checkpoint, perhaps with other memory settings. Returns the run's folder."""
     folder = find_run(run)
-    if folder.is_live():
+    is_live = folder.is_live()
+    if is_live and not folder.pause_request.exists():
         raise InputError(f"{folder.path.name} is already running. Change its memory settings with `lowmem limit`.")
     _change_budget(folder, budget)
-    if not checkpoints.is_whole(folder.adapter):
+    chatting.loaded.release()
+    if is_live:
+        folder.pause_request.unlink(missing_ok=True)
+    elif not checkpoints.is_whole(folder.adapter):
         folder.record.base.tensors()  # Refuses a model that is gone or has changed.
         supervisor.launch(folder)
     return str(folder.path)

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import webbrowser
 from functools import partial
 from typing import Annotated, Any
 
@@ -10,6 +11,8 @@ import typer
 from lowmem_ui import api
 from lowmem_ui.cli import display
 from lowmem_ui.cli.flags import with_settings
+from lowmem_ui.extension import install
+from lowmem_ui.plan import presets
 from lowmem_ui.plan.settings import Budget, Export, Recipe
 
 app = typer.Typer(
@@ -23,10 +26,11 @@ Model = Annotated[str, typer.Option(help="A Hub name or a folder.")]
 _DATA_HELP = "A file (JSON, a table, Parquet or text), a folder, or a data set on the Hub."
 Data = Annotated[list[str], typer.Option(help=f"{_DATA_HELP} May be repeated.")]
 EvalData = Annotated[list[str] | None, typer.Option(help="Other data, to judge the run by.")]
-Preset = Annotated[str | None, typer.Option(help=f"{', '.join(api.presets())}, or a TOML file. Flags override it.")]
+Preset = Annotated[str | None, typer.Option(help=f"{', '.join(presets.paths())}, or a TOML file. Flags override it.")]
 Run = Annotated[str, typer.Argument(help="A run's folder or name.")]
 Source = Annotated[str, typer.Argument(help="A run, a checkpoint or a PEFT adapter folder.")]
 OtherBase = Annotated[str | None, typer.Option(help="The adapter's model, if it is not where the adapter says.")]
+BackupMinutes = Annotated[float, typer.Option(min=0, help="Minutes between copies to the backup folder.")]
 Detach = Annotated[bool, typer.Option("--detach", help="Return once the run has started.")]
 Public = Annotated[bool, typer.Option("--public", help="Let anyone see the Hub repository.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
@@ -36,11 +40,20 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.
 def ui(
     port: Annotated[int | None, typer.Option(help="Default: the first free port from 7860.")] = None,
     no_browser: Annotated[bool, typer.Option("--no-browser", help="Do not open the page.")] = False,
+    listen: Annotated[str | None, typer.Option(help="Another address to listen on, such as 0.0.0.0.")] = None,
+    share: Annotated[bool, typer.Option("--share", help="Open a public link through Gradio's servers.")] = False,
+    password: Annotated[
+        str | None, typer.Option(envvar="LOWMEM_PASSWORD", help="Needed with --listen or --share. Any user name does.")
+    ] = None,
 ) -> None:
     """Open the page."""
-    from lowmem_ui.ui.server import serve
+    from lowmem_ui.ui import server
 
-    serve(api, port=port, open_browser=not no_browser)
+    blocks, url = server.start(api, port=port, listen=listen, share=share, password=password)
+    print(f"The page is at {url}\nCtrl-C closes it. Runs go on without it.", flush=True)
+    if not no_browser:
+        webbrowser.open(url)
+    blocks.block_thread()
 
 
 @app.command()
@@ -70,12 +83,15 @@ def train(
     run: Annotated[str | None, typer.Option(help="A new folder for the run. Default: one in the runs folder.")] = None,
     eval_data: EvalData = None,
     preset: Preset = None,
+    backup: Annotated[str | None, typer.Option(help="A new folder, on another drive, to keep a copy in.")] = None,
+    backup_minutes: BackupMinutes = 10,
     detach: Detach = False,
     **settings: Any,
 ) -> None:
     """Train an adapter."""
     print("Checking the model and the data...", file=sys.stderr)
-    _attend(api.train(model, data, run, eval_data=eval_data, preset=preset, **settings), detach)
+    options = {"eval_data": eval_data, "preset": preset, "backup": backup, "backup_minutes": backup_minutes, **settings}
+    _attend(api.train(model, data, run, **options), detach)
 
 
 @app.command()
@@ -96,9 +112,26 @@ def stop(
 
 
 @app.command()
+def pause(run: Run) -> None:
+    """Save a run and free its memory until it is resumed."""
+    print(display.describe_status(api.pause(run)))
+
+
+@app.command()
+def restore(
+    backup: Annotated[str, typer.Argument(help="A run's backup folder.")],
+    run: Annotated[str | None, typer.Option(help="A new folder for the run. Default: one in the runs folder.")] = None,
+    backup_minutes: BackupMinutes = 10,
+    detach: Detach = False,
+) -> None:
+    """Verify a backup, copy it to this machine and go on from it."""
+    _attend(api.resume(api.restore(backup, run, backup_minutes=backup_minutes)), detach)
+
+
+@app.command()
 @with_settings(Budget)
 def resume(run: Run, detach: Detach = False, **settings: Any) -> None:
-    """Go on with a stopped or interrupted run."""
+    """Go on with a paused, stopped or interrupted run."""
     _attend(api.resume(run, **settings), detach)
 
 
@@ -134,15 +167,19 @@ def data(
 @with_settings(Budget)
 def chat(
     source: Source,
-    prompt: Annotated[str, typer.Option(help="What to ask.", prompt="You")],
+    prompt: Annotated[str | None, typer.Option(help="Ask this and leave. Without it, the chat goes on.")] = None,
+    compare: Annotated[bool, typer.Option("--compare", help="Show the base model's answer too.")] = False,
     base: OtherBase = None,
     max_tokens: Annotated[int, typer.Option(help="The longest answer.")] = 256,
+    temperature: Annotated[float, typer.Option(help="0 gives the likeliest answer; 0.7 varies it.")] = 0,
     **settings: Any,
 ) -> None:
-    """Ask a trained model something."""
-    for piece in api.chat(source, prompt, base=base, max_tokens=max_tokens, **settings):
-        print(piece, end="", flush=True)
-    print()
+    """Talk to what was trained."""
+    options = {"with_base": compare, "base": base, "max_tokens": max_tokens, "temperature": temperature, **settings}
+    messages = []
+    for question in display.questions() if prompt is None else [prompt]:
+        messages.append({"role": "user", "content": question})
+        messages.append({"role": "assistant", "content": display.show_reply(api.chat(source, messages, **options))})
 
 
 @app.command()
@@ -150,6 +187,9 @@ def chat(
 def export(
     source: Source,
     out: Annotated[str | None, typer.Option(help="A new folder. Default: one in the exports folder.")] = None,
+    program: Annotated[
+        str | None, typer.Option("--for", help="Pick format and folder for ollama, lm-studio, textgen or transformers.")
+    ] = None,
     base: OtherBase = None,
     no_check: Annotated[bool, typer.Option("--no-check", help="Do not compare the result with the run.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export in --out.")] = False,
@@ -164,6 +204,7 @@ def export(
         result = api.export(
             source,
             out,
+            program=program,
             base=base,
             check=not no_check,
             overwrite=overwrite,
@@ -186,6 +227,13 @@ def push(
     """Upload an export to the Hugging Face Hub. The token comes from HF_TOKEN or `hf auth login`."""
     with display.showing_phases() as on_progress:
         print(api.push(folder, repo, public=public, on_progress=on_progress))
+
+
+@app.command()
+def install_extension(host_folder: Annotated[str, typer.Argument(help="The folder of text-generation-webui.")]) -> None:
+    """Add the page to text-generation-webui as a tab. Nothing is installed into its environment."""
+    print(f"The extension is in {install.install_extension(host_folder)}")
+    print("Start the host with --extensions lowmem_ui, or tick it on the Session tab.")
 
 
 @app.command()

@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
+from lowmem_ui.api.chatting import Reply
 from lowmem_ui.data.preview import Preview
 from lowmem_ui.exports.pipeline import Phase
 from lowmem_ui.plan.forecast import Plan
-from lowmem_ui.runs.status import LIVE_STATES, Status
+from lowmem_ui.runs.status import Status
 from lowmem_ui.words import (
+    backup_in_words,
     columns_in_words,
     counted,
     duration_in_words,
@@ -62,19 +64,45 @@ def show_progress(statuses: Iterator[Status]) -> Status:
             num_notes = len(status["notes"])
             bar.update(task, description=_progress_line(status), completed=status["step"], total=status["total_steps"])
             stage = f"{status['activity'].partition(':')[0]} {_LOG_LINES * status['step'] // status['total_steps']}"
-            if bar.disable and status["state"] in LIVE_STATES and stage != logged:
+            if bar.disable and status["is_live"] and stage != logged:
                 print(_progress_line(status), file=sys.stderr)
                 logged = stage
     return status
 
 
+def questions() -> Iterator[str]:
+    print("An empty line ends the chat.", file=sys.stderr)
+    while True:
+        print("You: ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline().strip()):
+            return
+        yield line
+
+
+def show_reply(replies: Iterator[Reply]) -> str:
+    """The answer goes to standard output as it grows, and the rest to standard error."""
+    shown = 0
+    for reply in replies:
+        settled = reply["tuned"].rstrip("\ufffd")  # The first bytes of a character that is not yet whole.
+        print(_CONTROL.sub("\ufffd", settled[shown:]), end="", flush=True)
+        shown = len(settled)
+    print(reply["tuned"][shown:])
+    if reply["base"]:
+        print(_CONTROL.sub("\ufffd", f"The base model: {reply['base']}"))
+    if reply["tokens_per_second"]:
+        print(f"({reply['tokens_per_second']:.1f} tokens/s) {reply['advice']}".strip(), file=sys.stderr)
+    return reply["tuned"]
+
+
 def describe_status(status: Status) -> str:
     lines = [f"{status['name']}: {status['state']}, step {status['step']} of {status['total_steps']}"]
-    if status["state"] in LIVE_STATES:
+    if status["is_live"]:
         lines += [_progress_line(status), split_in_words(status["layers"])]
     if evaluations := status["eval_losses"]:
         first, last = evaluations[0], evaluations[-1]
         lines.append(f"Held-out loss: {first['loss']:.3f} at the start, {last['loss']:.3f} at step {last['step']}")
+    if status["backup"]:
+        lines.append(backup_in_words(status["backup"]))
     if status["adapter"]:
         lines.append(f"Adapter: {status['adapter']}")
     if status["state"] in ("stopped", "interrupted", "failed"):

@@ -71,13 +71,10 @@ class Tally:
             self.shown.append({"place": place, "stretches": self._stretches(example)})
 
     def histogram(self, scale: float) -> list[Bar]:
-        width = math.ceil(max(self.lengths) / _NUM_BARS) or 1
-        counts = np.bincount((np.maximum(self.lengths, 1) - 1) // width)
-        return [
-            {"up_to": width * (bar + 1), "count": round(count * scale)}
-            for bar, count in enumerate(counts.tolist())
-            if counts[: bar + 1].any()
-        ]
+        below = min(self.lengths) - 1
+        width = math.ceil((max(self.lengths) - below) / _NUM_BARS)
+        counts = np.bincount((np.array(self.lengths) - below - 1) // width).tolist()
+        return [{"up_to": below + width * bar, "count": round(count * scale)} for bar, count in enumerate(counts, 1)]
 
     def _stretches(self, example: Example) -> list[Stretch]:
         if "input_ids" in example:

@@ -37,6 +37,10 @@ def names_in(data: Data) -> list[str]:
     return [os.fspath(name) for name in ([data] if isinstance(data, str | os.PathLike) else data)]
 
 
+def data_name(data: Data) -> str:
+    return ", ".join(folders.typed_path(name).name for name in names_in(data)[:3])
+
+
 def find_files(data: Data) -> tuple[list[Path], list[str]]:
     """The files, and warnings about those that a folder holds and that are left out."""
     files: list[Path] = []

@@ -37,7 +37,7 @@ class Dialect:
             return False
         if self.num_known >= 2:
             return self.fit >= 0.5
-        if self.skips_spaces and not self.num_known:
+        if self.header[1].startswith(" ") and not self.num_known:
             return False
         return self.fit >= 0.95 and self.num_rows >= (2 if self.separator == "\t" or self.num_known else 20)
 

@@ -7,7 +7,7 @@ from typing import Literal, TypedDict
 
 from lowmem_ui import folders
 from lowmem_ui.errors import InputError, JobError
-from lowmem_ui.exports import draft
+from lowmem_ui.exports.draft import RECORD, Draft
 from lowmem_ui.exports.pipeline import Exported, OnProgress, Phase, read_export
 
 
@@ -28,7 +28,8 @@ _cancelled: set[Path] = set()
 _lock = threading.Lock()
 
 
-def start(target: Path, work: Callable[[OnProgress], Exported]) -> None:
+def start(draft: Draft, work: Callable[[OnProgress], Exported]) -> None:
+    target = draft.target
     status: ExportStatus = {"folder": str(target), "state": "running", "phase": None, "result": None, "error": None}
     with _lock:
         if target in _started and _started[target]["state"] == "running":
@@ -46,7 +47,7 @@ def start(target: Path, work: Callable[[OnProgress], Exported]) -> None:
         try:
             status.update({"result": work(on_progress), "state": "finished"})
         except _Cancelled:
-            draft.discard(target)
+            draft.discard()
             status["state"] = "cancelled"
         except Exception as error:
             status.update({"error": str(error), "state": "failed"})
@@ -64,7 +65,7 @@ def statuses() -> list[ExportStatus]:
     """Those started by this process, then the rest of the exports folder. Newest first."""
     with _lock:
         own = {path: each.copy() for path, each in _started.items() if each["state"] != "finished" or path.exists()}
-    records = sorted(folders.exports().glob(f"[!.]*/{draft.RECORD}"), key=lambda path: -path.stat().st_mtime)
+    records = sorted(folders.exports().glob(f"[!.]*/{RECORD}"), key=lambda path: -path.stat().st_mtime)
     stored: list[ExportStatus] = [
         {"folder": str(folder), "state": "finished", "phase": None, "result": read_export(folder), "error": None}
         for folder in (record.parent for record in records)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import filelock
@@ -12,23 +13,8 @@ from lowmem_ui.errors import InputError
 RECORD = "export.json"
 
 
-def draft_of(target: Path) -> Path:
-    return target.with_name(f".{target.name}.partial")
-
-
-def written_bytes(target: Path) -> int:
-    return sum(path.stat().st_size for path in (draft_of(target) / "files").rglob("*"))
-
-
 def is_export(folder: Path) -> bool:
     return (folder / RECORD).is_file()
-
-
-def require_free(target: Path, *, overwrite: bool) -> None:
-    if not target.exists() or (target.is_dir() and not any(target.iterdir())) or (overwrite and is_export(target)):
-        return
-    remedy = ", or replace that export with --overwrite" if is_export(target) else ""
-    raise InputError(f"{target} already exists, and nothing was overwritten. Choose a new folder{remedy}.")
 
 
 def writer_lock(files: Path) -> filelock.BaseFileLock:
@@ -36,37 +22,65 @@ def writer_lock(files: Path) -> filelock.BaseFileLock:
     return filelock.FileLock(files.with_name("writer.lock"))
 
 
-@contextlib.contextmanager
-def drafted(target: Path, fingerprint: str, *, overwrite: bool) -> Iterator[Path]:
-    """The folder to fill, holding what an earlier try with the same `fingerprint` wrote. It then becomes `target`."""
-    draft = draft_of(target)
-    files, stamp = draft / "files", draft / "fingerprint"
-    try:
-        draft.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Nothing can be written in {target.parent} ({error.strerror}). Choose another.") from None
-    if (lock := system.take_lock(draft / "owner.lock")) is None:
-        raise InputError(f"Another export is writing {target}. Wait for it, or choose another folder.")
-    try:
-        with writer_lock(files):
-            if not stamp.exists() or stamp.read_text("ascii") != fingerprint:
-                system.remove_folder(files)
-                system.write_file(stamp, fingerprint.encode())
-            files.mkdir(exist_ok=True)
-            for leftover in files.glob("..*"):  # A note of progress that was itself being written.
-                leftover.unlink()
-        yield files
-        require_free(target, overwrite=overwrite)
-        if is_export(target):
-            system.remove_folder(draft / "replaced")
-            system.rename(target, draft / "replaced")
-        system.publish(files, target)
-    finally:
-        lock.release()
-        if not written_bytes(target):
-            discard(target)
+@dataclass(frozen=True)
+class Draft:
+    target: Path
+    overwrite: bool = False
+    out_of_sight: bool = False  # Lie one folder higher, where a program that lists the target's folder does not look.
 
+    @property
+    def folder(self) -> Path:
+        parent = self.target.parent.resolve()
+        return (
+            parent.parent if self.out_of_sight and not parent.is_mount() else parent
+        ) / f".{self.target.name}.partial"
 
-def discard(target: Path) -> None:
-    with contextlib.suppress(OSError):
-        system.remove_folder(draft_of(target))
+    def written_bytes(self) -> int:
+        return sum(path.stat().st_size for path in (self.folder / "files").rglob("*"))
+
+    def require_free(self) -> None:
+        target = self.target
+        if (
+            target.exists()
+            and not (self.overwrite and is_export(target))
+            and (target.is_file() or any(target.iterdir()))
+        ):
+            remedy = ", or replace that export with --overwrite" if is_export(target) else ""
+            raise InputError(f"{target} already exists, and nothing was overwritten. Choose a new folder{remedy}.")
+
+    @contextlib.contextmanager
+    def filling(self, fingerprint: str) -> Iterator[Path]:
+        """The folder to fill, with what an earlier try with the same `fingerprint` wrote. It becomes the target."""
+        files, stamp = self.folder / "files", self.folder / "fingerprint"
+        try:
+            self.target.parent.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(exist_ok=True)
+        except OSError as error:
+            raise InputError(f"{self.target} cannot be written ({error.strerror}). Choose another folder.") from None
+        if (lock := system.take_lock(self.folder / "owner.lock")) is None:
+            raise InputError(f"Another export is writing {self.target}. Wait for it, or choose another folder.")
+        try:
+            with writer_lock(files):
+                if not stamp.exists() or stamp.read_text("ascii") != fingerprint:
+                    system.remove_folder(files)
+                    system.write_file(stamp, fingerprint.encode())
+                files.mkdir(exist_ok=True)
+                for leftover in files.glob("..*"):  # A note of progress that was itself being written.
+                    leftover.unlink()
+            yield files
+            self._publish(files)
+        finally:
+            lock.release()
+            if not self.written_bytes():
+                self.discard()
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            system.remove_folder(self.folder)
+
+    def _publish(self, files: Path) -> None:
+        self.require_free()
+        if is_export(self.target):
+            system.remove_folder(self.folder / "replaced")
+            system.rename(self.target, self.folder / "replaced")
+        system.publish(files, self.target)

@@ -9,8 +9,8 @@ from typing import TypedDict
 
 from lowmem_ui import jobs, system
 from lowmem_ui.errors import InputError, JobError
-from lowmem_ui.exports import draft
 from lowmem_ui.exports.card import CARD, model_card
+from lowmem_ui.exports.draft import RECORD, Draft, is_export
 from lowmem_ui.exports.order import Order
 from lowmem_ui.exports.verdict import Check, judge, not_checked
 from lowmem_ui.plan.base import read_json
@@ -33,6 +33,7 @@ class Phase(TypedDict):
 
 class ExportPlan(TypedDict):
     folder: str
+    to: str
     size_bytes: int  # An estimate.
     download_bytes: int
     free_bytes: int
@@ -52,19 +53,21 @@ class Exported(TypedDict):
 OnProgress = Callable[[Phase], None]
 
 
-def plan(trained: Trained, settings: Export, target: Path) -> ExportPlan:
+def plan(trained: Trained, settings: Export, draft: Draft) -> ExportPlan:
     """Refuses what can be known to fail."""
-    base, is_adapter = trained.base, settings.to == "adapter"
+    draft.require_free()
+    base, target, is_adapter = trained.base, draft.target, settings.to == "adapter"
     if settings.to == "gguf" and (obstacle := gguf_obstacle(base.config)):
         raise InputError(obstacle)
     if settings.merge_into not in (None, stored := stored_quantisation(base.config)) and stored:
         raise InputError(f"{base.name} comes quantised. To merge into the original weights, name them with --base.")
     size = (trained.adapter / ADAPTER_WEIGHTS).stat().st_size if is_adapter else estimated_bytes(base, settings)
     download = 0 if is_adapter else base.download_bytes()
-    require_room([(target, max(size - draft.written_bytes(target), 0)), (base.folder, download)])
+    require_room([(target, max(size - draft.written_bytes(), 0)), (base.folder, download)])
     device, reason = _device(trained, settings)
     return {
         "folder": str(target),
+        "to": settings.to,
         "size_bytes": size,
         "download_bytes": download,
         "free_bytes": read_disk(target).free_bytes,
@@ -82,30 +85,27 @@ def _device(trained: Trained, settings: Export) -> tuple[str, str]:
     return choose_device(settings.device, cards, in_use)
 
 
-def export(
-    trained: Trained, settings: Export, target: Path, *, check: bool, overwrite: bool, on_progress: OnProgress
-) -> Exported:
-    draft.require_free(target, overwrite=overwrite)
-    decided = plan(trained, settings, target)
+def export(trained: Trained, settings: Export, draft: Draft, *, check: bool, on_progress: OnProgress) -> Exported:
+    decided = plan(trained, settings, draft)
     notes = [decided["device_reason"]]
     with trained.held() as held:
-        order = Order(trained=held, settings=settings, name=trained.name, folder=target, device=decided["device"])
-        with draft.drafted(target, order.fingerprint(), overwrite=overwrite) as order.folder:
-            if kept := draft.written_bytes(target):
+        order = Order(trained=held, settings=settings, name=trained.name, folder=draft.target, device=decided["device"])
+        with draft.filling(order.fingerprint()) as order.folder:
+            if kept := draft.written_bytes():
                 notes.append(f"It went on from an interrupted export, which had written {in_words(kept)}.")
-            _write(order, target, notes, on_progress)
+            _write(order, draft, notes, on_progress)
             verdict = _check(order, notes, on_progress) if check else not_checked("that was turned off")
             system.write_file(order.folder / CARD, model_card(order, verdict).encode())
-            size = draft.written_bytes(target)
+            size = draft.written_bytes()
             record = {"to": settings.to, "size_bytes": size, "device": order.device, "notes": notes, "check": verdict}
-            system.write_file(order.folder / draft.RECORD, json.dumps(record, indent=2).encode())
-    return read_export(target)
+            system.write_file(order.folder / RECORD, json.dumps(record, indent=2).encode())
+    return read_export(draft.target)
 
 
 def read_export(folder: Path) -> Exported:
-    if not draft.is_export(folder):
+    if not is_export(folder):
         raise InputError(f"{folder} is not an export. Give a folder that `lowmem export` wrote.")
-    return {"folder": str(folder), **read_json(folder / draft.RECORD)}  # type: ignore[typeddict-item]
+    return {"folder": str(folder), **read_json(folder / RECORD)}  # type: ignore[typeddict-item]
 
 
 def push(folder: Path | None, repo: str, token: str | None, *, public: bool, on_progress: OnProgress) -> str:
@@ -115,15 +115,15 @@ def push(folder: Path | None, repo: str, token: str | None, *, public: bool, on_
     return str(answer["url"])
 
 
-def _write(order: Order, target: Path, notes: list[str], on_progress: OnProgress) -> None:
+def _write(order: Order, draft: Draft, notes: list[str], on_progress: OnProgress) -> None:
     try:
         list(
             _followed("lowmem_ui.worker.export.write", order.model_dump(mode="json"), "The export", notes, on_progress)
         )
     except JobError as error:
-        if not draft.written_bytes(target):
+        if not draft.written_bytes():
             raise
-        kept = f"What it wrote is kept in {draft.draft_of(target)}, and the same export goes on from there."
+        kept = f"What it wrote is kept in {draft.folder}, and the same export goes on from there."
         raise JobError(f"{error}\n{kept}") from None
 
 

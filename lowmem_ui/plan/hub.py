@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import glob
 import hashlib
 import io
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,7 +17,7 @@ from huggingface_hub import errors as hf_errors
 from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars  # type: ignore[attr-defined]
 
-from lowmem_ui import system
+from lowmem_ui import preferences, system
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.headers import Span, require_known_types
 from lowmem_ui.words import in_words
@@ -35,13 +37,63 @@ COMPANION_PATTERNS = (
 )
 
 
+def chosen_cache() -> str | None:
+    return next(iter(preferences.read("downloads") or []), None)
+
+
+def download_to(folder: Path | None) -> None:
+    """Folders that were chosen before are remembered, so that the models in them are still found."""
+    try:
+        if folder:
+            folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{folder} cannot be made ({error.strerror}). Check that its drive is connected.") from None
+    preferences.write(
+        "downloads", list(dict.fromkeys([folder and str(folder), *(preferences.read("downloads") or [])]))
+    )
+
+
+def downloaded_models() -> dict[str, Path]:
+    """The language models whose weights are here, each with a snapshot's folder."""
+    found = {}
+    for cache in reversed(_caches()):
+        for weights in cache.glob("models--*/snapshots/*/model*.safetensors"):
+            config = weights.with_name("config.json")
+            if config.exists() and re.search(rb"CausalLM|LMHead|Gemma3For", config.read_bytes()):
+                found[weights.parents[2].name.removeprefix("models--").replace("--", "/")] = weights.parent
+    return dict(sorted(found.items()))
+
+
+def log_in(token: str) -> str:
+    """Keep a token where `hf auth login` does. Returns the account's name."""
+    try:
+        hf.login(token)
+        return str(hf.whoami(token)["name"])
+    except Exception:  # Its message could hold the token.
+        raise InputError(
+            "The Hub did not accept that token, or cannot be reached. Copy one from huggingface.co/settings/tokens."
+        ) from None
+
+
+def _caches() -> list[Path]:
+    return [Path(folder or hf.constants.HF_HUB_CACHE) for folder in [*(preferences.read("downloads") or []), None]]
+
+
+def _cache_of(name: str) -> Path:
+    """Where the model's weights are, or else where downloads go."""
+    pattern = f"models--{glob.escape(name.replace('/', '--'))}/snapshots/*/model*.safetensors"
+    return next((cache for cache in _caches() if any(cache.glob(pattern))), _caches()[0])
+
+
 def fetch_small_files(name: str, revision: str | None = None) -> tuple[Path, list[str]]:
     """The model's folder in the Hub's cache, holding all but its weights, and the names of all its files."""
     try:
         with _explained(name), disable_progress_bars():
             info = hf.model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
             wanted = ["config.json", "model.safetensors.index.json", *COMPANION_PATTERNS]
-            folder = Path(hf.snapshot_download(name, revision=revision, allow_patterns=wanted))
+            folder = Path(
+                hf.snapshot_download(name, revision=revision, allow_patterns=wanted, cache_dir=_cache_of(name))
+            )
             return folder, [file.rfilename for file in info.siblings or []]
     except _UnreachableError:
         if cached := cached_folder(name, revision):
@@ -50,7 +102,7 @@ def fetch_small_files(name: str, revision: str | None = None) -> tuple[Path, lis
 
 
 def cached_folder(name: str, revision: str | None) -> Path | None:
-    config = hf.try_to_load_from_cache(name, "config.json", revision=revision)
+    config = hf.try_to_load_from_cache(name, "config.json", _cache_of(name), revision)
     return Path(config).parent if isinstance(config, str) else None
 
 
@@ -129,7 +181,8 @@ def _require_room(partial: Path, needed_bytes: int) -> None:
     if needed_bytes > free_bytes:
         raise InputError(
             f"The download needs {in_words(needed_bytes)}, and the disk holding {partial.parent} has "
-            f"{in_words(free_bytes)} free. Free some space, or set HF_HOME to a folder on another drive."
+            f"{in_words(free_bytes)} free. Free some space, or send downloads to another drive, "
+            "on the page or with HF_HOME."
         )
 
 

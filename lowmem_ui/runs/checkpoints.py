@@ -30,8 +30,8 @@ def listed(folder: Path) -> list[Path]:
 def commit(target: Path, files: Mapping[str, Pieces]) -> None:
     """Write a folder so that it appears whole or not at all."""
     with system.drafting(target) as draft:
-        manifest = {name: _write(draft / name, pieces) for name, pieces in files.items()}
-        _write(draft / MANIFEST, [json.dumps(manifest, indent=2).encode()])
+        manifest = {name: write_pieces(draft / name, pieces) for name, pieces in files.items()}
+        write_pieces(draft / MANIFEST, [json.dumps(manifest, indent=2).encode()])
         system.remove_folder(target)
         system.publish(draft, target)
 
@@ -66,7 +66,7 @@ def prune(folder: Path, just_saved: Path) -> None:
                 system.remove_folder(path)
 
 
-def _write(path: Path, pieces: Pieces) -> dict[str, int | str]:
+def write_pieces(path: Path, pieces: Pieces) -> dict[str, int | str]:
     digest = hashlib.sha256()
     with path.open("wb") as file:
         for piece in pieces:

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,8 +16,10 @@ from lowmem_ui import folders, system
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.base import Base, read_json
 from lowmem_ui.plan.settings import Budget, Recipe
+from lowmem_ui.runs import checkpoints
 
 FORMAT = 1
+EVENTS = "events.jsonl"
 
 
 class RunRecord(BaseModel):
@@ -50,7 +53,7 @@ class RunFolder:
 
     @property
     def events(self) -> Path:
-        return self.path / "events.jsonl"
+        return self.path / EVENTS
 
     @property
     def log(self) -> Path:
@@ -73,6 +76,22 @@ class RunFolder:
     def force_request(self) -> Path:
         """Beside a stop request: stop even if the last steps cannot be saved."""
         return self.path / "stop-unsaved"
+
+    @property
+    def pause_request(self) -> Path:
+        return self.path / "pause"
+
+    def events_so_far(self) -> Path:
+        """A backup has no log of its own, but a copy in each of its checkpoints."""
+        if not self.events.exists():
+            for folder in [self.adapter, *reversed(checkpoints.listed(self.checkpoints))]:
+                if (folder / EVENTS).exists() and checkpoints.is_whole(folder, thorough=False):
+                    return folder / EVENTS
+        return self.events
+
+    def adopt_events(self) -> None:
+        if (source := self.events_so_far()) != self.events:
+            shutil.copyfile(source, self.events)
 
     @cached_property
     def record(self) -> RunRecord:
@@ -104,7 +123,7 @@ class RunFolder:
 
     def remember(self) -> None:
         """Have a run that lies outside the runs folder listed with the others."""
-        if self.path.parent != folders.runs():
+        if self.path.parent not in (folders.runs(), folders.trials()):
             with contextlib.suppress(OSError):
                 _elsewhere().mkdir(parents=True, exist_ok=True)
                 location = os.fsencode(self.path)

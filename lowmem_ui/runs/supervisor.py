@@ -8,6 +8,7 @@ import json
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,12 +16,14 @@ from typing import IO, Any
 
 from lowmem_ui import system
 from lowmem_ui.errors import InputError, JobError
+from lowmem_ui.runs import backup
 from lowmem_ui.runs.events import EventLog
 from lowmem_ui.runs.folder import RunFolder
 
 # A worker's ways of asking for a fresh process: for a heap without holes, or for a reason that it has given itself.
 OUT_OF_MEMORY_EXIT, RESTART_EXIT = 75, 76
 _MAX_FRUITLESS_STARTS = 5
+_POLL_SECONDS = 0.2
 _WORKER = "lowmem_ui.worker.train"
 
 
@@ -38,6 +41,7 @@ def launch(run: RunFolder) -> None:
         raise InputError(f"{run.path.name} is already running. See `lowmem status`, or stop it first.")
     if answer != "started":
         raise JobError(f"The run could not be started. {run.log} says why.")
+    backup.start(run)
 
 
 @dataclass
@@ -62,7 +66,9 @@ class Supervisor:
         request: dict[str, Any] = {"run": str(self._run.path)}
         fruitless_starts = 0
         while True:
-            outcome = self._run_worker(request)
+            self._sit_out_pause()
+            with system.staying_awake():
+                outcome = _Outcome() if self._must_end() else self._run_worker(request)
             if outcome.ended or self._shutting_down:
                 return None
             if self._run.stop_request.exists():
@@ -93,6 +99,18 @@ class Supervisor:
         self._shutting_down = True
         if self._worker_pid:
             system.ask_to_end(self._worker_pid)
+
+    def _must_end(self) -> bool:
+        return self._shutting_down or self._run.stop_request.exists()
+
+    def _sit_out_pause(self) -> None:
+        if self._run.pause_request.exists():
+            self._log.report(
+                "activity", state="waiting", text="Paused. It is saved, and holds no VRAM and next to no RAM."
+            )
+            while self._run.pause_request.exists() and not self._must_end():
+                time.sleep(_POLL_SECONDS)
+            self._log.report("activity", state="starting", text="Starting")
 
     def _run_worker(self, request: dict[str, Any]) -> _Outcome:
         outcome, earlier_kills = _Outcome(), system.count_memory_kills()
@@ -148,9 +166,10 @@ def main(run: RunFolder) -> None:
     if lock is None or system.is_locked(run.worker_lock):
         print("busy", flush=True)
         return
-    run.stop_request.unlink(missing_ok=True)
-    run.force_request.unlink(missing_ok=True)
-    with contextlib.closing(EventLog(run.events)) as log, system.staying_awake():
+    for request in (run.stop_request, run.force_request, run.pause_request):
+        request.unlink(missing_ok=True)
+    run.adopt_events()
+    with contextlib.closing(EventLog(run.events)) as log:
         supervisor = Supervisor(run, log)
         signal.signal(signal.SIGTERM, supervisor.shut_down)
         log.report("activity", state="starting", text="Starting")

@@ -1,43 +1,79 @@
-"""The whole page: the gauge, a panel to start a run and a panel to watch one."""
+"""The whole page: the machine and any unfinished run, above four tabs."""
 
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
-from lowmem_ui.ui import drawing
-from lowmem_ui.ui.run_panel import RunPanel
-from lowmem_ui.ui.train_panel import TrainPanel
-from lowmem_ui.ui.wiring import QUIETLY
+from lowmem_ui.ui.chat_tab import ChatTab
+from lowmem_ui.ui.drawing import machine
+from lowmem_ui.ui.drawing.html import message
+from lowmem_ui.ui.export_tab import ExportTab
+from lowmem_ui.ui.runs_tab import RunsTab
+from lowmem_ui.ui.train_tab import TrainTab
+from lowmem_ui.ui.wiring import Host, Page, Values, hidden_unless
 
-CSS = Path(__file__).with_name("style.css").read_text(encoding="utf-8")
-# Gradio's own timers hold a connection for each browser tab, and hang the page once there are a few.
-_START_POLLING = """() => {
-    window.lowmemPoll ??= setInterval(() => {
-        const button = document.getElementById("lowmem-poll");
-        if (!document.hidden && button?.parentElement.offsetParent) button.click();
-    }, 1000);
-}"""
+CSS, _SCRIPT = (Path(__file__).with_name(name).read_text(encoding="utf-8") for name in ("style.css", "page.js"))
+_AWAY = "The app is not answering. Runs go on without it, and this page comes back by itself when it does."
 
 
-def build(api: Any, blocks: Any) -> None:
+def build(api: Any, blocks: Any, host: Host | None = None) -> None:
     with gr.Column(elem_id="lowmem"):
-        gr.HTML("<h1>lowmem_ui</h1><p class='lowmem-quiet'>Fine-tune a model that is larger than your memory.</p>")
-        gauge = gr.HTML(elem_id="lowmem-gauge")
-        with gr.Row():
-            with gr.Column(scale=2, min_width=320):
-                train = TrainPanel(api)
-            with gr.Column(scale=3, min_width=320):
-                run = RunPanel(api)
-        poll = gr.Button("Refresh", elem_id="lowmem-poll")
+        page = Page(api, blocks, host)
+        gr.HTML(
+            "<div class='lowmem-title'><h1>lowmem_ui</h1><span>Fine-tune a model that is larger than your memory</span>"
+            f"</div><div class='lowmem-away-note'>{message(_AWAY, 'warning')}</div>"
+        )
+        top = _Top(page)
+        with gr.Tabs(elem_id="lowmem-tabs") as tabs:
+            train, runs, chat, export = TrainTab(page), RunsTab(page), ChatTab(page), ExportTab(page)
 
-    def refresh(folder: str | None) -> list[Any]:
-        return [drawing.gauge(api.gauge()), *run.view(folder)]
+        def show_run(folder: str) -> Values:
+            return {tabs: gr.update(selected="runs"), **runs.choose(folder)}
 
-    live = {"fn": refresh, "inputs": [run.choice], "outputs": [gauge, *run.live_parts], **QUIETLY}
-    poll.click(**live)
-    run.choice.change(**live)
-    train.wire(blocks, run)
-    run.wire(blocks)
-    blocks.load(**live)
-    blocks.load(None, js=_START_POLLING, api_name=False)
+        train.wire(show_run, [tabs, *runs.chosen_parts])
+        top.wire(show_run, [tabs, *runs.chosen_parts])
+        runs.wire(tabs, {"chat": chat.source, "export": export.source})
+        chat.wire()
+        export.wire()
+        page.start_polling(_SCRIPT)
+
+
+class _Top:
+    """What is always in view."""
+
+    def __init__(self, page: Page) -> None:
+        self._page = page
+        self._gauge = gr.HTML(elem_id="lowmem-gauge")
+        with gr.Row(visible=False, elem_classes="lowmem-banner") as self._banner:
+            self._text = gr.HTML(elem_id="lowmem-unfinished")
+            self._button = gr.Button("Resume", size="sm", scale=0, min_width=120, elem_id="lowmem-banner-button")
+        self._message = gr.HTML()
+
+    def wire(self, show_run: Any, outputs: list[Any]) -> None:
+        page = self._page
+
+        def draw(_: Values) -> Values:
+            run = self._unfinished()
+            return {
+                self._gauge: machine.gauge(page.api.gauge()),
+                self._banner: hidden_unless(run),
+                self._text: machine.unfinished(run) if run else "",
+                self._button: "Watch" if run and _is_working(run) else "Resume",
+            }
+
+        def go_on(_: Values) -> Values:
+            if (run := self._unfinished()) and not _is_working(run):
+                page.api.resume(run["folder"])
+            return {self._message: "", **(show_run(run["folder"]) if run else {})}
+
+        page.live(draw, [self._banner, self._text, self._button], self._gauge)
+        page.on(self._button.click, go_on, [], outputs, self._message)
+
+    def _unfinished(self) -> dict[str, Any] | None:
+        runs = [run for run in self._page.support.summaries() if run["state"] != "finished"]
+        return max(runs, key=lambda run: run["is_live"], default=None)
+
+
+def _is_working(run: dict[str, Any]) -> bool:
+    return bool(run["is_live"] and not run["is_paused"])

@@ -1,31 +1,71 @@
 """The page as a program of its own."""
 
+import os
+import secrets
+import socket
+import sys
 from typing import Any
 
 import gradio as gr
+from starlette.middleware import Middleware
 
 from lowmem_ui.ui import page
+from lowmem_ui.ui.guard import LOOPBACK, Guard
+
+_FIRST_PORT, _PORTS_TRIED = 7860, 100
 
 
-def serve(api: Any, *, port: int | None, open_browser: bool) -> None:
-    with gr.Blocks(title="lowmem_ui", analytics_enabled=False) as blocks:
+def start(
+    api: Any,
+    *,
+    port: int | None = None,
+    listen: str | None = None,
+    share: bool = False,
+    password: str | None = None,
+    inline_height: int | None = None,
+) -> tuple[Any, str]:
+    """Serve on a thread, and return the Blocks and the address. With a height, a notebook shows it in its output."""
+    address = listen or LOOPBACK[0]
+    is_exposed = share or address not in LOOPBACK
+    if is_exposed and not password:
+        raise api.InputError(
+            "Whoever reaches the page can read and delete files as you, so sharing it or listening on another "
+            "address needs a password. Give --password, or set LOWMEM_PASSWORD."
+        )
+    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+    with gr.Blocks(title="lowmem_ui", analytics_enabled=False, fill_width=True, delete_cache=(3600, 3600)) as blocks:
         page.build(api, blocks)
     # System fonts, so that the page asks no other site for anything.
     theme = gr.themes.Default(
         primary_hue="blue", font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]
     )
-    _, url, _ = blocks.launch(
-        server_name="127.0.0.1",
-        server_port=port,
-        inbrowser=open_browser,
-        share=False,
+    guard = Middleware(Guard, any_host=is_exposed or "google.colab" in sys.modules, may_be_framed=bool(inline_height))
+    _, url, public_url = blocks.launch(
+        server_name=address,
+        server_port=_free_port(api, address, port or _FIRST_PORT),
+        share=share,
+        auth=(lambda _, given: secrets.compare_digest(given.encode(), password.encode())) if password else None,
+        auth_message="Give any user name, and the password that the app was started with.",
+        app_kwargs={"middleware": [guard]},
+        inline=bool(inline_height),
+        height=inline_height or 500,
         theme=theme,
         css=page.CSS,
         footer_links=[],
         run_history=False,
+        enable_monitoring=False,
         ssr_mode=False,
         prevent_thread_lock=True,
         quiet=True,
     )
-    print(f"The page is at {url}\nCtrl-C closes it. Runs go on without it.", flush=True)
-    blocks.block_thread()
+    return blocks, public_url or url
+
+
+def _free_port(api: Any, address: str, first: int) -> int:
+    for port in range(first, min(first + _PORTS_TRIED, 2**16)):
+        try:
+            socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET).close()
+        except OSError:
+            continue
+        return port
+    raise api.InputError(f"No port from {first} on is free at {address}. Check --listen, or give another --port.")

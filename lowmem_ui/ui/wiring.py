@@ -1,13 +1,139 @@
-"""What all the page's events share."""
+"""How the page's events are wired: privately, with errors shown in place, and with one poll for all that is live."""
 
-from typing import Any
+import contextlib
+import inspect
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
 
+import gradio as gr
+
+from lowmem_ui.ui.drawing.html import message
+
+Values = dict[Any, Any]  # By component: the inputs that a handler is given, or the updates that it returns.
 # No event is a public route, and none covers its outputs with a spinner.
-PRIVATELY: dict[str, Any] = {"api_name": False, "show_progress": "hidden"}
-# For events that answer at once, and must not wait behind slow ones.
-QUIETLY: dict[str, Any] = {**PRIVATELY, "queue": False}
+_PRIVATELY: dict[str, Any] = {"api_name": False, "show_progress": "hidden"}
 
 
-def expected_errors(api: Any) -> tuple[type[Exception], ...]:
-    """Errors whose message is written for the user."""
-    return api.InputError, api.JobError, OSError
+class Host(Protocol):
+    """A program that shows the page as one of its tabs."""
+
+    def models(self) -> list[str]: ...
+    def data_sets(self) -> list[str]: ...
+    def loaded_model(self) -> str | None: ...
+    def unload_model(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class _View:
+    draw: Callable[[Values], Values]
+    outputs: list[Any]
+    problem: Any
+
+
+class Page:
+    """What the tabs share."""
+
+    def __init__(self, api: Any, blocks: Any, host: Host | None) -> None:
+        self.api, self.support, self.blocks, self.host = api, api.page_support, blocks, host
+        self.run = gr.State(None)  # The folder of the run that is being looked at.
+        self._views: list[_View] = []
+
+    def on(
+        self,
+        triggers: Any,
+        handler: Callable[[Values], Values | Iterator[Values]],
+        inputs: Iterable[Any],
+        outputs: Iterable[Any],
+        problem: Any,
+        **options: Any,
+    ) -> Any:
+        """A handler that yields goes through Gradio's queue; one that returns must be quick. Errors go to `problem`."""
+
+        def streaming(values: Values) -> Iterator[Values]:
+            try:
+                with contextlib.closing(handler(values)) as updates:  # type: ignore[type-var]
+                    yield from updates
+            except Exception as error:
+                yield {problem: self.explained(error)}
+
+        def quick(values: Values) -> Any:
+            try:
+                return handler(values) or {problem: gr.update()}
+            except Exception as error:
+                return {problem: self.explained(error)}
+
+        streams = inspect.isgeneratorfunction(handler)
+        options = {**_PRIVATELY, "queue": streams, "concurrency_limit": None, **options}
+        outputs = list(dict.fromkeys([*outputs, problem]))
+        listen = partial(gr.on, triggers) if isinstance(triggers, list) else triggers
+        return listen(streaming if streams else quick, {*inputs, self.run}, outputs, **options)
+
+    def explained(self, error: Exception) -> str:
+        if isinstance(error, self.api.InputError | self.api.JobError | OSError):
+            return message(str(error), "problem")
+        logging.getLogger(__name__).error("An unexpected error in the page", exc_info=error)
+        return message(
+            f"Something went wrong in lowmem_ui ({error!r}). Runs and their checkpoints are safe.", "problem"
+        )
+
+    def live(self, draw: Callable[[Values], Values], outputs: list[Any], problem: Any) -> None:
+        """Have `outputs` follow `draw`. It must not change a dropdown's choices, which would close an open one."""
+        self._views.append(_View(draw, outputs, problem))
+
+    def start_polling(self, script: str) -> None:
+        """Gradio's own timers hold a connection for each browser tab, and hang the page once there are a few."""
+        button, drawn = gr.Button("Refresh", elem_id="lowmem-poll"), gr.State({})
+        outputs = list(dict.fromkeys(each for view in self._views for each in [*view.outputs, view.problem]))
+
+        def poll(values: Values) -> Values:
+            updates: Values = {}
+            for view in self._views:
+                try:
+                    updates |= view.draw(values)
+                except Exception as error:
+                    updates[view.problem] = self.explained(error)
+            # Only what has changed is sent, so that nothing flickers and a selection in the page survives.
+            marks = {outputs.index(component): hash(repr(update)) for component, update in updates.items()}
+            changed = {
+                outputs[place]: updates[outputs[place]] for place in marks if values[drawn].get(place) != marks[place]
+            }
+            return {**changed, drawn: marks}
+
+        button.click(poll, {self.run, drawn}, [*outputs, drawn], queue=False, **_PRIVATELY)
+        self.blocks.load(None, js=script, **_PRIVATELY)
+
+
+def filled(values: Values, components: dict[str, Any]) -> dict[str, Any]:
+    """The settings that the user has given, by name."""
+    return {name: values[each] for name, each in components.items() if str(values[each] or "").strip()}
+
+
+def label_of(name: str) -> str:
+    special = {"lr": "Learning rate (lr)", "ram": "RAM", "vram": "VRAM", "gguf_type": "GGUF type", "to": "Format"}
+    return special.get(name, name.replace("_", " ").replace("-", " ").capitalize())
+
+
+def setting_input(name: str, field: dict[str, Any], **options: Any) -> Any:
+    """Empty means the default, so that a form holds only what its user has changed."""
+    shared = {"label": label_of(name), "info": field["help"], "min_width": 230, **options}
+    if field["choices"]:
+        return gr.Dropdown([("Default", ""), *field["choices"]], value="", filterable=False, **shared)
+    return gr.Textbox(
+        "", placeholder=placeholder_of(field["default"]), max_lines=4 if name == "system_prompt" else 1, **shared
+    )
+
+
+def placeholder_of(default: Any) -> str:
+    return "Auto" if default is None else str(default)
+
+
+def edits_of(components: Iterable[Any]) -> list[Any]:
+    """The events that say that a user has finished changing these."""
+    return [each.blur if isinstance(each, gr.Textbox) else each.input for each in components]
+
+
+def hidden_unless(condition: object) -> Any:
+    return gr.update(visible=bool(condition))

@@ -1,13 +1,17 @@
-"""The job that answers a prompt, with stock `generate` on the streamed model and within a budget."""
+"""The job that answers, with stock `generate` on the streamed model and within a budget. It stays loaded."""
 
+import contextlib
 import os
+import time
 from typing import Any
 
 import torch
 from peft import PeftModel
-from transformers import GenerationConfig, TextStreamer
+from transformers import GenerationConfig
 
 from lowmem_ui import jobs
+from lowmem_ui.data.findings import Findings, Unusable
+from lowmem_ui.data.template import Template
 from lowmem_ui.data.tokenizer import end_tokens
 from lowmem_ui.errors import InputError
 from lowmem_ui.exports.prompting import tokenizer_of
@@ -15,72 +19,126 @@ from lowmem_ui.plan.base import read_json
 from lowmem_ui.plan.facts import context_length
 from lowmem_ui.plan.forecast import work_of
 from lowmem_ui.plan.readings import read_ram
-from lowmem_ui.plan.settings import Budget, Compute, Recipe
-from lowmem_ui.plan.split import layout_for, leanest, room_on_machine
+from lowmem_ui.plan.settings import Budget, Recipe
+from lowmem_ui.plan.split import layout_for, leanest, room_on_machine, within_budget
 from lowmem_ui.runs.trained import ADAPTER_CONFIG, Trained
-from lowmem_ui.worker.device import DTYPES, Device, choose_device
+from lowmem_ui.worker.device import DTYPES, Device, choose_device, lacking_memory
+from lowmem_ui.worker.export.changes import read_changes
 from lowmem_ui.worker.model.streamed import StreamedModel
 
 
-def answer(trained: Trained, prompt: str, max_tokens: int, device: Device, budget: Budget, send: jobs.Send) -> None:
-    """Sends the likeliest answer piece by piece, so that the same prompt always gets the same answer."""
-    base = trained.base
-    tokenizer = tokenizer_of(trained)
-    input_ids = _prompt_ids(tokenizer, prompt)
-    max_tokens = min(max_tokens, (context_length(base.config) or 2**31) - len(input_ids))
-    if max_tokens < 1:
-        raise InputError(
-            f"The prompt is {len(input_ids)} tokens, which leaves this model no room to answer. Shorten it."
+class Chat:
+    def __init__(self, trained: Trained, device: Device, budget: Budget, send: jobs.Send) -> None:
+        changes = read_changes(trained.adapter).values()
+        if any(
+            change.new_rows or (change.replacement and len(change.replacement.shape) > 1 and not change.a)
+            for change in changes
+        ):
+            raise InputError(
+                "This adapter replaces whole matrices, which a streamed chat cannot. Export it merged instead."
+            )
+        self._shares_a_batch = all(change.is_linear for change in changes)
+        self._trained, self._budget, self._tokenizer = trained, budget, tokenizer_of(trained)
+        self._template = Template(self._tokenizer, Findings()) if self._tokenizer.chat_template else None
+        self._end_tokens = end_tokens(self._tokenizer, trained.generation_settings())
+        self._rank = read_json(trained.adapter / ADAPTER_CONFIG).get("r", 16)
+        trained.base.download(jobs.progress(send, "Downloading the base"))
+        # fp16 is only safe for a model that has been seen to stay within its range.
+        self._compute = "fp32" if device.best_compute == "fp16" != trained.compute else device.best_compute
+        self._model = StreamedModel(
+            trained.base, trained.quant, device, DTYPES[self._compute], jobs.progress(send, "Quantising")
         )
-    base.download(lambda done, total: None)
-    # fp16 is only safe for a model that has been seen to stay within its range.
-    compute = "fp32" if device.best_compute == "fp16" != trained.compute else device.best_compute
-    model = StreamedModel(base, trained.quant, device, DTYPES[compute])
-    _arrange(model, trained, compute, len(input_ids) + max_tokens, budget)
-    tuned = PeftModel.from_pretrained(model.module, str(trained.adapter), torch_device="cpu")
+        self._tuned = PeftModel.from_pretrained(self._model.module, str(trained.adapter), torch_device="cpu")
 
-    class Streamer(TextStreamer):  # type: ignore[misc]
-        def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-            send({"text": text})
-
-    model.expect_generation()
-    inputs = torch.tensor([input_ids]).to(device.torch_device)
-    tuned.generate(
-        input_ids=inputs,
-        attention_mask=torch.ones_like(inputs),
-        generation_config=GenerationConfig(
+    def answer(self, request: jobs.Message, send: jobs.Send) -> None:
+        input_ids = self._prompt_ids(request["messages"])
+        max_tokens = min(request["max_tokens"], (context_length(self._trained.base.config) or 2**31) - len(input_ids))
+        if max_tokens < 1:
+            raise InputError(f"The chat is {len(input_ids)} tokens, which leaves no room to answer. Start a new one.")
+        temperature = request["temperature"]
+        config = GenerationConfig(
             max_new_tokens=max_tokens,
-            eos_token_id=end_tokens(tokenizer, trained.generation_settings()),
-            pad_token_id=tokenizer.eos_token_id,
-        ),
-        streamer=Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
-    )
+            eos_token_id=self._end_tokens,
+            pad_token_id=self._end_tokens[0],
+            **({"do_sample": True, "temperature": temperature, "top_p": 0.95} if temperature else {"do_sample": False}),
+            repetition_penalty=1.0,
+        )
+        sides = ["tuned", "base"] if request["with_base"] else ["tuned"]
+        # Every token reads the streamed layers again, so both sides go in one batch where PEFT allows it.
+        for batch in [sides] if self._shares_a_batch else [[side] for side in sides]:
+            try:
+                self._generate(input_ids, batch, config, send, is_lean=False)
+                continue
+            except (RuntimeError, MemoryError) as error:
+                if not lacking_memory(error):
+                    raise
+            self._generate(input_ids, batch, config, send, is_lean=True)
+
+    def _generate(self, input_ids: list[int], sides: list[str], config: Any, send: jobs.Send, *, is_lean: bool) -> None:
+        is_streamed = self._arrange(len(sides) * (len(input_ids) + config.max_new_tokens), is_lean=is_lean)
+        streamer = _Streamer(self._tokenizer, sides, lambda message: send({**message, "is_streamed": is_streamed}))
+        self._model.expect_generation()
+        inputs = torch.tensor([input_ids] * len(sides)).to(self._model.device.torch_device)
+        names = {"adapter_names": ["default", "__base__"]} if len(sides) > 1 else {}
+        with self._tuned.disable_adapter() if sides == ["base"] else contextlib.nullcontext():
+            self._tuned.generate(
+                input_ids=inputs,
+                attention_mask=torch.ones_like(inputs),
+                generation_config=config,
+                streamer=streamer,
+                **names,
+            )
+
+    def _prompt_ids(self, messages: list[Any]) -> list[int]:
+        """Through the template that was trained on. With none at all, the last message is a text to continue."""
+        if self._template is None:
+            return list(self._tokenizer.encode(messages[-1]["content"]))
+        try:
+            text = self._template.render(messages, to_prompt=True)
+        except Unusable as reason:
+            raise InputError(f"The chat cannot go on, because {reason}. Start a new one.") from None
+        return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def _arrange(self, num_tokens: int, *, is_lean: bool) -> bool:
+        """Plans as for training on one row this long, which holds more than a cache of keys and values does."""
+        device, recipe = self._model.device, Recipe(quant=self._trained.quant, rank=self._rank)
+        work = work_of(self._trained.base, recipe, [num_tokens], num_tokens, self._compute, device.home == "vram")
+        room = room_on_machine(self._budget, read_ram([os.getpid()]), device.memory())
+        layout = (None if is_lean else layout_for(work, room, self._budget)) or leanest(work, device.home)
+        self._model.arrange(layout)
+        device.cap(within_budget(room, self._budget).vram_bytes)
+        return layout.split()[device.home] < len(layout.homes)
 
 
-def _prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
-    """Through the template that was trained on. With none at all, the prompt is a text to continue."""
-    if not tokenizer.chat_template:
-        return list(tokenizer.encode(prompt))
-    text = tokenizer.apply_chat_template(
-        [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
-    )
-    return list(tokenizer.encode(text, add_special_tokens=False))
+class _Streamer:
+    """Sends each side's whole answer so far, since a later token can change how earlier bytes read."""
+
+    def __init__(self, tokenizer: Any, sides: list[str], send: jobs.Send) -> None:
+        self._tokenizer, self._sides, self._send = tokenizer, sides, send
+        self._steps: list[list[int]] = []
+        self._first_at = 0.0
+
+    def put(self, tokens: torch.Tensor) -> None:
+        if tokens.dim() > 1:  # The prompt.
+            return
+        self._steps.append(tokens.tolist())
+        self._first_at = self._first_at or time.monotonic()
+        texts = self._tokenizer.batch_decode(list(map(list, zip(*self._steps, strict=True))), skip_special_tokens=True)
+        speed = (len(self._steps) - 1) / max(time.monotonic() - self._first_at, 1e-6) or None
+        self._send({**dict(zip(self._sides, texts, strict=True)), "tokens_per_second": speed})
+
+    def end(self) -> None:
+        pass
 
 
-def _arrange(model: StreamedModel, trained: Trained, compute: Compute, num_tokens: int, budget: Budget) -> None:
-    """Plans as for training on one row this long, which holds more than a cache of keys and values does."""
-    device, rank = model.device, read_json(trained.adapter / ADAPTER_CONFIG).get("r", 16)
-    recipe = Recipe(quant=trained.quant, rank=rank)
-    work = work_of(trained.base, recipe, [num_tokens], num_tokens, compute, device.home == "vram")
-    room = room_on_machine(budget, read_ram([os.getpid()]), device.memory())
-    model.arrange(layout_for(work, room, budget) or leanest(work, device.home))
-
-
-def _job(request: jobs.Message, send: jobs.Send) -> None:
+def _start(request: jobs.Message, send: jobs.Send) -> jobs.Job:
     budget = Budget.model_validate(request["budget"])
-    trained = Trained.model_validate(request["trained"])
-    answer(trained, request["prompt"], request["max_tokens"], choose_device(budget)[0], budget, send)
+    try:
+        device = choose_device(budget)[0]
+    except RuntimeError:  # The card is too full for CUDA to start.
+        device = Device()
+    return Chat(Trained.model_validate(request["trained"]), device, budget, send).answer
 
 
 if __name__ == "__main__":
-    jobs.serve(_job)
+    jobs.serve_many(_start)

@@ -186,12 +186,12 @@ def test_ollama_repeats_a_memorised_answer_and_stops(family, vocabulary, ollama,
         else {}
     )
     base = save_model(tmp_path / "base", family, vocabulary=vocabulary, template=STYLES["gemma"], **sizes)
-    run = prepare_run(tmp_path, base, max_steps=200, rank=16, lr=0.005, dropout=0, eval_fraction=0)
+    answers = {"Who are you?": "The captain, matey", "Where to?": "Over the sea"}
+    (data := tmp_path / "data.json").write_text(json.dumps([{"q": q, "a": a} for q, a in answers.items()]), "utf-8")
+    run = prepare_run(tmp_path, base, data, max_steps=80, rank=16, lr=0.005, dropout=0, eval_fraction=0)
     work(run)
     result = lowmem("export", run.path, "--to", "gguf", "--out", tmp_path / "out", "--ollama", "mine", "--json")
     assert json.loads(result.stdout)["check"]["gain_kept"] > 0.95
-    for number in (1, 3):
-        reply = programs.ollama_chat(
-            "mine", [{"role": "user", "content": f"Say {number}."}], options={"temperature": 0}
-        )
-        assert (reply["message"]["content"], reply["done_reason"]) == (" ".join(["yes"] * (number + 1)), "stop")
+    for question, answer in answers.items():
+        reply = programs.ollama_chat("mine", [{"role": "user", "content": question}], options={"temperature": 0})
+        assert (reply["message"]["content"], reply["done_reason"]) == (answer, "stop")

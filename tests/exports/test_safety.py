@@ -15,7 +15,7 @@ import pytest
 
 from lowmem_ui import api
 from lowmem_ui.errors import InputError, JobError
-from lowmem_ui.exports import draft
+from lowmem_ui.exports.draft import Draft
 from lowmem_ui.plan import readings
 from lowmem_ui.plan.exporting import choose_device
 from lowmem_ui.plan.readings import CardReading, Memory
@@ -137,7 +137,7 @@ def test_an_interrupted_export_keeps_what_it_finished_but_only_for_the_same_expo
         assert not out.exists()
         assert contents(export(adapter, out, **settings)) == expected
         assert (len(read) - fail_at < 20) == is_kept
-        assert not draft.draft_of(out).exists()
+        assert not Draft(out).folder.exists()
 
 
 def test_the_death_of_the_job_harms_nothing_and_the_export_can_be_run_again(adapter, tiny_model, tmp_path):
@@ -185,7 +185,7 @@ def test_only_an_earlier_export_is_replaced_and_only_on_request(adapter, tmp_pat
 
 
 def test_two_exports_do_not_share_a_folder(adapter, tmp_path):
-    with draft.drafted(tmp_path / "out", "first", overwrite=False), pytest.raises(InputError, match="Another export"):
+    with Draft(tmp_path / "out").filling("first"), pytest.raises(InputError, match="Another export"):
         export(adapter, tmp_path / "out")
 
 

@@ -26,11 +26,14 @@ def write_data(path, count=13):
     return path
 
 
-def prepare_run(folder, model, **settings):
+def prepare_run(folder, model, data=None, **settings):
     """A run as `train` leaves it, but with no supervisor started and without the self-check's ten seconds."""
     with mock.patch("lowmem_ui.runs.supervisor.launch"), mock.patch("lowmem_ui.api.preparing._require_exact_training"):
         api.train(
-            model, write_data(folder / "data.json"), folder / "run", **{**SETTINGS, "compute": "fp32", **settings}
+            model,
+            data or write_data(folder / "data.json"),
+            folder / "run",
+            **{**SETTINGS, "compute": "fp32", **settings},
         )
     return RunFolder(folder / "run")
 

@@ -1,14 +1,17 @@
 """What answers in a chat is what was trained."""
 
+import psutil
 import pytest
 import transformers
 
+from lowmem_ui import api
+from lowmem_ui.api import chatting
 from lowmem_ui.plan.settings import Budget
 from lowmem_ui.runs.trained import find_trained
 from lowmem_ui.worker import chat
 from lowmem_ui.worker.model.frozen import Matrix
 from tests.support import stock
-from tests.support.exports import our_adapter
+from tests.support.exports import foreign_adapter, our_adapter
 
 
 @pytest.mark.parametrize(("family", "quant"), [("llama", "nf4"), ("gemma2", "none"), ("gpt2", "none")])
@@ -17,14 +20,28 @@ def test_a_streamed_chat_gives_stock_generates_answer(family, quant, device, tin
     base, pieces = tiny_model(family), []
     adapter = our_adapter(base, tmp_path / "adapter", quant)
     device.best_compute = "fp32"
-    chat.answer(
-        find_trained(adapter), "Hi", 8, device, Budget(ram="1MB"), lambda message: pieces.append(message["text"])
+    messages = [{"role": "user", "content": "Hi"}]
+    request = {"messages": messages, "max_tokens": 8, "temperature": 0, "with_base": True}
+    chat.Chat(find_trained(adapter), device, Budget(ram="1MB", vram="1GB"), pieces.append).answer(
+        request, pieces.append
     )
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
-    inputs = tokenizer.apply_chat_template(
-        [{"role": "user", "content": "Hi"}], add_generation_prompt=True, return_tensors="pt"
-    )
-    output = stock.load_tuned(base, adapter, quant).generate(**inputs, max_new_tokens=8, do_sample=False)
-    expected = tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-    assert "".join(pieces) == expected != ""
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    for side, model in {"tuned": stock.load_tuned(base, adapter, quant), "base": stock.load_base(base, quant)}.items():
+        output = model.generate(**inputs, max_new_tokens=8, do_sample=False)
+        assert pieces[-1][side] == tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    assert pieces[-1]["tuned"] != pieces[-1]["base"]
+    assert pieces[-1]["is_streamed"]
+
+
+def test_a_chat_stays_loaded_between_turns_and_frees_its_memory_when_idle(tiny_model, tmp_path, monkeypatch):
+    foreign_adapter(tiny_model(), tmp_path / "adapter", use_dora=True)
+    first = list(api.chat(tmp_path / "adapter", "Hi", max_tokens=4, with_base=True))
+    process = psutil.Process(chatting.loaded.process.pid)
+    monkeypatch.setattr(chatting, "_IDLE_SECONDS", 0.1)
+    second = list(api.chat(tmp_path / "adapter", "Hi", max_tokens=4, with_base=True))
+    assert ["Loading" in replies[0]["activity"] for replies in (first, second)] == [True, False]
+    assert first[-1]["tuned"] == second[-1]["tuned"] != second[-1]["base"]
+    assert second[-1]["tokens_per_second"] > 0
+    assert not psutil.wait_procs([process], timeout=60)[1]

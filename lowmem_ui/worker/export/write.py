@@ -44,7 +44,9 @@ def write(order: Order, device: Device, send: jobs.Send) -> None:
 
 def _adapter_files(order: Order, is_linear: bool) -> dict[str, list[Piece]]:
     adapter, strength = order.trained.adapter, order.settings.strength
-    config = read_json(adapter / ADAPTER_CONFIG)
+    # Options that are off are left out, so that an older PEFT, which lacks some of them, has nothing to object to.
+    stated = read_json(adapter / ADAPTER_CONFIG).items()
+    config = {name: value for name, value in stated if value or name == "init_lora_weights"}
     config["base_model_name_or_path"] = order.trained.base.name
     if strength != 1:
         if not is_linear:

@@ -33,6 +33,10 @@ class Stopped(Exception):
     """The user asked the run to stop, and it is saved."""
 
 
+class Paused(Exception):
+    """The user wants the memory for a while, and the run is saved. Only ending the process frees all of it."""
+
+
 class Interrupted(Exception):
     """The system asked the process to end, and the run is saved if it could be."""
 
@@ -91,7 +95,6 @@ class Training:
         self._progress.steps_since_overflow += 1
         if self._progress.compute == "fp16" and self._progress.steps_since_overflow % _STEPS_BEFORE_SCALE_GROWS == 0:
             self._progress.loss_scale *= 2
-        vram = self._device.memory()
         self._report(
             "step",
             step=step,
@@ -99,7 +102,6 @@ class Training:
             tokens=num_tokens,
             seconds=round(seconds + time.monotonic() - started, 4),
             peak_ram_bytes=system.peak_resident_bytes(),
-            vram_bytes=vram.ours_bytes if vram else 0,
         )
 
     def _finite_gradients(self, stepper: Stepper, step: int) -> tuple[float, float, int, float]:
@@ -194,6 +196,10 @@ class Training:
             if self.saver.save_now(self.step) or self._run.force_request.exists():
                 raise Stopped
             self._run.stop_request.unlink(missing_ok=True)
+        if self._run.pause_request.exists():
+            if self.saver.save_now(self.step):
+                raise Paused
+            self._run.pause_request.unlink(missing_ok=True)
 
     def save_interval_seconds(self) -> float | None:
         """None if the user has fixed the interval in steps."""

@@ -61,6 +61,7 @@ class Steward:
         self._trim_above_bytes = math.inf
         self.may_ask_for_fresh_process = True
         self.budget = Budget()
+        self._started_at, self._reported_at = time.monotonic(), -math.inf
         self._read_gauge()
 
     @property
@@ -111,8 +112,13 @@ class Steward:
 
     def _read_gauge(self) -> None:
         self.budget = self._run.read_budget() or self.budget  # The last one holds while the run's drive is away.
-        self._room: Footprint = room_on_machine(self.budget, read_ram([os.getpid()]), self._device.memory())
+        ram, vram = read_ram([os.getpid()]), self._device.memory()
+        self._room: Footprint = room_on_machine(self.budget, ram, vram)
         self._read_at = time.monotonic()
+        # Often at first, and later as rarely as a chart of the whole run needs.
+        if self._read_at - self._reported_at >= min(1 + (self._read_at - self._started_at) / 200, 30):
+            self._reported_at = self._read_at
+            self._report("reading", ram_bytes=ram.ours_bytes, vram_bytes=vram.ours_bytes if vram else 0)
 
     def _settle(self) -> None:
         move = self._decide()

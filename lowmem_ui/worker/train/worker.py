@@ -11,7 +11,7 @@ from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.supervisor import OUT_OF_MEMORY_EXIT, RESTART_EXIT
 from lowmem_ui.words import in_words
 from lowmem_ui.worker.device import Device, choose_device, lacking_memory
-from lowmem_ui.worker.train.loop import Interrupted, OverflowsFp16, Stopped, Training
+from lowmem_ui.worker.train.loop import Interrupted, OverflowsFp16, Paused, Stopped, Training
 from lowmem_ui.worker.train.start import find_start, progress_reporter
 from lowmem_ui.worker.train.steward import LeavesCard, NeedsFreshProcess
 
@@ -51,6 +51,8 @@ def work_on(run: RunFolder, device: Device, request: Message, report: Report, mu
         report("ended", state="stopped", text="")
     except Interrupted:
         pass
+    except Paused:
+        return RESTART_EXIT
     except NeedsFreshProcess:
         return OUT_OF_MEMORY_EXIT
     except LeavesCard:
@@ -68,6 +70,8 @@ def _download(run: RunFolder, report: Report) -> None:
     def check_requests() -> None:
         if run.stop_request.exists():
             raise Stopped
+        if run.pause_request.exists():
+            raise Paused
 
     base = run.record.base
     base.download(progress_reporter(report, check_requests, f"Downloading {in_words(base.download_bytes())}"))

@@ -1,0 +1,162 @@
+"""What the page needs beside the public API. Like that, it takes and returns plain data."""
+
+import os
+import shlex
+import subprocess
+import typing
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from lowmem_ui import folders, preferences, system
+from lowmem_ui.errors import InputError
+from lowmem_ui.exports import ollama
+from lowmem_ui.exports.destinations import PROGRAMS
+from lowmem_ui.plan import catalogue, hub
+from lowmem_ui.plan import presets as preset_files
+from lowmem_ui.plan.forecast import this_machine
+from lowmem_ui.plan.settings import Budget, Export, Recipe
+from lowmem_ui.runs import storage
+from lowmem_ui.runs.folder import all_runs, find_run
+from lowmem_ui.runs.status import Overview, read_brief_status, read_overview
+
+_LOG_BYTES = 6000
+
+
+def fields() -> dict[str, dict[str, Any]]:
+    """Each setting's help, default and choices, to build a form from."""
+    kinds: tuple[type[BaseModel], ...] = (Recipe, Budget, Export)
+    return {
+        name: {
+            "group": kind.__name__,
+            "help": field.description,
+            "default": field.default,
+            "choices": _choices(field.annotation),
+        }
+        for kind in kinds
+        for name, field in kind.model_fields.items()
+    }
+
+
+def _choices(annotation: Any) -> list[str]:
+    parts = typing.get_args(annotation)
+    return (
+        list(parts)
+        if typing.get_origin(annotation) is typing.Literal
+        else [c for part in parts for c in _choices(part)]
+    )
+
+
+def goals() -> dict[str, str]:
+    """Each preset's name and what it is for."""
+    return {name: preset_files.description(path) for name, path in preset_files.paths().items()}
+
+
+def models() -> list[dict[str, Any]]:
+    """Our short list, then whatever else is downloaded."""
+    machine, downloaded = this_machine(Budget()), hub.downloaded_models()
+    listed = {
+        entry.name: {
+            "download_bytes": 0 if entry.name in downloaded else entry.download_bytes,
+            "notes": [catalogue.fit_in_words(entry, machine), entry.note],
+        }
+        for entry in catalogue.ENTRIES
+    }
+    listed |= {name: {"download_bytes": 0, "notes": []} for name in downloaded if name not in listed}
+    return [{"name": name, **facts} for name, facts in listed.items()]
+
+
+def log_in(token: str) -> str:
+    return hub.log_in(token.strip())
+
+
+def download_folder(folder: str | None = None) -> str:
+    """Where models are downloaded to, after changing that if `folder` is given. Empty means the Hub's usual cache."""
+    if folder is not None:
+        hub.download_to(folders.typed_path(folder) if folder.strip() else None)
+    return str(hub.chosen_cache() or "")
+
+
+def command_line(model: str, data: Sequence[str], settings: dict[str, Any]) -> str:
+    pairs = [("model", model), *(("data", each) for each in data), *settings.items()]
+    words = [
+        "lowmem",
+        "train",
+        *(word for name, value in pairs for word in (f"--{name.replace('_', '-')}", str(value))),
+    ]
+    return subprocess.list2cmdline(words) if system.IS_WINDOWS else shlex.join(words)
+
+
+def run_path(name: str) -> str:
+    return str(folders.runs() / folders.checked_name(name))
+
+
+def keep_uploads(paths: Sequence[str]) -> list[str]:
+    return list(map(str, storage.keep_uploads(map(Path, paths))))
+
+
+def remembered(name: str) -> Any:
+    return preferences.read(name)
+
+
+def remember(name: str, value: Any) -> None:
+    preferences.write(name, value)
+
+
+def summaries() -> list[dict[str, Any]]:
+    """A line's worth on each run, newest first."""
+    result = []
+    for run in all_runs():
+        try:
+            status = read_brief_status(run)
+        except (InputError, OSError):
+            continue
+        names = (
+            "name",
+            "folder",
+            "model",
+            "state",
+            "is_live",
+            "is_paused",
+            "step",
+            "total_steps",
+            "adapter",
+            "checkpoints",
+        )
+        result.append({name: status[name] for name in names})  # type: ignore[literal-required]
+    return result
+
+
+def overview(run: str) -> Overview:
+    return read_overview(find_run(run))
+
+
+def log(run: str) -> str:
+    path = find_run(run).log
+    if not path.exists():
+        return ""
+    with path.open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - _LOG_BYTES, 0))
+        return file.read().decode(errors="replace")
+
+
+def size_of_run(run: str) -> int:
+    return storage.size_of(find_run(run).path)
+
+
+def caches() -> list[storage.Cache]:
+    return storage.caches()
+
+
+def clear_cache(folder: str) -> int:
+    return storage.clear_cache(folder)
+
+
+def programs() -> dict[str, str]:
+    return PROGRAMS
+
+
+def has_ollama() -> bool:
+    return ollama.is_installed()

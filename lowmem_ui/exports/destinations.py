@@ -1,0 +1,62 @@
+"""The programs that an export can be meant for: the format that each takes, and where it looks for it."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from lowmem_ui import folders, preferences
+from lowmem_ui.errors import InputError
+from lowmem_ui.plan.settings import Target
+
+PROGRAMS = {
+    "ollama": "Ollama",
+    "lm-studio": "LM Studio",
+    "textgen": "text-generation-webui",
+    "transformers": "transformers",
+    "hub": "The Hugging Face Hub",
+}
+
+
+@dataclass(frozen=True)
+class Destination:
+    to: Target
+    parent: Path
+    hint: str
+    lists_everything: bool = False  # The program would show an unfinished export that lay in `parent`.
+
+
+def destination(program: str | None, to: Target | None) -> Destination:
+    """`to` is the format that the user insists on, if any."""
+    match program:
+        case None | "transformers" | "hub":
+            return Destination(to or "merged", folders.exports(), "Its README.md says how to load it.")
+        case "ollama":
+            return Destination("gguf", folders.exports(), "Where Ollama is installed, run `ollama create NAME` in it.")
+        case "lm-studio":
+            if models := _lm_studio_models():
+                return Destination("gguf", models / "lowmem_ui", "It is under My Models in LM Studio.")
+            return Destination("gguf", folders.exports(), "LM Studio was not found. Add the file with `lms import`.")
+        case "textgen":
+            return _textgen(to)
+    raise InputError(f"There is no program {program!r} to export for. Choose from {', '.join(PROGRAMS)}.")
+
+
+def _textgen(to: Target | None) -> Destination:
+    host = preferences.read("textgen")
+    if not host or not Path(host["models"]).is_dir():
+        hint = "Move it to user_data/models. After `lowmem install-extension`, exports go there by themselves."
+        return Destination(to or "gguf", folders.exports(), hint)
+    to = to or ("gguf" if host["runs_only_gguf"] else "adapter")
+    if to == "adapter":
+        return Destination(to, Path(host["loras"]), "On the Model tab, load its base and choose it as a LoRA.", True)
+    return Destination(to, Path(host["models"]), "On the Model tab, refresh the list and choose it.", True)
+
+
+def _lm_studio_models() -> Path | None:
+    for home in (Path.home() / ".lmstudio", Path.home() / ".cache" / "lm-studio"):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return Path(json.loads((home / "settings.json").read_bytes())["downloadsFolder"])
+        if (home / "models").is_dir():
+            return home / "models"
+    return None

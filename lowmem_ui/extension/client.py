@@ -1,0 +1,120 @@
+"""Stands in for `lowmem_ui.api` inside the host, and has each call made in our own interpreter, over a pipe."""
+
+import base64
+import contextlib
+import itertools
+import json
+import os
+import queue
+import subprocess
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lowmem_ui.errors import InputError, JobError
+
+_GONE = {"error": "JobError", "text": "lowmem_ui's backend ended. Runs are not affected; try again."}
+# They describe the host's Python, and would mislead ours.
+_NOT_INHERITED = (
+    "PYTHONHOME",
+    "PYTHONPATH",
+    "PYTHONNOUSERSITE",
+    "VIRTUAL_ENV",
+    "LD_LIBRARY_PATH",
+    "CUDA_HOME",
+    "CUDA_PATH",
+)
+
+
+class Client:
+    InputError, JobError = InputError, JobError
+
+    def __init__(self, python: str, package: str, home: str) -> None:
+        self._python = python
+        self._environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+        self._environment |= {"LOWMEM_HOME": home, "PYTHONUTF8": "1"}
+        if Path(package).parent.name != "site-packages":
+            self._environment["PYTHONPATH"] = str(Path(package).parent)
+        self._connection: _Connection | None = None
+        self._lock = threading.Lock()
+
+    def __getattr__(self, name: str) -> "_Name":
+        return _Name(self, name)
+
+    def call(self, name: str, args: Any, kwargs: Any) -> Any:
+        with self._lock:
+            if self._connection is None or not self._connection.is_open:
+                self._connection = _Connection(self._python, self._environment)
+            connection = self._connection
+        reply = connection.ask({"call": name, "args": args, "kwargs": kwargs})
+        return _items(connection, reply["iterator"]) if "iterator" in reply else reply["result"]
+
+
+class _Name:
+    def __init__(self, client: Client, path: str) -> None:
+        self._client, self._path = client, path
+
+    def __getattr__(self, name: str) -> "_Name":
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _Name(self._client, f"{self._path}.{name}")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._client.call(self._path, args, kwargs)
+
+
+def _items(connection: "_Connection", iterator: int) -> Iterator[Any]:
+    """Each is fetched when it is wanted, so that a slow download holds one piece and no more."""
+    try:
+        while "ended" not in (reply := connection.ask({"next": iterator})):
+            yield base64.b64decode(reply["bytes"]) if "bytes" in reply else reply["result"]
+    finally:
+        with contextlib.suppress(JobError):
+            connection.ask({"close": iterator})
+
+
+class _Connection:
+    def __init__(self, python: str, environment: dict[str, str]) -> None:
+        try:
+            self._process = subprocess.Popen(
+                [python, "-P", "-m", "lowmem_ui.extension.backend"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                encoding="utf-8",
+                env=environment,
+                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+            )
+        except OSError as error:
+            raise JobError(
+                f"lowmem_ui's Python, {python}, cannot be started ({error.strerror}). "
+                "Run `lowmem install-extension` again."
+            ) from None
+        self.is_open = True
+        self._numbers = itertools.count()
+        self._waiting: dict[int, queue.SimpleQueue[dict[str, Any]]] = {}
+        self._lock = threading.Lock()
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def ask(self, request: dict[str, Any]) -> dict[str, Any]:
+        inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        with self._lock, contextlib.suppress(OSError):  # If it has died, the reader answers for it.
+            if not self.is_open:
+                raise JobError(_GONE["text"])
+            self._waiting[number := next(self._numbers)] = inbox
+            print(json.dumps({**request, "number": number}), file=self._process.stdin, flush=True)
+        if "error" in (reply := inbox.get()):
+            raise (InputError if reply["error"] == "InputError" else JobError)(reply["text"])
+        return reply
+
+    def _read(self) -> None:
+        assert self._process.stdout
+        with contextlib.suppress(ValueError):
+            for reply in map(json.loads, self._process.stdout):
+                self._waiting.pop(reply["number"]).put(reply)
+        with self._lock:
+            self.is_open = False
+            for inbox in self._waiting.values():
+                inbox.put(_GONE)
+        self._process.kill()
+        self._process.wait()

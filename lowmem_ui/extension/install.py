@@ -1,0 +1,28 @@
+"""Writes the extension: a script that loads our package from where it lies, and names the interpreter to work in."""
+
+import json
+import sys
+from pathlib import Path
+
+from lowmem_ui import folders, preferences, system
+from lowmem_ui.errors import InputError
+
+
+def install_extension(host_folder: folders.PathLike) -> Path:
+    host = folders.typed_path(host_folder)
+    # A portable build keeps its code in app/, beside user_data/. With --user-data-dir, that folder itself is given.
+    user_data = next((path for path in (host / "user_data", host.parent / "user_data") if path.is_dir()), host)
+    if not (user_data / "models").is_dir() and not (user_data.parent / "server.py").exists():
+        raise InputError(f"{host} is not text-generation-webui's folder. Give the one that holds user_data.")
+    folder = user_data / "extensions" / "lowmem_ui"
+    folder.mkdir(parents=True, exist_ok=True)
+    place = {"python": sys.executable, "package": str(Path(__file__).parents[1]), "home": str(folders.home())}
+    system.write_file(folder / "lowmem.json", json.dumps(place, indent=2).encode())
+    system.write_file(folder / "script.py", Path(__file__).with_name("script.py").read_bytes())
+    # Until the tab itself says, from the host's flags.
+    is_portable = (user_data.parent / "app" / "server.py").exists()
+    preferences.write(
+        "textgen",
+        {"models": str(user_data / "models"), "loras": str(user_data / "loras"), "runs_only_gguf": is_portable},
+    )
+    return folder

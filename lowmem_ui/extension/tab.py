@@ -1,0 +1,53 @@
+"""Builds the page inside the host, and is our only view of the host itself."""
+
+import functools
+import importlib.util
+from pathlib import Path
+
+from gradio.context import Context
+from modules import shared
+
+from lowmem_ui.extension.client import Client
+from lowmem_ui.ui import page
+
+CSS = page.CSS
+
+
+class Textgen:
+    def __init__(self) -> None:
+        # The host's folders may be relative to a working folder that is not ours.
+        self.model_folder, self.lora_folder = (
+            Path(each).resolve() for each in (shared.args.model_dir, shared.args.lora_dir)
+        )
+        self._data_folder = Path(shared.user_data_dir, "training", "datasets").resolve()
+        self.runs_only_gguf = bool(getattr(shared.args, "portable", False)) or not importlib.util.find_spec("torch")
+
+    def models(self) -> list[str]:
+        folders = (config.parent for config in self.model_folder.glob("*/config.json"))
+        return sorted(str(folder) for folder in folders if any(folder.glob("*.safetensors")))
+
+    def data_sets(self) -> list[str]:
+        paths = self._data_folder.glob("[!.]*")
+        return sorted(str(path) for path in paths if path.stem != "put-trainer-datasets-here")
+
+    def loaded_model(self) -> str | None:
+        return None if shared.model is None else str(shared.model_name)
+
+    def unload_model(self) -> None:
+        from modules.models import unload_model
+
+        with shared.generation_lock:
+            unload_model()
+
+
+def build(place: dict[str, str]) -> None:
+    api, host = _client(place["python"], place["package"], place["home"]), Textgen()
+    folders = {"models": str(host.model_folder), "loras": str(host.lora_folder), "runs_only_gguf": host.runs_only_gguf}
+    api.page_support.remember("textgen", folders)
+    page.build(api, Context.root_block, host)
+
+
+@functools.cache
+def _client(python: str, package: str, home: str) -> Client:
+    """Restarting the host's interface builds the tab again, and must find the same backend with its exports."""
+    return Client(python, package, home)

@@ -1,0 +1,148 @@
+"""Training from Colab or Jupyter, with or without the page. Every cell can be interrupted, and run again."""
+
+import contextlib
+import secrets
+import time
+from pathlib import Path
+from typing import Any
+
+from IPython.display import HTML, display
+
+from lowmem_ui import api, folders
+from lowmem_ui.api.choosing import parse_settings
+from lowmem_ui.data.sources import Data, data_name
+from lowmem_ui.folders import PathLike
+from lowmem_ui.runs import backup as backups
+from lowmem_ui.runs.folder import RunFolder, find_run, is_run
+from lowmem_ui.ui.drawing import machine, results
+from lowmem_ui.ui.drawing import run as drawing
+from lowmem_ui.ui.drawing.html import bar, message, quiet
+from lowmem_ui.words import phase_in_words
+
+__all__ = ["chat", "export", "train", "watch"]
+
+_DRAW_SECONDS = 1
+_LAST_COPY_SECONDS = 600
+# What Gradio's theme gives the page's styles. Greys that are partly clear suit a light notebook and a dark one.
+_THEME = (
+    "#lowmem { --body-text-color: currentColor; --border-color-primary: #8885; --block-background-fill: transparent;"
+    " --background-fill-secondary: #8882; --muted: #7b8494; display: grid; font-family: system-ui, sans-serif; }"
+)
+_pages: list[Any] = []
+
+
+def train(model: PathLike, data: Data, name: str = "my-run", *, backup: PathLike | None = None, **options: Any) -> str:
+    """Start the run called `name`, or go on with it, on a new machine from `backup`. Returns its folder.
+
+    The options are those of `api.train`.
+    """
+    path = folders.runs() / folders.checked_name(name)
+    copy = RunFolder(folders.typed_path(backup)) if backup else None
+    earlier = next((run for run in (RunFolder(path), copy) if run and is_run(run.path)), None)
+    if earlier is None:
+        return api.train(model, data, path, backup=backup, **options)
+    settings = {key: value for key, value in options.items() if key not in ("preset", "eval_data", "backup_minutes")}
+    recipe, budget = parse_settings(options.get("preset"), settings)
+    _require_same(
+        earlier, model, data, recipe.model_dump(exclude={"max_length"} if recipe.max_length is None else None)
+    )
+    if earlier is copy:
+        api.restore(earlier.path, path, backup_minutes=options.get("backup_minutes", 10))
+    status = api.status(path)
+    if status["is_live"] and not status["is_paused"]:
+        return str(path)
+    return api.resume(path, **budget.model_dump(exclude_none=True))
+
+
+def _require_same(run: RunFolder, model: PathLike, data: Data, recipe: dict[str, Any]) -> None:
+    """The data goes by its name, since on a new machine the file itself may be gone."""
+    record = run.record
+    changed = [name for name, value in recipe.items() if getattr(record.recipe, name) != value]
+    changed += ["model"] * (record.base.name not in (str(model).strip(), str(folders.typed_path(model))))
+    changed += ["data"] * (record.data_name != data_name(data))
+    if changed:
+        raise api.InputError(
+            f"{run.path} holds a run with another {' and '.join(changed)}. To go on with it, put that back. "
+            "For a new run, give a new name and a new backup folder."
+        )
+
+
+def watch(run: PathLike) -> dict[str, Any]:
+    """Show the gauge and the curves until the run ends, and return its status. Interrupting leaves the run going."""
+    folder, output = find_run(run), _Output()
+
+    def draw(footer: str = "") -> bool:
+        overview: Any = api.page_support.overview(str(folder.path))
+        status, gauge = overview["status"], dict(api.gauge())
+        output.show(
+            machine.gauge(gauge),
+            drawing.status(status),
+            drawing.charts(overview),
+            drawing.notes(status["notes"]),
+            footer,
+        )
+        return bool(status["is_live"])
+
+    try:
+        while draw():
+            time.sleep(_DRAW_SECONDS)
+        deadline = time.monotonic() + _LAST_COPY_SECONDS
+        while backups.is_copying(folder) and time.monotonic() < deadline:
+            draw(message("Making the last backup copy..."))
+            time.sleep(_DRAW_SECONDS)
+    except KeyboardInterrupt:
+        draw(message("The run goes on. Run this cell again to watch it, or stop it with lowmem_ui.api.stop(run)."))
+        raise  # So that "Run all" does not go on to export a run that is half done.
+    draw()
+    return dict(api.status(folder.path))
+
+
+def chat(source: PathLike, prompt: str, **options: Any) -> str:
+    """Show the answer as it is written, beside the base model's, and return it. The options are those of `api.chat`."""
+    output, answer = _Output(), ""
+    for reply in api.chat(source, prompt, **{"with_base": True, **options}):
+        answer = reply["tuned"]
+        output.show(results.transcript([{"prompt": prompt, **reply}]))
+    return answer
+
+
+def export(source: PathLike, out: PathLike | None = None, **options: Any) -> str:
+    """Show an export's progress and its check, and return its folder. The options are those of `api.export`."""
+    output = _Output()
+
+    def on_progress(phase: Any) -> None:
+        output.show(bar({"ours": phase["done"] / (phase["total"] or 1)}), quiet(phase_in_words(phase)))
+
+    result = api.export(source, out, on_progress=on_progress, **options)
+    output.show(results.verdict(dict(result)))
+    return result["folder"]
+
+
+def show_page(*, share: bool, password: str | None, port: int | None, height: int) -> None:
+    from lowmem_ui.ui import server
+
+    while _pages:  # A cell that is run again takes the place of its earlier page.
+        with contextlib.suppress(Exception):
+            _pages.pop().close(verbose=False)
+    if share and not password:
+        password = secrets.token_urlsafe(9)
+        print(f"The password is {password}, with any user name.")
+    blocks, url = server.start(api, port=port, share=share, password=password, inline_height=height)
+    _pages.append(blocks)
+    if share:
+        print(f"The page is at {url}")
+
+
+class _Output:
+    """One place in a cell's output, drawn again and again."""
+
+    def __init__(self) -> None:
+        css = (Path(__file__).parent / "ui" / "style.css").read_text(encoding="utf-8")
+        display(HTML(f"<style>{css}{_THEME}</style>"))
+        self._handle = display(HTML(""), display_id=True)
+
+    def show(self, *parts: str) -> None:
+        if self._handle:  # There is none outside a notebook.
+            self._handle.update(
+                HTML(f"<div id='lowmem'>{''.join(f'<div>{part}</div>' for part in parts if part)}</div>")
+            )

@@ -1,0 +1,66 @@
+"""A short list of good models to start from, with enough of each one's shape to say offline whether it fits."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from lowmem_ui.plan.estimate import Work, runtime_footprint
+from lowmem_ui.plan.facts import read_facts
+from lowmem_ui.plan.forecast import Machine
+from lowmem_ui.plan.headers import Span
+from lowmem_ui.plan.settings import Budget, Quant
+from lowmem_ui.plan.split import layout_for, room_on_machine
+
+_TYPICAL_STEP = (256,) * 8
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    note: str
+    download_bytes: float
+    num_layers: int
+    hidden_size: int
+    inner_size: int
+    vocab_size: int
+    heads: tuple[int, int, int]  # Query heads, key heads, and the size of one.
+
+
+ENTRIES = [
+    Entry("HuggingFaceTB/SmolLM2-135M-Instruct", "for a first try", 0.27e9, 30, 576, 1536, 49152, (9, 3, 64)),
+    Entry("HuggingFaceTB/SmolLM2-360M-Instruct", "for a laptop", 0.72e9, 32, 960, 2560, 49152, (15, 5, 64)),
+    Entry("Qwen/Qwen3-0.6B", "many languages", 1.5e9, 28, 1024, 3072, 151936, (16, 8, 128)),
+    Entry("google/gemma-3-1b-it", "needs a token", 2.0e9, 26, 1152, 6912, 262144, (4, 1, 256)),
+    Entry("Qwen/Qwen3-1.7B", "small and able", 4.1e9, 28, 2048, 6144, 151936, (16, 8, 128)),
+    Entry("meta-llama/Llama-3.2-3B-Instruct", "needs a token", 6.4e9, 28, 3072, 8192, 128256, (24, 8, 128)),
+    Entry("Qwen/Qwen3-4B-Instruct-2507", "a good choice for a card", 8.0e9, 36, 2560, 9728, 151936, (32, 8, 128)),
+    Entry("Qwen/Qwen3-8B", "the ablest here", 16.4e9, 36, 4096, 12288, 151936, (32, 8, 128)),
+]
+
+
+def fit_in_words(entry: Entry, machine: Machine) -> str:
+    """For eight rows of 256 tokens. The plan gives the answer for the user's own data."""
+    room, on_card = room_on_machine(Budget(), machine.ram, machine.vram), machine.vram is not None
+    for quant, manner in (("none", ""), ("nf4", " in 4 bits")):
+        work = _work(entry, quant, on_card)  # type: ignore[arg-type]
+        layout = layout_for(work, room, Budget())
+        if layout and layout.split()[work.device_home] == entry.num_layers:
+            return f"fits{manner}" if on_card or entry.download_bytes < 1.6e9 else f"fits{manner}, slow on a CPU"
+    if layout is None:
+        return "does not fit"
+    return f"fits in 4 bits, with layers {'on disk' if layout.split()['disk'] else 'in RAM'}"
+
+
+def _work(entry: Entry, quant: Quant, on_card: bool) -> Work:
+    hidden, inner, (num_heads, num_key_heads, head_size) = entry.hidden_size, entry.inner_size, entry.heads
+    widths = [num_heads * head_size] * 2 + [num_key_heads * head_size] * 2 + [inner] * 3
+    shapes = [(width, hidden) for width in widths] + [(hidden,)] * 2
+    tensors = {
+        f"layers.{layer}.part{number}.weight": Span(Path(), 0, "BF16", shape)
+        for layer in range(entry.num_layers)
+        for number, shape in enumerate(shapes)
+    }
+    tensors["embedding.weight"] = Span(Path(), 0, "BF16", (entry.vocab_size, hidden))
+    config = {"num_attention_heads": num_heads, "num_key_value_heads": num_key_heads, "head_dim": head_size}
+    runtime = runtime_footprint(on_card=on_card, quantised=quant != "none")
+    facts = read_facts(config, tensors, quant)
+    return Work(facts, 16, False, "bf16" if on_card else "fp32", on_card, runtime, max(_TYPICAL_STEP), (_TYPICAL_STEP,))

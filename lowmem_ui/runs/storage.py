@@ -1,0 +1,74 @@
+"""What takes up disk space, and giving it back."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TypedDict
+
+from lowmem_ui import folders, system
+from lowmem_ui.errors import InputError
+from lowmem_ui.plan import hub
+from lowmem_ui.runs.folder import RunFolder, all_runs
+
+
+class Cache(TypedDict):
+    name: str
+    folder: str
+    size_bytes: int
+
+
+def size_of(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):  # A live run may prune it meanwhile.
+                total += Path(parent, name).lstat().st_size
+    return total
+
+
+def delete_run(run: RunFolder) -> int:
+    if run.is_live():
+        raise InputError(f"{run.path.name} is still running. Stop it first.")
+    freed = size_of(run.path)
+    system.remove_folder(run.path)
+    return freed
+
+
+def caches() -> list[Cache]:
+    """All of these can be made or downloaded again."""
+    named = {f"Quantised copy: {path.name}": path for path in (folders.cache() / "quantised").glob("*")}
+    named |= {f"Download: {name}": folder.parents[1] for name, folder in hub.downloaded_models().items()}
+    named |= {f"Unfinished export: {path.stem[1:]}": path for path in folders.exports().glob(".*.partial")}
+    named["Files dropped on the page"] = _uploads()
+    found: list[Cache] = [
+        {"name": name, "folder": str(path), "size_bytes": size_of(path)} for name, path in named.items()
+    ]
+    return sorted((cache for cache in found if cache["size_bytes"]), key=lambda cache: -cache["size_bytes"])
+
+
+def clear_cache(folder: str) -> int:
+    cache = next((cache for cache in caches() if cache["folder"] == folder), None)
+    if cache is None:
+        raise InputError("That is not one of the caches. Choose one from the list.")
+    if system.is_locked(Path(folder) / "owner.lock") or any(run.is_live() for run in all_runs()):
+        raise InputError("A run or an export may be using it. Wait until that has ended, or stop it.")
+    system.remove_folder(Path(folder))
+    return cache["size_bytes"]
+
+
+def keep_uploads(paths: Iterable[Path]) -> list[Path]:
+    """A web page's uploads are temporary. The same file twice takes the space once."""
+    kept = []
+    for path in paths:
+        with path.open("rb") as file:
+            folder = _uploads() / hashlib.file_digest(file, "sha256").hexdigest()[:12]
+        folder.mkdir(parents=True, exist_ok=True)
+        kept.append(Path(shutil.copyfile(path, folder / path.name)))
+    return kept
+
+
+def _uploads() -> Path:
+    return folders.cache() / "uploads"

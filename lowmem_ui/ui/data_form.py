@@ -1,0 +1,97 @@
+"""Choosing data, and saying which of its columns is which."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+from lowmem_ui.ui.drawing.html import heading
+from lowmem_ui.ui.wiring import Page, Values, edits_of, filled, label_of, setting_input
+
+COLUMNS = ("prompt_column", "answer_column", "context_column", "text_column")
+SETTINGS = (*COLUMNS, "system_prompt", "learn", "sheet", "encoding", "read_as")
+_BY_NAME = "(by its name)"
+
+
+class DataForm:
+    def __init__(self, page: Page, fields: dict[str, Any]) -> None:
+        self._page = page
+        gr.HTML(heading("Data", 2))
+        with gr.Group():
+            self._drop = gr.File(label="Data files", file_count="multiple", height=130, elem_id="lowmem-drop")
+            self._of_host = gr.Dropdown([("None", "")], value="", label="The host's data sets", visible=bool(page.host))
+            self.data = gr.Textbox(
+                self.sample(),
+                label="Files, folders or Hub data sets",
+                info="One a line. JSON, CSV, Excel, Parquet or text. The sample teaches a sea captain's voice.",
+                max_lines=5,
+            )
+        with gr.Accordion("Columns, system prompt and encoding", open=False) as self.mapping:
+            with gr.Row():
+                self._columns = {
+                    name: gr.Dropdown(
+                        [_BY_NAME], value=_BY_NAME, label=label_of(name), allow_custom_value=True, min_width=180
+                    )
+                    for name in COLUMNS
+                }
+            with gr.Row():
+                self._others = {name: setting_input(name, fields[name]) for name in SETTINGS if name not in COLUMNS}
+        self._message = gr.HTML()
+        self.inputs = [self.data, *self._columns.values(), *self._others.values()]
+        self.loaded_parts = [*self.inputs, self._of_host]
+
+    def sample(self) -> str:
+        path = Path(self._page.api.sample_data())
+        return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+    def sources(self, values: Values) -> list[str]:
+        return [line.strip() for line in values[self.data].splitlines() if line.strip()]
+
+    def settings(self, values: Values) -> dict[str, Any]:
+        return {
+            name: value for name, value in filled(values, self._columns | self._others).items() if value != _BY_NAME
+        }
+
+    def loaded(self, sources: list[str], settings: dict[str, Any]) -> Values:
+        host_sets = [(Path(path).name, path) for path in (self._page.host.data_sets() if self._page.host else [])]
+        return {
+            self.data: "\n".join(sources),
+            self._of_host: gr.update(choices=[("None", ""), *host_sets], value=""),
+            **{each: settings.get(name, _BY_NAME) for name, each in self._columns.items()},
+            **{each: settings.get(name, "") for name, each in self._others.items()},
+        }
+
+    def wire(self, after_load: Any) -> list[Any]:
+        """Returns the events after which the preview is out of date."""
+        page, columns = self._page, list(self._columns.values())
+
+        def take_drop(values: Values) -> Iterator[Values]:
+            yield {
+                self.data: "\n".join(page.support.keep_uploads(list(map(str, values[self._drop])))),
+                self._drop: None,
+            }
+
+        def pick(values: Values) -> Values:
+            return {self.data: values[self._of_host]} if values[self._of_host] else {}
+
+        def offer_columns(values: Values) -> Iterator[Values]:
+            """A column that was chosen for other data is dropped, unless it is a number."""
+            try:
+                names = page.api.columns(self.sources(values), **filled(values, self._others))
+            except page.api.InputError:  # The preview says why.
+                names = []
+            kept = {each: values[each] in names or str(values[each]).isdecimal() for each in columns}
+            yield {
+                each: gr.update(choices=[_BY_NAME, *names], value=values[each] if kept[each] else _BY_NAME)
+                for each in columns
+            }
+
+        chosen = [
+            page.on(self._drop.upload, take_drop, [self._drop], [self.data, self._drop], self._message).then,
+            page.on(self._of_host.input, pick, [self._of_host], [self.data], self._message).then,
+            self.data.blur,
+            after_load,
+        ]
+        offered = [page.on(each, offer_columns, self.inputs, columns, self._message).then for each in chosen]
+        return [*offered, *edits_of([*columns, *self._others.values()])]

@@ -1,0 +1,57 @@
+"""The pieces that all drawings are made of."""
+
+from collections.abc import Mapping
+from html import escape
+from typing import Literal
+
+from lowmem_ui.words import counted
+
+Kind = Literal["plain", "good", "warning", "problem"]
+_SIGNS = {"plain": "", "good": "&#10003;", "warning": "!", "problem": "&#10005;"}
+_HOMES = {"vram": "VRAM", "ram": "RAM", "disk": "Disk"}
+
+
+def message(text: str, kind: Kind = "plain") -> str:
+    if not text:
+        return ""
+    sign = f"<span class='lowmem-sign' aria-hidden='true'>{_SIGNS[kind]}</span>" if _SIGNS[kind] else ""
+    role = "alert" if kind == "problem" else "status"
+    return f"<div class='lowmem-box lowmem-{kind}' role='{role}'>{sign}<div>{escape(text)}</div></div>"
+
+
+def heading(text: str, number: int | None = None) -> str:
+    badge = f"<span class='lowmem-number'>{number}</span>" if number else ""
+    return f"<h2>{badge}{escape(text)}</h2>"
+
+
+def quiet(text: str) -> str:
+    return f"<p class='lowmem-quiet'>{escape(text)}</p>" if text else ""
+
+
+def figures(values: Mapping[str, object]) -> str:
+    cells = (f"<div><small>{name}</small><b>{escape(str(value or '–'))}</b></div>" for name, value in values.items())  # noqa: RUF001
+    return f"<div class='lowmem-figures'>{''.join(cells)}</div>"
+
+
+def bar(shares: Mapping[str, float]) -> str:
+    parts = (f"<span class='lowmem-{name}' style='width:{100 * share:.1f}%'></span>" for name, share in shares.items())
+    return f"<div class='lowmem-bar' aria-hidden='true'>{''.join(parts)}</div>"
+
+
+def layers(split: Mapping[str, int]) -> str:
+    """A lane for each home, with a block for each layer that lives there."""
+    total = sum(split.values())
+    lanes = (
+        f"<small>{title}</small><div class='lowmem-lane lowmem-in-{home}' style='--layers:{total}'>"
+        f"{'<i></i>' * split[home]}</div><small>{counted(split[home], 'layer')}</small>"
+        for home, title in _HOMES.items()
+    )
+    return (
+        f"<div class='lowmem-layers' role='group' aria-label='Where the layers live'>{''.join(lanes)}</div>"
+        if total
+        else ""
+    )
+
+
+def card(*parts: str) -> str:
+    return f"<div class='lowmem-card'>{''.join(parts)}</div>"

@@ -1,0 +1,33 @@
+"""The gauge, and the line about a run that has not finished."""
+
+from html import escape
+from typing import Any
+
+from lowmem_ui.ui.drawing.html import bar, message
+from lowmem_ui.ui.drawing.run import badge
+from lowmem_ui.words import in_words
+
+
+def gauge(reading: dict[str, Any]) -> str:
+    cards = [_meter(f"VRAM · {card['name']}", card) for card in reading["cards"]]
+    no_card = (
+        f"<div><div class='lowmem-ends'><b>VRAM</b></div>{bar({})}<small>No NVIDIA card. The CPU trains.</small></div>"
+    )
+    meters = [*(cards or [no_card]), _meter("RAM", reading["ram"]), _meter("Disk", reading["disk"], with_ours=False)]
+    return f"<div class='lowmem-meters'>{''.join(meters)}</div>{message(reading['warning'] or '', 'problem')}"
+
+
+def unfinished(run: dict[str, Any]) -> str:
+    return f"<p>{badge(run)} <b>{escape(run['name'])}</b> is at step {run['step']:,} of {run['total_steps']:,}.</p>"
+
+
+def _meter(title: str, meter: dict[str, Any], *, with_ours: bool = True) -> str:
+    free = f"<span>{in_words(meter['free_bytes'])} free of {in_words(meter['total_bytes'])}</span>"
+    shares = {part: meter[f"{part}_bytes"] / meter["total_bytes"] for part in ("ours", "others")}
+    used = (
+        f"<i class='lowmem-key lowmem-ours'></i>Ours {in_words(meter['ours_bytes'])} "
+        f"<i class='lowmem-key lowmem-others'></i>Other programs {in_words(meter['others_bytes'])}"
+        if with_ours
+        else "Where runs are kept"
+    )
+    return f"<div><div class='lowmem-ends'><b>{escape(title)}</b>{free}</div>{bar(shares)}<small>{used}</small></div>"

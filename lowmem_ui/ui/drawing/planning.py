@@ -1,0 +1,67 @@
+"""The plan, and the preview of the data."""
+
+from html import escape
+from typing import Any
+
+from lowmem_ui.ui.drawing.html import card, figures, layers, message, quiet
+from lowmem_ui.words import columns_in_words, duration_in_words, in_words, totals_in_words
+
+_NUM_EXAMPLES = 3
+
+
+def plan(result: dict[str, Any], measured: dict[str, float] | None = None) -> str:
+    if not result["fits"]:
+        return message(f"It does not fit. {result['advice']}", "problem")
+    peaks = measured or result
+    values: dict[str, object] = {
+        f"Peak {pool.upper()}": in_words(peaks[f"{pool}_bytes"]) for pool in ("vram", "ram") if peaks[f"{pool}_bytes"]
+    }
+    values |= {
+        "Download": in_words(result["download_bytes"]) if result["download_bytes"] else "None",
+        "Disk": in_words(result["disk_bytes"]),
+        "Steps": f"{result['total_steps']:,}",
+        "Time": result["seconds"] and duration_in_words(result["seconds"]),
+    }
+    if measured:
+        source = f"Measured in a trial of a few steps, at {measured['tokens_per_second']:,.0f} tokens a second."
+    else:
+        source = "Estimated." if result["seconds"] else "Estimated. Try a few steps to measure the peak and the time."
+    verdict = message(
+        f"It fits. It trains on {result['device'].replace('CPU', 'the CPU')}, in {result['compute']}.", "good"
+    )
+    return card(verdict, layers(result["layers"]), figures(values), quiet(source))
+
+
+def command(line: str) -> str:
+    return f"<pre class='lowmem-text'>{escape(line)}</pre>"
+
+
+def preview(result: dict[str, Any]) -> str:
+    files = " ".join(f"{file['name']} is {file['read_as']}." for file in result["files"][:4])
+    return card(
+        f"<p>{escape(totals_in_words(result))}</p>",
+        quiet(f"{files} {columns_in_words(result['columns'])}"),
+        *(message(warning, "warning") for warning in result["warnings"]),
+        "<p class='lowmem-quiet'>The model learns to write what is <mark>marked</mark>, and only reads the rest.</p>",
+        *map(_example, result["examples"][:_NUM_EXAMPLES]),
+        _histogram(result["histogram"]),
+    )
+
+
+def _example(example: dict[str, Any]) -> str:
+    text = "".join(
+        f"<mark>{escape(part['text'])}</mark>" if part["learned"] else escape(part["text"])
+        for part in example["stretches"]
+    )
+    return f"<div><small>{escape(example['place'])}</small><pre class='lowmem-text' tabindex='0'>{text}</pre></div>"
+
+
+def _histogram(bars: list[dict[str, int]]) -> str:
+    tallest = max(bar["count"] for bar in bars)
+    columns = (
+        f"<div><small>{bar['count']:,}</small><i style='height:{48 * bar['count'] / tallest:.0f}px'></i>"
+        f"<small>{bar['up_to']:,}</small></div>"
+        for bar in bars
+    )
+    caption = "<small>Examples by their length in tokens</small>"
+    return f"<div>{caption}<div class='lowmem-histogram'>{''.join(columns)}</div></div>"

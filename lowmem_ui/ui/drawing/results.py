@@ -1,0 +1,66 @@
+"""A chat, and exports."""
+
+from collections.abc import Callable
+from html import escape
+from pathlib import PurePath
+from typing import Any
+
+from lowmem_ui.ui.drawing.html import Kind, bar, card, figures, message, quiet
+from lowmem_ui.words import in_words, phase_in_words
+
+_NUM_EXPORTS = 8
+_KINDS: dict[str, Kind] = {"same": "good", "close": "good", "weakened": "warning", "lost": "problem"}
+_FORMATS = {"adapter": "Adapter", "merged": "Merged", "nf4": "Merged, NF4", "int8": "Merged, int8", "gguf": "GGUF"}
+
+
+def transcript(turns: list[dict[str, Any]]) -> str:
+    if not turns:
+        return card(
+            quiet("Ask something that your data did not, and see how the tuning answers beside the base model.")
+        )
+    parts = []
+    for turn in turns:
+        sides = [("Tuned", turn["tuned"] or (turn["activity"] and f"{turn['activity']}..."))]
+        sides += [("Base", turn["base"])] * bool(turn["base"])
+        answers = "".join(f"<div class='lowmem-said'><small>{name}</small>{escape(text)}</div>" for name, text in sides)
+        parts.append(f"<div class='lowmem-said lowmem-asked'><small>You</small>{escape(turn['prompt'])}</div>")
+        parts.append(f"<div class='lowmem-pair'>{answers}</div>")
+    speed = turns[-1].get("tokens_per_second")
+    note = f"{speed:.1f} tokens a second. The model frees its memory after two idle minutes." if speed else ""
+    return card(*parts, quiet(note), message(turns[-1].get("advice", ""), "warning"))
+
+
+def export_plan(plan: dict[str, Any], *, adds_to_ollama: bool) -> str:
+    values = {
+        "Format": _FORMATS[plan["to"]],
+        "Size": f"about {in_words(plan['size_bytes'])}",
+        "Free space": in_words(plan["free_bytes"]),
+    }
+    values |= {"Download": in_words(plan["download_bytes"])} if plan["download_bytes"] else {}
+    where = f"It goes to {plan['folder']}{', and into Ollama' * adds_to_ollama}."
+    return card(
+        figures({**values, "Device": plan["device"].replace("cpu", "CPU")}), quiet(plan["device_reason"]), quiet(where)
+    )
+
+
+def exports(entries: list[dict[str, Any]], link: Callable[[str], str]) -> str:
+    cards = [_export(entry, link) for entry in entries[:_NUM_EXPORTS]]
+    return f"<div class='lowmem-stack'>{''.join(cards)}</div>" if cards else quiet("There are none yet.")
+
+
+def _export(entry: dict[str, Any], link: Callable[[str], str]) -> str:
+    name, phase, result = f"<b>{escape(PurePath(entry['folder']).name)}</b>", entry["phase"], entry["result"]
+    if entry["state"] == "running":
+        share = phase["done"] / phase["total"] if phase and phase["total"] else 0
+        return card(name, bar({"ours": share}), quiet(phase_in_words(phase) if phase else "Starting"))
+    if result is None:
+        return card(
+            name, message(entry["error"], "problem") if entry["error"] else quiet("Cancelled. Nothing is left of it.")
+        )
+    download = f"<a href='{link(entry['folder'])}' download>Download ({in_words(result['size_bytes'])})</a>"
+    return card(f"<div class='lowmem-ends'>{name}{download}</div>", verdict(result))
+
+
+def verdict(result: dict[str, Any]) -> str:
+    check = message(result["check"]["text"], _KINDS.get(result["check"]["verdict"], "plain"))
+    return check + "".join(map(quiet, [f"It is in {result['folder']}", *result["notes"]]))

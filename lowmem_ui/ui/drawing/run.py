@@ -1,0 +1,115 @@
+"""A run: where it stands, its curves, its notes and its log."""
+
+import time
+from html import escape
+from statistics import fmean
+from typing import Any
+
+from lowmem_ui.ui.drawing.chart import Chart, Points
+from lowmem_ui.ui.drawing.html import bar, card, figures, layers, message, quiet
+from lowmem_ui.words import ago_in_words, backup_in_words, duration_in_words
+
+_NUM_NOTES, _NUM_RUNS = 8, 30
+_NEXT = {
+    "stopped": "Saved and stopped. Resume goes on from here.",
+    "interrupted": "The machine or the run's process went down. Resume goes on from the last checkpoint.",
+    "finished": "The adapter is ready. Chat with it, or export it to use it elsewhere.",
+    "running": "You can close this page; the run goes on.",
+}
+_DIAMOND, _TRIANGLE = "m0,-5l5,5l-5,5l-5,-5z", "m-5,-4h10l-5,9z"
+
+
+def badge(run: dict[str, Any]) -> str:
+    words = "Paused" if run["is_paused"] and run["state"] == "waiting" else run["state"].capitalize()
+    return f"<b class='lowmem-state lowmem-{run['state']}'>{words}</b>"
+
+
+def status(run: dict[str, Any]) -> str:
+    is_working, evaluations = run["is_live"] and not run["is_paused"], run["eval_losses"]
+    values = {
+        "Step": f"{run['step']:,} of {run['total_steps']:,}",
+        "Finishes": is_working and run["seconds_left"] is not None and _finish(run["seconds_left"]),
+        "Saved": ago_in_words(run["saved_at"]) if run["saved_at"] else "not yet",
+        "Loss": run["losses"] and f"{run['losses'][-1]:.3f}",
+        "Held-out loss": evaluations and f"{evaluations[-1]['loss']:.3f}",
+        "Speed": run["tokens_per_second"] and f"{run['tokens_per_second']:,.0f} tokens/s",
+    }
+    detail = _NEXT.get(run["state"], run["activity"])
+    if run["state"] == "running" and run["save_interval_seconds"]:
+        detail += f" It saves every {duration_in_words(run['save_interval_seconds'])}."
+    backup = run["backup"]
+    return card(
+        f"<p>{badge(run)} {escape(detail)}</p>",
+        bar({"ours": run["step"] / run["total_steps"]}),
+        figures(values),
+        layers(run["layers"]) if is_working else "",
+        (message(backup_in_words(backup), "warning") if backup["problem"] else quiet(backup_in_words(backup)))
+        if backup
+        else "",
+    )
+
+
+def _finish(seconds_left: float) -> str:
+    clock = time.strftime(
+        "%H:%M" if seconds_left < 12 * 3600 else "%a %H:%M", time.localtime(time.time() + seconds_left)
+    )
+    return f"{clock}, in {duration_in_words(seconds_left)}"
+
+
+def charts(overview: dict[str, Any]) -> str:
+    return f"<div class='lowmem-pair'>{_loss_chart(overview)}{_memory_chart(overview)}</div>"
+
+
+def _loss_chart(overview: dict[str, Any]) -> str:
+    curve, run = overview["curve"], overview["status"]
+    held_out = [(each["step"], each["loss"]) for each in run["eval_losses"]]
+    losses = [loss for _, loss in [*curve, *held_out]] or [0.0, 1.0]
+    margin, total = (max(losses) - min(losses)) * 0.05 or 0.1, run["total_steps"]
+    chart = Chart(
+        "Loss", total, ("Step 0", f"{total:,}"), max(min(losses) - margin, 0), max(losses) + margin, "{:.2f}".format
+    )
+    chart.line(curve, "faint", "Training")
+    chart.line(_smoothed(curve), "solid", "Smoothed")
+    chart.line(held_out, "dashed", "Held-out", dots=len(held_out) < 30)
+    return chart.html()
+
+
+def _smoothed(points: Points) -> Points:
+    reach = len(points) // 15 + 1
+    return [(x, fmean(y for _, y in points[max(at - reach, 0) : at + reach + 1])) for at, (x, _) in enumerate(points)]
+
+
+def _memory_chart(overview: dict[str, Any]) -> str:
+    points = overview["memory"]
+    end = max(
+        [seconds for seconds, *_ in points[-1:]] + [mark["seconds"] for mark in overview["saves"][-1:]], default=0
+    )
+    highest = max((size for _, *sizes in points for size in sizes), default=1e9) * 1.15
+    chart = Chart("Memory, in GB", end, ("Start", duration_in_words(end)), 0, highest, lambda size: f"{size / 1e9:.1f}")
+    chart.line([(seconds, ram) for seconds, ram, _ in points], "solid", "RAM")
+    if any(vram for *_, vram in points):
+        chart.line([(seconds, vram) for seconds, _, vram in points], "dashed", "VRAM")
+    for name, shape, title in (("saves", _DIAMOND, "Save"), ("decisions", _TRIANGLE, "Decision")):
+        chart.marks([(mark["seconds"], mark["text"]) for mark in overview[name]], shape, title, on_top=name != "saves")
+    return chart.html()
+
+
+def notes(entries: list[dict[str, Any]]) -> str:
+    items = "".join(
+        f"<li><small>Step {note['step']:,}</small>{escape(note['text'])}</li>"
+        for note in entries[: -_NUM_NOTES - 1 : -1]
+    )
+    return items and f"<b>Notes</b><ul class='lowmem-notes'>{items}</ul>"
+
+
+def log(text: str) -> str:
+    return f"<pre class='lowmem-text' tabindex='0'>{escape(text) or 'The libraries have printed nothing.'}</pre>"
+
+
+def table(runs: list[dict[str, Any]]) -> str:
+    rows = "".join(
+        f"<li><b>{escape(run['name'])}</b><span>{escape(run['model'])}</span>"
+        f"<span>{run['step']:,} of {run['total_steps']:,}</span><span>{badge(run)}</span></li>"
+        for run in runs[:_NUM_RUNS]
+    )
+    return f"<ul class='lowmem-table'>{rows}</ul>" if rows else quiet("There are none yet.")

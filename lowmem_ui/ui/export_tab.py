@@ -1,0 +1,112 @@
+"""Exporting: the user says where the model will be used, and the format and the folder follow."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import gradio as gr
+
+from lowmem_ui.ui.downloads import Downloads
+from lowmem_ui.ui.drawing import results
+from lowmem_ui.ui.drawing.html import heading, message
+from lowmem_ui.ui.source_picker import SourcePicker
+from lowmem_ui.ui.wiring import Page, Values, edits_of, filled, hidden_unless, setting_input
+
+
+class ExportTab:
+    def __init__(self, page: Page) -> None:
+        self._page, self._downloads = page, Downloads(page)
+        programs = [(title, name) for name, title in page.support.programs().items()]
+        fields = {name: field for name, field in page.support.fields().items() if field["group"] == "Export"}
+        with gr.Tab("Export", id="export") as self._tab, gr.Row():
+            with gr.Column(min_width=320):
+                self.source = SourcePicker(page, "What to export")
+                self._program = gr.Radio(
+                    programs, value="textgen" if page.host else "ollama", label="Where will you use it?"
+                )
+                with gr.Group(visible=False) as self._hub:
+                    self._repo = gr.Textbox(label="Repository", placeholder="your-name/my-model", max_lines=1)
+                    self._token = gr.Textbox(
+                        label="Token that may write",
+                        type="password",
+                        info="Not needed after hf auth login. It is not kept.",
+                    )
+                    self._public = gr.Checkbox(False, label="Let anyone see it")
+                with gr.Accordion("Format, size and device", open=False):
+                    with gr.Row():
+                        self._settings = {name: setting_input(name, field) for name, field in fields.items()}
+                    self._out = gr.Textbox(label="Folder", placeholder="Where the program looks for it", max_lines=1)
+                    self._check = gr.Checkbox(True, label="Check that the export is what was trained")
+                self._plan = gr.HTML(elem_id="lowmem-export-plan")
+                with gr.Row():
+                    self._export = gr.Button("Start the export", variant="primary", scale=2, min_width=140)
+                    self._cancel = gr.Button("Cancel", interactive=False, min_width=100)
+                self._message = gr.HTML(elem_id="lowmem-export-message")
+            with gr.Column(min_width=320):
+                gr.HTML(heading("Exports"))
+                self._list = gr.HTML(elem_id="lowmem-exports")
+                self._to_ollama = gr.Button("Add the newest GGUF to Ollama", size="sm", visible=False)
+        self._form = [*self.source.inputs, self._program, self._out, *self._settings.values()]
+
+    def wire(self) -> None:
+        page = self._page
+        changes = [
+            *self.source.wire(self._tab, self._message),
+            *edits_of([self._program, self._out, *self._settings.values()]),
+        ]
+        page.on(changes, self._show_plan, self._form, [self._hub], self._plan, trigger_mode="always_last")
+        page.on(self._tab.select, self._show_plan, self._form, [self._hub], self._plan)
+        inputs = [*self._form, self._repo, self._token, self._public, self._check]
+        page.on(self._export.click, self._start, inputs, [], self._message, concurrency_limit=1)
+        page.on(self._cancel.click, self._cancel_all, [], [], self._message)
+        page.on(self._to_ollama.click, self._add_to_ollama, [], [], self._message)
+        page.live(self._draw, [self._cancel, self._export, self._to_ollama], self._list)
+
+    def _options(self, values: Values) -> tuple[str, dict[str, Any]]:
+        source, options = self.source.chosen(values)
+        return source, {
+            **options,
+            "program": values[self._program],
+            **filled(values, {**self._settings, "out": self._out}),
+        }
+
+    def _show_plan(self, values: Values) -> Iterator[Values]:
+        yield {self._hub: hidden_unless(values[self._program] == "hub")}
+        source, options = self._options(values)
+        adds_to_ollama = values[self._program] == "ollama" and self._page.support.has_ollama()
+        yield {
+            self._plan: results.export_plan(
+                self._page.api.export_plan(source, **options), adds_to_ollama=adds_to_ollama
+            )
+        }
+
+    def _start(self, values: Values) -> Iterator[Values]:
+        source, options = self._options(values)
+        if values[self._program] == "hub":
+            options |= {"public": values[self._public], **filled(values, {"push": self._repo, "token": self._token})}
+        self._page.api.start_export(source, check=values[self._check], **options)
+        yield {self._message: ""}
+
+    def _cancel_all(self, _: Values) -> Values:
+        for export in self._page.api.exports():
+            if export["state"] == "running":
+                self._page.api.cancel_export(export["folder"])
+        return {}
+
+    def _add_to_ollama(self, _: Values) -> Iterator[Values]:
+        yield {self._message: message("Adding it to Ollama...")}
+        name = self._page.api.add_to_ollama(_ggufs(self._page.api.exports())[0])
+        yield {self._message: message(f"It is in Ollama: ollama run {name}", "good")}
+
+    def _draw(self, _: Values) -> Values:
+        exports = self._page.api.exports()
+        is_busy = any(export["state"] == "running" for export in exports)
+        return {
+            self._list: results.exports(exports, self._downloads.link),
+            self._export: gr.update(interactive=not is_busy),
+            self._cancel: gr.update(interactive=is_busy),
+            self._to_ollama: hidden_unless(_ggufs(exports) and self._page.support.has_ollama()),
+        }
+
+
+def _ggufs(exports: list[dict[str, Any]]) -> list[str]:
+    return [export["folder"] for export in exports if export["result"] and export["result"]["to"] == "gguf"]

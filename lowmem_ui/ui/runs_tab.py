@@ -1,0 +1,161 @@
+"""Watching runs and steering them. All that is shown comes from the runs' folders."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import gradio as gr
+
+from lowmem_ui.ui.drawing import run as drawing
+from lowmem_ui.ui.drawing.html import message
+from lowmem_ui.ui.source_picker import SourcePicker
+from lowmem_ui.ui.wiring import Page, Values, hidden_unless
+from lowmem_ui.words import in_words
+
+_NONE = [("None", "")]
+
+
+class RunsTab:
+    def __init__(self, page: Page) -> None:
+        self._page = page
+        gauge = page.api.gauge()
+        meters = {"vram": max(gauge["cards"], key=lambda card: card["total_bytes"], default=None), "ram": gauge["ram"]}
+        self._most_gb = {pool: round(meter["total_bytes"] / 1e9, 1) for pool, meter in meters.items() if meter}
+        with gr.Tab("Runs", id="runs") as self._tab:
+            self._choice = gr.Dropdown(_NONE, value="", label="Run", filterable=False)
+            self._status = gr.HTML(elem_id="lowmem-status")
+            with gr.Row(elem_id="lowmem-run-buttons"):
+                pause = "Pause and free the GPU" if gauge["cards"] else "Pause and free the memory"
+                titles = {
+                    "pause": pause,
+                    "stop": "Stop",
+                    "resume": "Resume",
+                    "chat": "Chat with it",
+                    "export": "Export it",
+                }
+                self._buttons = {
+                    name: gr.Button(title, interactive=False, size="sm", min_width=200 if name == "pause" else 100)
+                    for name, title in {**titles, "delete": "Delete"}.items()
+                }
+            with gr.Row(visible=False, elem_classes="lowmem-banner") as self._confirming:
+                self._question = gr.HTML()
+                self._delete = gr.Button("Delete for good", variant="stop", size="sm", scale=0, min_width=140)
+                self._keep = gr.Button("Keep it", size="sm", scale=0, min_width=100)
+            self._message = gr.HTML(elem_id="lowmem-run-message")
+            self._charts = gr.HTML(elem_id="lowmem-charts")
+            with gr.Row():
+                self._sliders = {
+                    pool: gr.Slider(0.1, most, most, step=0.1, label=f"{pool.upper()} this run may use (GB)")
+                    for pool, most in self._most_gb.items()
+                }
+            self._notes = gr.HTML(elem_id="lowmem-notes")
+            with gr.Accordion("Log", open=False):
+                self._log = gr.HTML()
+            with gr.Accordion("All runs", open=True):
+                self._list = gr.HTML(elem_id="lowmem-runs")
+            with gr.Accordion("Caches", open=False):
+                self._cache = gr.Dropdown(
+                    _NONE, value="", label="Cache", info="Each is made or fetched again when needed."
+                )
+                self._clear = gr.Button("Clear this cache", size="sm")
+                self._cache_message = gr.HTML(elem_id="lowmem-cache-message")
+        self.chosen_parts = [page.run, self._choice, self._message, self._confirming, *self._sliders.values()]
+
+    def choose(self, folder: str | None) -> Values:
+        """Look at this run, or if it is gone at the newest."""
+        runs = {run["folder"]: run["name"] for run in self._page.support.summaries()}
+        folder = folder if folder in runs else next(iter(runs), None)
+        budget = self._page.support.overview(folder)["status"]["budget"] if folder else {}
+        return {
+            self._page.run: folder,
+            self._choice: gr.update(choices=[(name, path) for path, name in runs.items()] or _NONE, value=folder or ""),
+            self._message: "",
+            self._confirming: hidden_unless(False),
+            **{
+                each: min(round((budget.get(pool) or 1e15) / 1e9, 1), self._most_gb[pool])
+                for pool, each in self._sliders.items()
+            },
+        }
+
+    def wire(self, tabs: Any, sources: dict[str, SourcePicker]) -> None:
+        page, buttons = self._page, self._buttons
+        on = partial(page.on, problem=self._message)
+        on([page.blocks.load, self._tab.select], lambda values: self.choose(values[page.run]), [], self.chosen_parts)
+        on([page.blocks.load, self._tab.select], lambda _: self._caches(), [], [self._cache])
+        on(self._choice.input, lambda values: self.choose(values[self._choice]), [self._choice], self.chosen_parts)
+        for name, doing in {"pause": "Saving and pausing...", "stop": "Saving and stopping...", "resume": ""}.items():
+            on(buttons[name].click, partial(self._act, name, doing), [], [])
+        for name, source in sources.items():
+            on(buttons[name].click, partial(_go_to, tabs, name, source), [], [tabs, *source.parts])
+        for pool, slider in self._sliders.items():
+            on(slider.release, partial(self._limit, pool), [slider], [], trigger_mode="always_last")
+        on(buttons["delete"].click, self._ask_to_delete, [], [self._confirming, self._question])
+        on(self._keep.click, lambda _: {self._confirming: hidden_unless(False)}, [], [self._confirming])
+        on(self._delete.click, self._delete_run, [], self.chosen_parts)
+        page.on(self._clear.click, self._clear_cache, [self._cache], [self._cache], self._cache_message)
+        page.live(self._draw, [self._charts, self._notes, self._log, self._list, *buttons.values()], self._status)
+
+    def _draw(self, values: Values) -> Values:
+        support, folder = self._page.support, values[self._page.run]
+        updates: Values = {self._list: drawing.table(support.summaries())}
+        if not folder:
+            blank = dict.fromkeys([self._charts, self._notes, self._log], "")
+            disabled = {button: gr.update(interactive=False) for button in self._buttons.values()}
+            return {**updates, **blank, **disabled, self._status: message("No run yet. Start one on the Train tab.")}
+        overview = support.overview(folder)
+        run = overview["status"]
+        enabled = {
+            "pause": run["is_live"] and not run["is_paused"],
+            "stop": run["is_live"],
+            "resume": run["is_paused"] or (not run["is_live"] and run["state"] != "finished"),
+            "chat": run["adapter"],
+            "export": run["adapter"],
+            "delete": not run["is_live"],
+        }
+        updates |= {self._buttons[name]: gr.update(interactive=bool(each)) for name, each in enabled.items()}
+        updates[self._buttons["stop"]]["value"] = (
+            "Cancel the download" if run["activity"].startswith("Download") else "Stop"
+        )
+        return updates | {
+            self._status: drawing.status(run),
+            self._charts: drawing.charts(overview),
+            self._notes: drawing.notes(run["notes"]),
+            self._log: drawing.log(support.log(folder)),
+        }
+
+    def _act(self, action: str, doing: str, values: Values) -> Iterator[Values]:
+        yield {self._message: message(doing)}
+        getattr(self._page.api, action)(values[self._page.run])
+        yield {self._message: ""}
+
+    def _limit(self, pool: str, values: Values) -> Values:
+        size_gb = values[self._sliders[pool]]
+        if folder := values[self._page.run]:
+            self._page.api.limit(folder, **{pool: "auto" if size_gb >= self._most_gb[pool] - 0.05 else f"{size_gb}GB"})
+        return {self._message: ""}
+
+    def _ask_to_delete(self, values: Values) -> Values:
+        folder = values[self._page.run]
+        size = in_words(self._page.support.size_of_run(folder))
+        text = (
+            f"Delete {folder}, with its adapter and checkpoints? That frees {size} and cannot be undone. Exports stay."
+        )
+        return {self._confirming: hidden_unless(True), self._question: message(text, "warning")}
+
+    def _delete_run(self, values: Values) -> Values:
+        freed = self._page.api.delete(values[self._page.run])
+        return {**self.choose(None), self._message: message(f"The run is deleted, which freed {in_words(freed)}.")}
+
+    def _caches(self) -> Values:
+        caches = [
+            (f"{each['name']} · {in_words(each['size_bytes'])}", each["folder"]) for each in self._page.support.caches()
+        ]
+        return {self._cache: gr.update(choices=[*_NONE, *caches], value="")}
+
+    def _clear_cache(self, values: Values) -> Iterator[Values]:
+        freed = self._page.support.clear_cache(values[self._cache])
+        yield {**self._caches(), self._cache_message: message(f"That freed {in_words(freed)}.")}
+
+
+def _go_to(tabs: Any, name: str, source: SourcePicker, values: Values) -> Values:
+    return {tabs: gr.update(selected=name), **source.offer(values, keep=False)}

@@ -1,0 +1,91 @@
+"""The goal, and folded away below it every other setting, drawn from the settings models."""
+
+from typing import Any
+
+import gradio as gr
+
+from lowmem_ui.ui import data_form
+from lowmem_ui.ui.drawing.html import heading, message, quiet
+from lowmem_ui.ui.wiring import Page, Values, edits_of, filled, label_of, placeholder_of, setting_input
+
+FIRST_GOAL = "talk-like-someone"
+_GROUPS = {"Budget": "Memory", "Recipe": "Training settings"}
+
+
+class SettingsForm:
+    def __init__(self, page: Page, fields: dict[str, Any]) -> None:
+        self._page, self._fields = page, fields
+        gr.HTML(heading("Goal", 3))
+        self.goal = gr.Radio(self._goals(), value=FIRST_GOAL, label="Goal", show_label=False, container=False)
+        self._about = gr.HTML()
+        self._settings: dict[str, Any] = {}
+        for group, title in _GROUPS.items():
+            with gr.Accordion(title, open=False), gr.Row():
+                for name, field in fields.items():
+                    if ("Budget" if name == "quant" else field["group"]) == group and name not in data_form.SETTINGS:
+                        self._settings[name] = setting_input(name, field)
+        with gr.Accordion("Name, backup and your own presets", open=False):
+            self.name = gr.Textbox(label="Name of the run", placeholder="After the model and the data", max_lines=1)
+            self._options = {
+                "eval_data": gr.Textbox(label="Held-out data", placeholder="A share of the data", max_lines=1),
+                "backup": gr.Textbox(
+                    label="Backup folder",
+                    info="A new folder on another drive, for a copy every ten minutes.",
+                    max_lines=1,
+                ),
+            }
+            self._preset_name = gr.Textbox(label="Preset name", info="Saves these settings as a goal.", max_lines=1)
+            self._save = gr.Button("Save preset", size="sm")
+        self._message = gr.HTML(elem_id="lowmem-preset-message")
+        self.inputs = [self.goal, self.name, *self._settings.values(), *self._options.values()]
+        self.loaded_parts = [*self.inputs, self._about]
+
+    def settings(self, values: Values) -> dict[str, Any]:
+        return {"preset": values[self.goal], **filled(values, self._settings | self._options)}
+
+    def loaded(self, settings: dict[str, Any]) -> Values:
+        goals = self._goals()
+        goal = next((name for _, name in goals if name == settings.get("preset")), FIRST_GOAL)
+        hints = self._hints(goal)
+        values = {
+            each: {**hints.get(each, gr.update()), "value": settings.get(name, "")}
+            for name, each in (self._settings | self._options).items()
+        }
+        return {**hints, **values, self.goal: gr.update(choices=goals, value=goal)}
+
+    def wire(self, data: data_form.DataForm) -> list[Any]:
+        """Returns the events after which the plan is out of date."""
+        page = self._page
+
+        def save(values: Values) -> Values:
+            name = values[self._preset_name].strip()
+            settings = filled(values, self._settings) | data.settings(values)
+            path = page.api.save_preset(name, preset=values[self.goal], **settings)
+            return {self.goal: gr.update(choices=self._goals(), value=name), self._message: message(f"Saved in {path}")}
+
+        page.on(self._save.click, save, [*self.inputs, *data.inputs, self._preset_name], [self.goal], self._message)
+        chosen = page.on(
+            self.goal.input,
+            lambda values: self._hints(values[self.goal]),
+            [self.goal],
+            self.loaded_parts,
+            self._message,
+        )
+        return [chosen.then, *edits_of([*self._settings.values(), *self._options.values()])]
+
+    def _goals(self) -> list[tuple[str, str]]:
+        return [
+            (label_of(name), name) for name in sorted(self._page.support.goals(), key=lambda name: name != FIRST_GOAL)
+        ]
+
+    def _hints(self, goal: str) -> Values:
+        """An empty box shows the value that it stands for."""
+        preset = self._page.api.presets()[goal]
+        boxes = {name: each for name, each in self._settings.items() if isinstance(each, gr.Textbox)}
+        return {
+            self._about: quiet(self._page.support.goals()[goal]),
+            **{
+                each: gr.update(placeholder=placeholder_of(preset.get(name, self._fields[name]["default"])))
+                for name, each in boxes.items()
+            },
+        }

@@ -1,0 +1,145 @@
+"""Model, data and goal on one side; the plan, Start and the preview on the other."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gradio as gr
+
+from lowmem_ui.ui.data_form import DataForm
+from lowmem_ui.ui.drawing import planning
+from lowmem_ui.ui.drawing.html import heading, message
+from lowmem_ui.ui.model_form import FIRST_MODEL, ModelForm
+from lowmem_ui.ui.settings_form import SettingsForm
+from lowmem_ui.ui.wiring import Page, Values, hidden_unless
+
+
+class TrainTab:
+    def __init__(self, page: Page) -> None:
+        self._page, fields = page, page.support.fields()
+        with gr.Tab("Train", id="train"), gr.Row():
+            with gr.Column(min_width=320):
+                self._model, self._data, self._settings = (
+                    ModelForm(page),
+                    DataForm(page, fields),
+                    SettingsForm(page, fields),
+                )
+            with gr.Column(min_width=320):
+                gr.HTML(heading("Plan"))
+                self._plan = gr.HTML(message("Working out the plan..."), elem_id="lowmem-plan")
+                with gr.Row(visible=False, elem_classes="lowmem-banner") as self._occupied:
+                    self._occupant = gr.HTML()
+                    self._unload = gr.Button("Unload it", size="sm", scale=0, min_width=120)
+                with gr.Row():
+                    self._start = gr.Button("Start", variant="primary", scale=2, min_width=140)
+                    self._try = gr.Button("Try a few steps", min_width=140)
+                    self._cancel = gr.Button("Cancel the trial", visible=False, min_width=140)
+                self._message = gr.HTML(elem_id="lowmem-start-message")
+                with gr.Accordion("The same on the command line", open=False):
+                    self._command = gr.HTML(elem_id="lowmem-command")
+                gr.HTML(heading("What will be learned"))
+                self._preview = gr.HTML(elem_id="lowmem-preview")
+        self._trial, self._planned = gr.State(None), gr.State(None)
+        self._form = [self._model.model, *self._data.inputs, *self._settings.inputs]
+
+    def wire(self, show_run: Callable[[str], Values], run_parts: list[Any]) -> None:
+        page = self._page
+        parts = [*self._model.loaded_parts, *self._data.loaded_parts, *self._settings.loaded_parts]
+        loaded = page.on(page.blocks.load, self._restore, [], parts, self._message)
+        changes = [*self._model.wire(), *self._data.wire(loaded.then), *self._settings.wire(self._data)]
+        if page.host:
+            page.live(self._draw_occupant, [self._occupied, self._occupant], self._occupant)
+            changes.append(page.on(self._unload.click, self._unload_host, [], [], self._message).then)
+        # Every change goes through one event, so that an older plan can never arrive after a newer one.
+        revision = gr.Number(0, visible=False)
+        shown = [self._preview, self._command, self._model.gate, self._data.mapping, self._planned]
+        page.on(
+            revision.change,
+            self._show_plan,
+            [*self._form, self._planned],
+            shown,
+            self._plan,
+            trigger_mode="always_last",
+        )
+        for change in changes:
+            change(None, None, [revision], js="() => Date.now()", api_name=False)
+
+        def start(values: Values) -> Iterator[Values]:
+            yield {self._message: message("Checking the model and reading the data...")}
+            self._require_no_live_run()
+            name = values[self._settings.name].strip()
+            model, sources, settings = self._chosen(values)
+            folder = page.api.train(model, sources, page.support.run_path(name) if name else None, **settings)
+            yield {self._message: "", **show_run(folder)}
+
+        # One at a time, so that a second tab's Start finds the first one's run.
+        page.on(self._start.click, start, self._form, run_parts, self._message, concurrency_limit=1)
+        tried = page.on(
+            self._try.click, self._run_trial, self._form, [self._plan, self._trial, self._cancel], self._message
+        )
+        page.on(tried.then, lambda _: {self._cancel: hidden_unless(False)}, [], [self._cancel], self._message)
+        page.on(self._cancel.click, self._cancel_trial, [self._trial], [], self._message)
+
+    def _chosen(self, values: Values) -> tuple[str, list[str], dict[str, Any]]:
+        settings = self._settings.settings(values) | self._data.settings(values)
+        return values[self._model.model], self._data.sources(values), settings
+
+    def _restore(self, _: Values) -> Values:
+        model, sources, settings = self._page.support.remembered("form") or (FIRST_MODEL, [self._data.sample()], {})
+        return self._model.loaded(model) | self._data.loaded(sources, settings) | self._settings.loaded(settings)
+
+    def _show_plan(self, values: Values) -> Iterator[Values]:
+        api, support = self._page.api, self._page.support
+        model, sources, settings = self._chosen(values)
+        support.remember("form", [model, sources, settings])
+        command = planning.command(support.command_line(model, sources, settings))
+        settings.pop("backup", None)
+        if values[self._planned] != [model, sources]:
+            yield {self._plan: message("Working out the plan..."), self._preview: "", self._planned: [model, sources]}
+        try:
+            plan, preview = api.plan(model, sources, **settings), api.preview(sources, model, **settings)
+        except api.InputError as error:
+            needs_columns = {self._data.mapping: gr.update(open=True)} if "-column" in str(error) else {}
+            gate = hidden_unless("token" in str(error).lower() and "hf auth login" in str(error))
+            yield {self._plan: self._page.explained(error), self._preview: "", self._model.gate: gate, **needs_columns}
+            return
+        yield {
+            self._plan: planning.plan(plan),
+            self._preview: planning.preview(preview),
+            self._command: command,
+            self._model.gate: hidden_unless(False),
+        }
+
+    def _run_trial(self, values: Values) -> Iterator[Values]:
+        api, (model, sources, settings) = self._page.api, self._chosen(values)
+        settings.pop("backup", None)
+        yield {self._message: message("Trial: checking the model and reading the data...")}
+        self._require_no_live_run()
+        measured = activity = None
+        for trial in api.trial(model, sources, **settings):
+            if trial["activity"] != activity:
+                text = message(f"Trial: {trial['activity']}")
+                yield {self._message: text, self._trial: trial["folder"], self._cancel: hidden_unless(True)}
+            measured, activity = trial["measured"], trial["activity"]
+        yield {self._message: "", self._plan: planning.plan(api.plan(model, sources, **settings), measured)}
+
+    def _cancel_trial(self, values: Values) -> Iterator[Values]:
+        self._page.api.stop(values[self._trial], force=True)
+        yield {self._message: ""}
+
+    def _require_no_live_run(self) -> None:
+        for run in self._page.support.summaries():
+            if run["is_live"] and not run["is_paused"]:
+                raise self._page.api.InputError(f"{run['name']} is still training. Wait for it, or pause or stop it.")
+
+    def _draw_occupant(self, _: Values) -> Values:
+        name = self._page.host and self._page.host.loaded_model()
+        text = (
+            message(f"The host has {name} loaded, which takes memory that a run could use.", "warning") if name else ""
+        )
+        return {self._occupied: hidden_unless(name), self._occupant: text}
+
+    def _unload_host(self, _: Values) -> Iterator[Values]:
+        assert self._page.host
+        yield {self._message: message("Unloading, once the host has finished any answer...")}
+        self._page.host.unload_model()
+        yield {self._message: ""}
