@@ -20,9 +20,9 @@ def find_chromium() -> str | None:
 
 
 @contextlib.contextmanager
-def serving(**environment: str) -> Iterator[str]:
+def serving(*flags: str, **environment: str) -> Iterator[str]:
     """Start the app as a user does, and give its address."""
-    command = [sys.executable, "app.py", "--no-browser"]
+    command = [sys.executable, "app.py", "--no-browser", *flags]
     with subprocess.Popen(
         command, cwd=ROOT, env=os.environ | environment, stdout=subprocess.PIPE, encoding="utf-8"
     ) as app:

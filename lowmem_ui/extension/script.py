@@ -45,4 +45,4 @@ def ui() -> None:
     except Exception as error:
         traceback.print_exc()
         remedy = "If it was moved or reinstalled, run `lowmem install-extension` again and restart. Your runs are safe."
-        gr.HTML(f"<p role='alert'>lowmem_ui could not start: {html.escape(str(error))}</p><p>{remedy}</p>")
+        gr.HTML(f"<p role='alert'>lowmem_ui could not start: {html.escape(str(error))}<br>{remedy}</p>")

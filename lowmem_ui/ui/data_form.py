@@ -19,7 +19,7 @@ class DataForm:
         self._page = page
         gr.HTML(heading("Data", 2))
         with gr.Group():
-            self._drop = gr.File(label="Data files", file_count="multiple", height=130, elem_id="lowmem-drop")
+            self._drop = gr.File(label="Data files", file_count="multiple", height=150, elem_id="lowmem-drop")
             self._of_host = gr.Dropdown([("None", "")], value="", label="The host's data sets", visible=bool(page.host))
             self.data = gr.Textbox(
                 self.sample(),

@@ -61,7 +61,8 @@ class ModelForm:
             yield {self._token: "", self._message: message(f"You are logged in to the Hub as {name}.")}
 
         def move_downloads(values: Values) -> Values:
-            return {self._folder: page.support.download_folder(values[self._folder]), self._message: ""}
+            folder = page.support.download_folder(values[self._folder])
+            return {self._message: message(f"New downloads go to {folder}" if folder else "")}
 
         def pick(values: Values) -> Values:
             return {self.model: values[self._list]} if values[self._list] else {}
@@ -74,7 +75,7 @@ class ModelForm:
             page.on(self._list.input, pick, [self._list], [self.model], self._message).then,
             page.on(typed, follow_typing, [self.model, self._list], [self._list], self._message).then,
             page.on([self._log_in.click, self._token.submit], log_in, [self._token], [self._token], self._message).then,
-            page.on(self._folder.blur, move_downloads, [self._folder], [self._folder], self._message).then,
+            page.on(self._folder.blur, move_downloads, [self._folder], [], self._message).then,
         ]
 
 

@@ -54,14 +54,14 @@ class Page:
 
         def streaming(values: Values) -> Iterator[Values]:
             try:
-                with contextlib.closing(handler(values)) as updates:  # type: ignore[type-var]
+                with contextlib.closing(handler(_tidied(values))) as updates:  # type: ignore[type-var]
                     yield from updates
             except Exception as error:
                 yield {problem: self.explained(error)}
 
         def quick(values: Values) -> Any:
             try:
-                return handler(values) or {problem: gr.update()}
+                return handler(_tidied(values)) or {problem: gr.update()}
             except Exception as error:
                 return {problem: self.explained(error)}
 
@@ -104,6 +104,11 @@ class Page:
 
         button.click(poll, {self.run, drawn}, [*outputs, drawn], queue=False, **_PRIVATELY)
         self.blocks.load(None, js=script, **_PRIVATELY)
+
+
+def _tidied(values: Values) -> Values:
+    """An untouched text box is None in one Gradio and empty in the other."""
+    return {each: "" if value is None and isinstance(each, gr.Textbox) else value for each, value in values.items()}
 
 
 def filled(values: Values, components: dict[str, Any]) -> dict[str, Any]:

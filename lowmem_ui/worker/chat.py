@@ -48,6 +48,7 @@ class Chat:
         self._model = StreamedModel(
             trained.base, trained.quant, device, DTYPES[self._compute], jobs.progress(send, "Quantising")
         )
+        self._arrange(1, is_lean=True)  # DoRA reads the weights as it loads.
         self._tuned = PeftModel.from_pretrained(self._model.module, str(trained.adapter), torch_device="cpu")
 
     def answer(self, request: jobs.Message, send: jobs.Send) -> None:

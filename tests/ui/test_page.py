@@ -1,6 +1,10 @@
 """The page, in a real browser."""
 
+import contextlib
+import json
 import re
+import socket
+import zipfile
 
 import pytest
 import torch
@@ -8,85 +12,161 @@ import transformers
 
 from lowmem_ui import api
 from tests.support import stock
+from tests.support.hub import Hub
+from tests.support.pages import MARKUP, choose, drop, fill, press, unfold
+from tests.support.programs import free_port
 from tests.support.runs import write_data
 
-browsers = pytest.importorskip("scripts.browser")
+serving = pytest.importorskip("scripts.browser").serving
 expect = pytest.importorskip("playwright.sync_api").expect
-pytestmark = pytest.mark.skipif(not browsers.find_chromium(), reason="needs Chromium on PATH, or its path in CHROMIUM")
-SLOW = {"timeout": 180_000}
+pytestmark = pytest.mark.slow
 
 
-@pytest.fixture
-def home(tmp_path, monkeypatch):
-    monkeypatch.setenv("LOWMEM_HOME", str(tmp_path / "home"))
-    yield tmp_path / "home"
-    for run in api.runs():
-        api.stop(run, force=True)
-
-
-@pytest.fixture
-def page(home):
-    with browsers.opened_page() as opened:
-        yield opened
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click(**SLOW)
-
-
-@pytest.mark.slow
-def test_from_the_empty_page_to_a_merged_model(page, home, tiny_model, tmp_path):
-    status = page.locator("#lowmem-status")
-    with browsers.serving(HF_HUB_OFFLINE="1") as url:
+def test_from_the_empty_page_to_a_downloaded_model(page, tiny_model, tmp_path):
+    status, port = page.locator("#lowmem-status"), free_port()
+    with serving("--port", str(port), HF_HUB_OFFLINE="1") as url:
         page.goto(url)
-        expect(status).to_contain_text("No run yet")
-        expect(page.locator("#lowmem-gauge")).to_contain_text(re.compile(r"RAM\s*Ours \d+ MB.* free of"))
-        expect(page.get_by_label("Data", exact=False)).to_have_value(re.compile(r"captain\.jsonl$"))
-
-        page.get_by_label("Model").fill("<img src=x onerror=alert(1)>.gguf")
-        press(page, "Start")
-        expect(page.locator("#lowmem-start-message")).to_contain_text(
-            "<img src=x onerror=alert(1)>.gguf is a GGUF", **SLOW
-        )
-
-        page.get_by_label("Model").fill(str(tiny_model()))
-        with page.expect_file_chooser() as chooser:
-            press(page, "Choose a data file")
-        chooser.value.set_files(write_data(tmp_path / "mine.json", 160))
-        expect(page.locator("#lowmem-plan")).to_contain_text("It fits", **SLOW)
+        expect(page.locator("#lowmem-gauge")).to_contain_text(re.compile(r"RAM.* free of .*Ours \d+ MB"))
+        expect(page.locator("#lowmem-plan")).not_to_contain_text("Working")
+        fill(page, "Hub name or folder", tiny_model())
+        drop(page, write_data(tmp_path / "mine.json", 1000))
+        expect(page.locator("#lowmem-preview")).to_contain_text("1,000 examples")
         page.get_by_role("button", name="Start", exact=True).dblclick()
-        expect(status).to_contain_text(re.compile(r"Step\s*[1-9]\d* of 76"), **SLOW)
-        expect(status.locator("polyline.lowmem-training")).to_have_attribute("points", re.compile(r"\d"))
+        expect(status).to_contain_text(re.compile(r"Step\s*[1-9]\d* of 476"))
         (run,) = api.runs()
+        slider = page.get_by_role("slider", name="RAM this run may use").last
+        slider.press("Home")
+        slider.dispatch_event("pointerup")
+        expect(page.locator("#lowmem-notes")).to_contain_text("The budget is now 100 MB of RAM")
+        expect(status).to_contain_text("Waiting")
+        expect(page.locator("#lowmem-charts polyline.lowmem-faint").last).to_have_attribute("points", re.compile(r"\d"))
         worker = api.status(run)["worker_pid"]
 
-        page.get_by_role("slider", name="RAM this run may use").last.press("Home")
-        page.get_by_role("slider", name="RAM this run may use").last.dispatch_event("pointerup")
-        expect(status).to_contain_text("The budget is now 100 MB of RAM", **SLOW)
-        expect(status).to_contain_text("Waiting")
+        page.reload()
+        expect(page.get_by_label("Hub name or folder")).to_have_value(str(tiny_model()))
+        with contextlib.closing(page.context.browser.new_page()) as second:
+            second.goto(url)
+            expect(second.locator("#lowmem-unfinished")).to_contain_text("Waiting")
+            press(second, "Start")
+            expect(second.locator("#lowmem-start-message")).to_contain_text("is still training")
 
-    with browsers.serving(HF_HUB_OFFLINE="1") as url:  # The app itself has been closed and started again.
-        page.goto(url)
-        expect(status).to_contain_text("Waiting")
+        page.get_by_label("Choose a model").click()  # Live updates leave an open menu and the focus alone.
+        page.wait_for_timeout(3500)
+        assert page.get_by_role("option", name="Qwen3-8B · 16.4 GB download").is_visible()
+        assert page.evaluate("document.activeElement.ariaLabel") == "Choose a model"
+
+    expect(page.get_by_text("The app is not answering")).to_be_visible()
+    with serving("--port", str(port), HF_HUB_OFFLINE="1"):
+        expect(page.get_by_text("The app is not answering")).to_be_hidden()
+        page.wait_for_timeout(2000)
+        press(page, "Watch")
+        expect(status).to_be_visible()
         assert api.status(run)["worker_pid"] == worker
-        press(page, "Start")
-        expect(page.locator("#lowmem-start-message")).to_contain_text("is still training")
+        page.get_by_role("button", name="Pause and free").click()
+        expect(status).to_contain_text("Paused")
+        assert api.status(run)["worker_pid"] is None
         press(page, "Stop")
-        expect(status).to_contain_text("Stopped", **SLOW)
+        expect(status).to_contain_text("Stopped")
         api.limit(run, ram="auto")
-        press(page, "Resume")
-        expect(status).to_contain_text("Finished", **SLOW)
-        press(page, "Export merged model")
-        expect(page.locator("#lowmem-run-message")).to_contain_text("The merged model is in", **SLOW)
-        folder = page.locator("#lowmem-run-message").inner_text().split(" is in ")[1].strip()
+        page.locator("#lowmem-banner-button", has_text="Resume").click()
+        expect(status).to_contain_text("Finished")
+
+        press(page, "Chat with it")
+        fill(page, "Your message", f"Say 2.{MARKUP}")
+        press(page, "Send")
+        transcript = page.locator("#lowmem-transcript")
+        expect(transcript).to_contain_text(re.compile(rf"{re.escape(MARKUP)}Tuned.*Base.*tokens a second", re.S))
+
+        press(page, "Export", "tab")
+        page.get_by_label("transformers", exact=True).check()
+        expect(page.locator("#lowmem-export-plan")).to_contain_text(re.compile(r"Merged.*Free space.*Device"))
+        press(page, "Start the export")
+        expect(page.locator("#lowmem-exports")).to_contain_text("the model that was trained")
+        with page.expect_download() as download:
+            page.get_by_role("link", name="Download").click()
+        zipfile.ZipFile(download.value.path()).extractall(tmp_path / "downloaded")
+        tuned = stock.load_tuned(tiny_model(), api.status(run)["adapter"])
+
+        press(page, "Runs", "tab")
+        press(page, "Delete")
+        expect(page.get_by_text(re.compile(r"That frees \d+ MB"))).to_be_visible()
+        assert api.runs()
+        press(page, "Delete for good")
+        expect(status).to_contain_text("No run yet")
 
     input_ids = torch.arange(3, 23)[None]
+    merged = transformers.AutoModelForCausalLM.from_pretrained(next((tmp_path / "downloaded").iterdir()))
     with torch.no_grad():
-        merged = transformers.AutoModelForCausalLM.from_pretrained(folder)(input_ids).logits
-        tuned = stock.load_tuned(tiny_model(), api.status(run)["adapter"])(input_ids).logits
-        assert (
-            stock.distance(merged, tuned)
-            < 1e-4
-            < 0.05
-            < stock.distance(stock.load_base(tiny_model())(input_ids).logits, tuned)
+        assert stock.distance(merged(input_ids).logits, tuned(input_ids).logits) < 1e-4
+        assert stock.distance(stock.load_base(tiny_model())(input_ids).logits, tuned(input_ids).logits) > 0.05
+    assert not page.outside
+
+
+def test_each_refusal_is_shown_with_its_remedy_and_markup_stays_text(page, home, tiny_model, tmp_path):
+    plan, preview = page.locator("#lowmem-plan"), page.locator("#lowmem-preview")
+    with (
+        Hub().serving() as hub,
+        socket.create_server(("127.0.0.1", 0)) as busy,
+        serving("--port", str(busy.getsockname()[1]), HF_ENDPOINT=hub.url, HF_HOME=str(tmp_path / "hf")) as url,
+    ):
+        hub.models["some/gated"], hub.gated = tiny_model(), {"some/gated"}
+        page.goto(url)
+        expect(plan).to_contain_text("was not found")
+        fill(page, "Hub name or folder", f"{MARKUP}.gguf")
+        expect(plan).to_contain_text(f"{MARKUP}.gguf is a GGUF")
+        fill(page, "Hub name or folder", "some/gated")
+        expect(plan).to_contain_text("is gated")
+        fill(page, "Hugging Face token", "hf_wrong")
+        press(page, "Use this token")
+        expect(page.locator("#lowmem-model-message")).to_contain_text("did not accept that token")
+
+        hub.gated.clear()
+        unfold(page, "Download to another drive")
+        fill(page, "Download folder", tmp_path / "other drive")
+        expect(plan).to_contain_text("It fits")
+        fill(page, "Files, folders or Hub data sets", "nowhere.json")
+        expect(plan).to_contain_text("does not exist")
+        (table := tmp_path / "a.csv").write_text(f"text;{MARKUP}\nHi;{MARKUP}\nBye;\n", encoding="utf-8")
+        drop(page, table)
+        expect(plan).to_contain_text("It is not clear what to learn")
+        choose(page, "Prompt column", "text")
+        choose(page, "Answer column", MARKUP)
+        expect(preview.locator("pre mark")).to_have_text(f"{MARKUP}<|end|>")
+        expect(preview).to_contain_text("Skipped 1 row (a.csv, line 3)")
+
+        unfold(page, "Memory")
+        fill(page, re.compile(r"^\s*RAM\s+The most"), "50MB")
+        expect(plan).to_contain_text("It does not fit")
+        fill(page, re.compile(r"^\s*RAM\s+The most"), "")
+        unfold(page, "Training settings")
+        fill(page, re.compile(r"^\s*Rank"), "many")
+        expect(plan).to_contain_text("rank cannot be 'many'")
+        fill(page, re.compile(r"^\s*Rank"), "4")
+        unfold(page, "The same on the command line")
+        expect(page.locator("#lowmem-command")).to_contain_text(
+            f"--rank 4 --prompt-column text --answer-column '{MARKUP}'"
         )
+
+        unfold(page, "Name, backup")
+        fill(page, "Preset name", "mine")
+        press(page, "Save preset")
+        expect(page.get_by_label("Mine", exact=True)).to_be_checked()
+        assert api.presets()["mine"] == {
+            "epochs": 4,
+            "lr": 1e-3,
+            "rank": 4,
+            "prompt_column": "text",
+            "answer_column": MARKUP,
+        }
+        fill(page, "Name of the run", "../outside")
+        press(page, "Start")
+        expect(page.locator("#lowmem-start-message")).to_contain_text("cannot be a name")
+
+        press(page, "Try a few steps")
+        expect(plan).to_contain_text(re.compile(r"Time\d+ seconds?.*Measured in a trial"))
+        assert list((tmp_path / "other drive").glob("models--some--gated/snapshots/*/model.safetensors"))
+        assert not api.runs()
+        press(page, "Chat", "tab")
+        press(page, "Send")
+        expect(page.locator("#lowmem-chat-message")).to_contain_text("Nothing is chosen")
+    assert "hf_wrong" not in json.dumps(json.loads((home / "preferences.json").read_bytes()))

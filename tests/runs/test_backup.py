@@ -1,0 +1,105 @@
+"""A run survives the loss of the whole machine, and no backup drive holds it up."""
+
+import shutil
+import threading
+
+import pytest
+
+from lowmem_ui import api
+from lowmem_ui.runs import backup, checkpoints
+from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.words import backup_in_words
+from tests.support import stock
+from tests.support.commands import lowmem, wait_until
+from tests.support.exports import export, load, logits
+from tests.support.faults import FileFaults, Killed, damage
+from tests.support.runs import adapter_bytes, at_step, work
+
+
+def copied_at_steps(run, folder, *steps):
+    backup.set_up(run, folder, 0)
+    for step in steps:
+        work(run, on_event=at_step(step, run.stop_request.touch))
+        backup.keep_copying(run)
+    return RunFolder(folder)
+
+
+@pytest.mark.parametrize("newest", ["whole", "truncate", "flip", "no manifest"])
+def test_a_run_restored_from_its_backup_alone_ends_as_the_undisturbed_one(newest, new_run, undisturbed, tmp_path):
+    run = new_run()
+    copy = copied_at_steps(run, tmp_path / "drive", 1, 2, 4)
+    assert [path.name for path in checkpoints.listed(copy.checkpoints)] == ["step-000002", "step-000004"]
+    shutil.rmtree(run.path)
+    if newest != "whole":
+        how = ("manifest.json", "remove") if newest == "no manifest" else ("optimizer.safetensors", newest)
+        damage(copy.checkpoints / "step-000004", *how)
+
+    restored = RunFolder(tmp_path / "new machine")
+    api.restore(copy.path, restored.path)
+    assert api.status(restored.path)["step"] == (4 if newest == "whole" else 2)
+    assert work(restored)["losses"] == api.status(undisturbed().path)["losses"]
+    assert adapter_bytes(restored) == adapter_bytes(undisturbed())
+    backup.keep_copying(restored)
+    assert adapter_bytes(copy) == adapter_bytes(undisturbed())
+    assert api.status(copy.path)["state"] == "finished"
+
+
+def test_a_copy_that_is_cut_off_at_any_point_leaves_a_backup_to_go_on_from(new_run, tmp_path):
+    run = new_run()
+    copy = copied_at_steps(run, tmp_path / "drive", 1, 2)
+    work(run, on_event=at_step(3, run.stop_request.touch))
+    state, before = (run.path / "backup.json").read_bytes(), shutil.copytree(copy.path, tmp_path / "before")
+    for number in range(1, 1000):
+        try:
+            with FileFaults([copy.path], number, kill=True).active():
+                backup.keep_copying(run)
+            break
+        except Killed:
+            assert api.status(api.restore(copy.path, tmp_path / f"try-{number}"))["step"] in (2, 3)
+        shutil.rmtree(copy.path)
+        shutil.copytree(before, copy.path)
+        (run.path / "backup.json").write_bytes(state)
+    assert number > 15
+
+
+def test_the_backup_folder_itself_resumes_and_exports(new_run, undisturbed, tiny_model, tmp_path):
+    copy = copied_at_steps(new_run(), tmp_path / "drive", 3)
+    at_three = stock.load_tuned(tiny_model(), copy.checkpoints / "step-000003")
+    assert stock.distance(logits(load(export(copy.path, tmp_path / "out"))), logits(at_three)) < 1e-4
+    lowmem("resume", copy.path)
+    assert adapter_bytes(copy) == adapter_bytes(undisturbed())
+    assert len(api.status(copy.path)["losses"]) == 6
+
+
+def test_a_vanished_drive_is_reported_is_not_made_anew_and_is_caught_up_with(new_run, tmp_path):
+    run = new_run()
+    copy = copied_at_steps(run, tmp_path / "drive" / "run", 2)
+    shutil.rmtree(tmp_path / "drive")
+    work(run)
+    backup.keep_copying(run)
+    assert "step 2, copied just now. The last try failed" in backup_in_words(api.status(run.path)["backup"])
+    assert not (tmp_path / "drive").exists()
+    (tmp_path / "drive").mkdir()
+    backup.keep_copying(run)
+    assert adapter_bytes(copy) == adapter_bytes(run)
+
+
+def test_a_drive_that_hangs_does_not_hold_the_run_up(new_run, tmp_path, monkeypatch):
+    run, released = new_run({"save_every": 1}), threading.Event()
+    backup.set_up(run, tmp_path / "drive", 0)
+    monkeypatch.setattr(backup, "start", lambda run: None)
+    monkeypatch.setattr(backup, "_copy_file", lambda *paths, real=backup._copy_file: released.wait() and real(*paths))
+    api.resume(run.path)
+    (copier := threading.Thread(target=backup.keep_copying, args=[run], daemon=True)).start()
+    assert wait_until(run.path, lambda status: status["state"] == "finished")["backup"]["step"] is None
+    released.set()
+    copier.join()
+    assert adapter_bytes(RunFolder(tmp_path / "drive")) == adapter_bytes(run)
+
+
+def test_a_folder_that_holds_something_else_is_refused_as_a_backup(new_run, undisturbed, tmp_path):
+    (tmp_path / "photos").mkdir()
+    (tmp_path / "photos" / "cat.jpg").touch()
+    for folder, message in ((tmp_path / "photos", "is not empty"), (undisturbed().path, "holds a run already")):
+        with pytest.raises(api.InputError, match=message):
+            backup.set_up(new_run(seed=1), folder, 0)

@@ -1,0 +1,30 @@
+import pytest
+
+from lowmem_ui import api
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOWMEM_HOME", str(tmp_path / "home"))
+    yield tmp_path / "home"
+    for run in api.runs():
+        api.stop(run, force=True)
+
+
+@pytest.fixture
+def page(home):
+    """A browser tab that fails its test if it asks any other machine for anything, or runs a user's markup."""
+    browsers = pytest.importorskip("scripts.browser")
+    if not browsers.find_chromium():
+        pytest.skip("needs Chromium on PATH, or its path in CHROMIUM")
+    pytest.importorskip("playwright.sync_api").expect.set_options(timeout=50_000)
+    with browsers.opened_page() as opened:
+        opened.set_default_timeout(50_000)
+        opened.outside, dialogs = [], []
+        opened.route(
+            lambda url: "//127.0.0.1:" not in url,
+            lambda route: (opened.outside.append(route.request.url), route.abort()),
+        )
+        opened.on("dialog", lambda dialog: (dialogs.append(dialog.message), dialog.dismiss()))
+        yield opened
+        assert not dialogs

@@ -1,0 +1,87 @@
+"""Who may reach the page, and what it costs to draw."""
+
+import json
+import subprocess
+import urllib.error
+import urllib.request
+
+import pytest
+
+from lowmem_ui import api
+from lowmem_ui.runs.events import event_line
+from lowmem_ui.ui.drawing import run as drawing
+from tests.support.commands import ROOT, lowmem
+from tests.support.pages import MARKUP
+from tests.support.programs import free_port
+
+server = pytest.importorskip("lowmem_ui.ui.server")
+
+
+def answer(url, body=None, **headers):
+    request = urllib.request.Request(url, body, {name.replace("_", "-"): value for name, value in headers.items()})
+    try:
+        return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
+    except urllib.error.HTTPError as error:
+        return error
+
+
+def test_only_the_page_itself_drives_the_app_and_no_file_is_served(home):
+    blocks, url = server.start(api, port=free_port())
+    try:
+        call = (f"{url}gradio_api/queue/join", json.dumps({"data": [], "fn_index": 0, "session_hash": "a"}).encode())
+        json_type = {"Content_Type": "application/json"}
+        assert answer(*call, **json_type, Origin=url.rstrip("/")).status != 403
+        assert answer(*call, **json_type, Origin="http://127.0.0.1:1").status == 403
+        assert answer(*call, **json_type, Sec_Fetch_Site="same-site").status == 403
+        assert answer(f"{url}config", Host="rebound.invalid").status == 403
+        assert answer(url, Sec_Fetch_Site="cross-site", Sec_Fetch_Mode="navigate").headers["X-Frame-Options"] == "DENY"
+        assert answer(f"{url}gradio_api/file={ROOT / 'README.md'}").status == 403
+        assert not json.load(answer(f"{url}gradio_api/info"))["named_endpoints"]
+    finally:
+        blocks.close()
+
+
+def test_a_password_guards_the_page_and_is_needed_to_expose_it(home):
+    for exposing in (["--listen", "0.0.0.0"], ["--share"]):
+        assert "needs a password" in lowmem("ui", "--no-browser", *exposing, expect=2).stderr
+    blocks, url = server.start(api, port=free_port(), password="sésame")
+    try:
+        assert answer(f"{url}config").status == 401
+        assert answer(f"{url}login", b"username=me&password=guess").status == 400
+        assert answer(f"{url}login", b"username=me&password=s%C3%A9same").status == 200
+    finally:
+        blocks.close()
+
+
+@pytest.mark.parametrize("name", ["..", "../x", "a/b", "a\\b", "C:x", ".hidden", "nul", "x.", ""])
+def test_a_name_cannot_leave_its_folder(name):
+    with pytest.raises(api.InputError, match="cannot be a name"):
+        api.page_support.run_path(name)
+
+
+def test_a_long_run_takes_no_more_to_draw_than_a_short_one(new_run):
+    sizes = []
+    for num_steps in (300, 100_000):
+        run = new_run(max_steps=num_steps)
+        with run.events.open("w", encoding="utf-8") as log:
+            for step in range(1, num_steps + 1):
+                log.write(event_line("step", step=step, loss=1 / step, tokens=9, seconds=1, peak_ram_bytes=1))
+                log.write(event_line("reading", ram_bytes=10**9, vram_bytes=0) * (step % 10 == 0))
+                log.write(event_line("note", text=MARKUP) * (step % 3 == 0))
+        overview = api.page_support.overview(str(run.path))
+        html = (
+            drawing.charts(overview) + drawing.status(overview["status"]) + drawing.notes(overview["status"]["notes"])
+        )
+        sizes.append(len(html) + len(json.dumps(overview)))
+        assert MARKUP not in html
+        assert overview["curve"][-1][0] > 0.99 * num_steps
+    assert sizes[1] < 1.5 * sizes[0]
+
+
+def test_the_launcher_says_how_to_get_python_where_there_is_none(tmp_path):
+    (tmp_path / "dirname").symlink_to("/usr/bin/dirname")
+    for name in ("start-linux.sh", "start-macos.command"):
+        result = subprocess.run(
+            [ROOT / "scripts" / name], env={"PATH": str(tmp_path)}, input=b"\n", capture_output=True
+        )
+        assert (result.returncode, b"python.org/downloads" in result.stdout) == (1, True)
