@@ -20,6 +20,7 @@ import filelock
 import psutil
 
 IS_WINDOWS = sys.platform == "win32"
+LEAN_HEAP_BYTES = 2**23
 _SCANNER_PAUSES_SECONDS = (0.05, 0.2, 1.0, 3.0)
 
 
@@ -38,8 +39,11 @@ def child_environment() -> dict[str, str]:
         search_path.insert(0, package_parent)
     tuning = {
         # glibc otherwise keeps freed tensors, and resident memory drifts far above what is in use.
-        "MALLOC_MMAP_THRESHOLD_": str(2**20),
-        "MALLOC_TRIM_THRESHOLD_": str(2**23),
+        "MALLOC_MMAP_THRESHOLD_": str(LEAN_HEAP_BYTES // 8),
+        "MALLOC_TRIM_THRESHOLD_": str(LEAN_HEAP_BYTES),
+        # oneDNN keeps code for each shape that it has seen, and rows come in every length.
+        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
+        "LRU_CACHE_CAPACITY": "64",
         # Huge pages win back most of the time that fresh mappings cost.
         "THP_MEM_ALLOC_ENABLE": "1",
         # Lets torch return part of a block of VRAM, so that moving one layer out frees that much.
@@ -53,7 +57,9 @@ def child_environment() -> dict[str, str]:
     return {**tuning, **os.environ, "PYTHONUTF8": "1", "PYTHONPATH": os.pathsep.join(filter(None, search_path))}
 
 
-def start_process(command: list[str], *, errors_to: IO[Any] | int, detach: bool = False) -> subprocess.Popen[str]:
+def start_process(
+    command: list[str], *, errors_to: IO[Any] | int, detach: bool = False, environment: dict[str, str] | None = None
+) -> subprocess.Popen[str]:
     """Start a child with pipes to and from it. A detached one outlives our terminal and ignores its Ctrl-C."""
     options: dict[str, Any] = {}
     if sys.platform == "win32":
@@ -67,7 +73,7 @@ def start_process(command: list[str], *, errors_to: IO[Any] | int, detach: bool 
         stdout=subprocess.PIPE,
         stderr=errors_to,
         encoding="utf-8",
-        env=child_environment(),
+        env=child_environment() | (environment or {}),
         **options,
     )
 
@@ -75,6 +81,15 @@ def start_process(command: list[str], *, errors_to: IO[Any] | int, detach: bool 
 def reap_later(process: subprocess.Popen[str]) -> None:
     """A detached child is still our child, and would linger as a zombie for as long as we live."""
     threading.Thread(target=process.wait, daemon=True).start()
+
+
+def count_cores() -> int:
+    return psutil.cpu_count(logical=False) or 1
+
+
+def loopback_only_gloo() -> dict[str, str]:
+    """Left to itself, gloo listens on the address that the machine's name has on the network."""
+    return {} if IS_WINDOWS else {"GLOO_SOCKET_IFNAME": "lo0" if platform.system() == "Darwin" else "lo"}
 
 
 def own_family() -> list[int]:
@@ -279,6 +294,12 @@ def resident_bytes(pid: int | None = None) -> int:
         return 0
 
 
+def private_resident_bytes() -> int:
+    """Without the pages of mapped files, which processes share and which the system counts as free."""
+    memory = psutil.Process().memory_info()
+    return int(min(memory.rss - getattr(memory, "shared", 0), getattr(memory, "private", memory.rss)))
+
+
 def peak_resident_bytes() -> int:
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
@@ -321,12 +342,17 @@ def own_mapping(num_bytes: int) -> Mapping:
         return Mapping(-1, num_bytes, flags=mmap.MAP_PRIVATE)
 
 
-def reuse_freed_memory() -> None:
-    """For work that allocates the same few blocks again and again, where fresh mappings would take half its time."""
+def keep_freed_memory(num_bytes: int) -> None:
+    """Let the heap keep so much for reuse. Fresh pages cost time, and kept ones make the peak harder to foresee."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**25)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**23)
+        ctypes.CDLL(None).mallopt(trim_threshold, num_bytes)
+        ctypes.CDLL(None).mallopt(mmap_threshold, min(num_bytes // 8, 2**25))
+
+
+def has_amd_processor() -> bool:
+    cpuinfo = Path("/proc/cpuinfo")
+    return "AuthenticAMD" in (cpuinfo.read_text(encoding="ascii") if cpuinfo.exists() else platform.processor())
 
 
 def trim_heap() -> None:

@@ -36,6 +36,7 @@ def chat(
     """The answer as it grows, to a prompt or to a list of messages. `source` is a run, a checkpoint or a PEFT folder.
 
     A temperature of 0 gives the likeliest answer. The budget is the run's own, except for what is given here.
+    With `with_base`, an earlier answer's `base` field is what the base takes itself to have said.
     """
     messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
     if not messages or not messages[-1]["content"].strip() or max_tokens < 1 or temperature < 0:

@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from lowmem_ui import folders, jobs
+from lowmem_ui import folders, jobs, system
 from lowmem_ui.api import chatting, running
 from lowmem_ui.api.choosing import base_for, parse_settings
 from lowmem_ui.api.reading import Reading
@@ -19,8 +19,8 @@ from lowmem_ui.data.sources import Data, data_name, names_in
 from lowmem_ui.data.tokens import data_hash
 from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.folders import PathLike
-from lowmem_ui.plan.base import Base
-from lowmem_ui.plan.forecast import Machine, Plan, forecast, this_machine
+from lowmem_ui.plan.base import Base, read_json
+from lowmem_ui.plan.forecast import Machine, Plan, Rows, forecast, this_machine
 from lowmem_ui.plan.settings import Budget, Recipe, parse_size
 from lowmem_ui.runs import backup as backups
 from lowmem_ui.runs import supervisor
@@ -51,12 +51,12 @@ def plan(
 ) -> Plan:
     """What `train` would take, here or on a machine with the assumed sizes. Downloads no weights.
 
-    `assume_vram` may list several cards, as in "24GB,24GB"; a run uses the largest.
+    `assume_vram` may list several cards, as in "24GB,24GB", to plan for a run on all of them.
     """
     recipe, budget = parse_settings(preset, settings)
-    cards = [] if assume_vram is None else [parse_size("assume_vram", size) for size in str(assume_vram).split(",")]
+    cards = None if assume_vram is None else [parse_size("assume_vram", size) for size in str(assume_vram).split(",")]
     ram = None if assume_ram is None else parse_size("assume_ram", assume_ram)
-    machine = this_machine(budget, ram, max(cards, default=None))
+    machine = this_machine(budget, ram, cards)
     reading, base = Reading(data, eval_data, recipe), base_for(model, recipe)
     result = _forecast(base, recipe, budget, machine, reading.survey(base), folders.runs())
     if machine.is_real and (speed := _measured_speed(base, recipe)):
@@ -73,12 +73,14 @@ def train(
     preset: str | None = None,
     backup: PathLike | None = None,
     backup_minutes: float = 10,
+    start: bool = True,
     **settings: Any,
 ) -> str:
     """Start a run and return its folder. It goes on in the background, whatever becomes of the caller.
 
     Without `run`, the folder is made in the runs folder and named after the model and the data. `backup` is a new
     folder, best on another drive, that gets a copy every `backup_minutes`; `restore` goes on from it.
+    Without `start` the run is only prepared, for `resume` or for `accelerate launch`.
     """
     recipe, budget = parse_settings(preset, settings)
     reading = Reading(data, eval_data, recipe)
@@ -91,7 +93,6 @@ def train(
         result = _forecast(base, recipe, budget, this_machine(budget), survey, path)
         if not result["fits"]:
             raise InputError(result["advice"])
-        _require_exact_training(base)
         draft.write_budget(budget)
         draft.write_record(
             RunRecord(
@@ -101,6 +102,8 @@ def train(
                 data_name=data_name(data),
                 data_hash=data_hash(draft.data),
                 total_steps=result["total_steps"],
+                may_pack=bool(_self_check(base)["may_pack"]),
+                shared_prefix=survey["shared_prefix"],
                 versions=library_versions(),
             )
         )
@@ -109,7 +112,8 @@ def train(
         with closing(EventLog(draft.events)) as log:
             for warning in result["warnings"]:
                 log.report("note", step=0, text=warning)
-    supervisor.launch(RunFolder(path))
+    if start:
+        supervisor.launch(RunFolder(path))
     return str(path)
 
 
@@ -150,20 +154,22 @@ def _forecast(
     base: Base, recipe: Recipe, budget: Budget, machine: Machine, survey: jobs.Message, run_path: Path
 ) -> Plan:
     lengths = np.resize(survey["lengths"], survey["num_training"])  # Large data is taken to go on as it began.
-    result = forecast(base, recipe, budget, machine, lengths, survey["longest"], run_path)
+    rows = Rows(lengths, survey["longest"], survey["shared_prefix"], may_pack=True)
+    result = forecast(base, recipe, budget, machine, rows, run_path)
     result["warnings"] = survey["preview"]["warnings"]
     return result
 
 
-def _require_exact_training(base: Base) -> None:
-    """Run the self-check, unless this architecture has passed it with these libraries before."""
+def _self_check(base: Base) -> jobs.Message:
+    """Refuses a model that cannot be trained exactly. The verdict on one that can is kept, for these libraries."""
     request = {"folder": str(base.folder), "keys": list(base.tensors())}
     subject = json.dumps([base.config, request["keys"], library_versions()], sort_keys=True)
-    passed = folders.cache() / "checked" / hashlib.sha256(subject.encode()).hexdigest()[:32]
-    if not passed.exists():
-        list(jobs.messages("lowmem_ui.worker.self_check", request, title="Checking the model's architecture"))
-        passed.parent.mkdir(parents=True, exist_ok=True)
-        passed.touch()
+    verdict = folders.cache() / "checked" / f"{hashlib.sha256(subject.encode()).hexdigest()[:32]}.json"
+    if not verdict.exists():
+        (found,) = jobs.messages("lowmem_ui.worker.self_check", request, title="Checking the model's architecture")
+        verdict.parent.mkdir(parents=True, exist_ok=True)
+        system.write_file(verdict, json.dumps(found).encode())
+    return read_json(verdict)
 
 
 def _measured_speed(base: Base, recipe: Recipe) -> float | None:

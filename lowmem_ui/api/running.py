@@ -9,6 +9,7 @@ from lowmem_ui import folders
 from lowmem_ui.api import chatting
 from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.folders import PathLike
+from lowmem_ui.plan.devices import require_devices
 from lowmem_ui.plan.settings import Budget, parse
 from lowmem_ui.runs import backup, checkpoints, storage, supervisor
 from lowmem_ui.runs.folder import RunFolder, all_runs, find_run, is_run
@@ -110,4 +111,7 @@ def limit(run: PathLike, **budget: Any) -> None:
 
 def _change_budget(folder: RunFolder, given: dict[str, Any]) -> None:
     if changes := {name: value for name, value in given.items() if value is not None}:
-        folder.write_budget(parse(Budget, {**(folder.read_budget() or Budget()).model_dump(), **changes}))
+        budget = parse(Budget, {**(folder.read_budget() or Budget()).model_dump(), **changes})
+        if "devices" in changes:
+            require_devices(budget)
+        folder.write_budget(budget)

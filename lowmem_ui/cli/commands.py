@@ -63,7 +63,7 @@ def plan(
     data: Data,
     eval_data: EvalData = None,
     preset: Preset = None,
-    assume_vram: Annotated[str | None, typer.Option(help="Plan for a card of this size, such as 8GB.")] = None,
+    assume_vram: Annotated[str | None, typer.Option(help="Plan for such cards: 8GB, or 24GB,24GB.")] = None,
     assume_ram: Annotated[str | None, typer.Option(help="Plan for this much RAM, such as 16GB.")] = None,
     as_json: Json = False,
     **settings: Any,
@@ -86,12 +86,13 @@ def train(
     backup: Annotated[str | None, typer.Option(help="A new folder, on another drive, to keep a copy in.")] = None,
     backup_minutes: BackupMinutes = 10,
     detach: Detach = False,
+    no_start: Annotated[bool, typer.Option("--no-start", help="Only prepare the run, for accelerate launch.")] = False,
     **settings: Any,
 ) -> None:
     """Train an adapter."""
     print("Checking the model and the data...", file=sys.stderr)
     options = {"eval_data": eval_data, "preset": preset, "backup": backup, "backup_minutes": backup_minutes, **settings}
-    _attend(api.train(model, data, run, **options), detach)
+    _attend(api.train(model, data, run, start=not no_start, **options), detach or no_start)
 
 
 @app.command()
@@ -179,7 +180,8 @@ def chat(
     messages = []
     for question in display.questions() if prompt is None else [prompt]:
         messages.append({"role": "user", "content": question})
-        messages.append({"role": "assistant", "content": display.show_reply(api.chat(source, messages, **options))})
+        reply = display.show_reply(api.chat(source, messages, **options))
+        messages.append({"role": "assistant", "content": reply["tuned"], "base": reply["base"]})
 
 
 @app.command()

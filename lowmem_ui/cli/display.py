@@ -79,7 +79,7 @@ def questions() -> Iterator[str]:
         yield line
 
 
-def show_reply(replies: Iterator[Reply]) -> str:
+def show_reply(replies: Iterator[Reply]) -> Reply:
     """The answer goes to standard output as it grows, and the rest to standard error."""
     shown = 0
     for reply in replies:
@@ -91,7 +91,7 @@ def show_reply(replies: Iterator[Reply]) -> str:
         print(_CONTROL.sub("\ufffd", f"The base model: {reply['base']}"))
     if reply["tokens_per_second"]:
         print(f"({reply['tokens_per_second']:.1f} tokens/s) {reply['advice']}".strip(), file=sys.stderr)
-    return reply["tuned"]
+    return reply
 
 
 def describe_status(status: Status) -> str:

@@ -79,6 +79,7 @@ def _survey(
         "warnings": pipeline.findings.warnings() + reader.warnings(),
     }
     result: jobs.Message = {"preview": preview, "lengths": [tally.lengths[number] for number in training]}
+    result["shared_prefix"] = len(tally.opening or [])
     result["num_training"] = total - (0 if others else preview["num_held_out"])
     result["longest"] = preview["max_length"] if scale != 1 else max(itertools.chain(tally.lengths, judged.lengths))
     if encoder:

@@ -53,6 +53,7 @@ class Tally:
         self.places: list[str] = []
         self.shown: list[Shown] = []
         self.num_learned = self.num_characters = 0
+        self.opening: list[int] | None = None  # The tokens with which every example begins.
         self._seen: set[int] = set()
 
     def add(self, place: str, example: Example) -> None:
@@ -63,6 +64,10 @@ class Tally:
             self._findings.add("Found {} of an earlier example. Each copy is learned again.", place, "duplicate")
         self._seen.add(identity)
         self.identities.append(identity)
+        ids = example.get("input_ids", [])
+        self.opening = ids if self.opening is None else self.opening
+        while ids[: len(self.opening)] != self.opening:
+            self.opening = self.opening[: min(len(self.opening) - 1, len(ids))]
         self.places.append(place)
         self.lengths.append(len(example["input_ids"]) if "input_ids" in example else size_of(example))
         self.num_learned += len(labels := example.get("labels", [])) - labels.count(IGNORED)

@@ -81,7 +81,8 @@ def _device(trained: Trained, settings: Export) -> tuple[str, str]:
     cards = visible_cards() if torch_has_cuda() else []
     if cards and budget and budget.vram == 0 and settings.device is None:
         return "cpu", "The CPU does the work: this run's budget allows no VRAM."
-    in_use = {status["card"] for status in live_statuses() if status["budget"]["vram"] != 0} if cards else ()
+    on_cards = [run for run in live_statuses() if run["budget"]["vram"] != 0 and not run["is_paused"]] if cards else []
+    in_use = [None if run["card"] and run["budget"]["devices"] else run["card"] for run in on_cards]
     return choose_device(settings.device, cards, in_use)
 
 

@@ -1,14 +1,16 @@
 """The peak memory of a layout, from a model's facts. It follows what worker/train/step.py holds at each moment."""
 
 import heapq
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 
 import numpy as np
 
 from lowmem_ui import system
+from lowmem_ui.plan.batching import Batching, shares
 from lowmem_ui.plan.facts import ModelFacts
-from lowmem_ui.plan.layout import Home, Layout, Pool, micro_batches, padded_tokens
+from lowmem_ui.plan.layout import Home, Layout, Pool
 from lowmem_ui.plan.readings import torch_has_cuda
 from lowmem_ui.plan.schedule import Schedule
 from lowmem_ui.plan.settings import Compute, Recipe
@@ -44,7 +46,9 @@ class Work:
     on_card: bool
     runtime: Footprint  # Python, the libraries and CUDA.
     longest_row: int
-    heavy_steps: tuple[tuple[int, ...], ...]  # The rows' lengths in the steps with the most tokens.
+    heavy_steps: tuple[tuple[int, ...], ...]  # The lengths of a rank's rows in the steps with the most tokens.
+    batching: Batching = field(default_factory=Batching)
+    num_ranks: int = 1  # On this machine. They share the frozen weights that are in RAM, and nothing else.
 
     @property
     def device_home(self) -> Pool:
@@ -60,22 +64,39 @@ class Work:
         return 12 * self.facts.adapter_weights(self.rank)
 
     def most_tokens(self, micro_batch_limit: int) -> tuple[int, int]:
-        """The padded tokens of the largest micro-batch and of the largest step."""
+        """The tokens of the largest micro-batch and of the largest step."""
         micro_batch = step = self.longest_row
         for lengths in self.heavy_steps:
-            groups = micro_batches(lengths, micro_batch_limit, self.facts.rope_threshold)
-            sizes = [padded_tokens(lengths, group) for group in groups]
+            groups = self.batching.micro_batches(lengths, micro_batch_limit)
+            sizes = [self.batching.tokens(lengths, group) for group in groups]
             micro_batch, step = max(micro_batch, *sizes), max(step, sum(sizes))
         return micro_batch, step
 
+    @cached_property
+    def gathered_values(self) -> Callable[[int], int]:
+        return cache(self._gathered_values)
 
-def heavy_steps(recipe: Recipe, lengths: Lengths) -> tuple[tuple[int, ...], ...]:
+    def _gathered_values(self, micro_batch_limit: int) -> int:
+        """What attention holds for each packed token, beyond what it would for a padded one."""
+        facts, lengths, total, num_tokens = self.facts, self.heavy_steps[0], 0, 0
+        for group in self.batching.micro_batches(lengths, micro_batch_limit):
+            own, tokens = [lengths[row] for row in group], self.batching.tokens(lengths, group)
+            num_tokens += tokens
+            if (prefix := self.batching.prefix(own)) is not None:
+                keys = 2 * facts.attention_width - facts.shared_head_width
+                repeats = bool(prefix) or not can_share_key_heads(self.on_card, self.compute)
+                total += len(own) * max(own) * (keys + repeats * facts.shared_head_width) - tokens * keys
+                total += (2 * (len(own) * (max(own) - prefix) + prefix) - tokens) * facts.attention_width
+        return total // num_tokens
+
+
+def heavy_steps(recipe: Recipe, lengths: Lengths, num_ranks: int) -> tuple[tuple[int, ...], ...]:
     """A layout's limits are taken from these. A heavier step that was not examined only takes one more wave."""
     schedule = Schedule(recipe, len(lengths))
     steps = range(1, min(schedule.total_steps, _STEPS_EXAMINED) + 1)
-    return tuple(
-        heapq.nlargest(8, (tuple(int(lengths[i]) for i in schedule.examples(step)) for step in steps), key=sum)
-    )
+    rows = ([int(lengths[i]) for i in schedule.examples(step)] for step in steps)
+    of_ranks = (tuple(own[i] for i in share) for own in rows for share in shares(own, num_ranks) if share)
+    return tuple(heapq.nlargest(8, of_ranks, key=sum))
 
 
 def runtime_footprint(*, on_card: bool, quantised: bool) -> Footprint:
@@ -101,29 +122,39 @@ def peak(work: Work, layout: Layout) -> Footprint:
     held[layout.head_home] += facts.head_bytes
     if layout.head_home != device or layout.homes.count(device) < facts.num_layers:
         held[device] += (1 + layout.read_ahead) * facts.layer_bytes
-    held["ram"] += work.on_card * STAGING_BYTES + layout.snapshot * work.state_bytes
+    shared_bytes = layout.homes.count("ram") * facts.layer_bytes + (layout.head_home == "ram") * facts.head_bytes
+    held["ram"] += work.on_card * STAGING_BYTES
     held[layout.adapter_home] += 16 * facts.adapter_weights(work.rank)
 
     hidden_bytes = layout.wave_tokens * facts.hidden_size * work.value_bytes
-    held[layout.inputs_home] += (facts.num_layers - layout.kept_layers) * hidden_bytes
+    held[layout.inputs_home] += shelved_bytes(work, layout)
+    if layout.inputs_home == "disk":  # The input in use has been read back.
+        held[device] += layout.micro_batch_tokens * facts.hidden_size * work.value_bytes
     working = hidden_bytes + _recorded_bytes(work, layout) + max(_head_bytes(work, layout), _layer_bytes(work, layout))
     held[device] += _MARGIN * (working + layout.kept_layers * kept_layer_bytes(work, layout))
-    return Footprint(round(held["ram"]), round(held["vram"]))
+    ram_bytes = shared_bytes + work.num_ranks * (held["ram"] - shared_bytes) + layout.snapshot * work.state_bytes
+    return Footprint(round(ram_bytes), round(held["vram"]))
+
+
+def shelved_bytes(work: Work, layout: Layout) -> int:
+    """Of the layers' inputs, which wait for the backward pass."""
+    return (work.facts.num_layers - layout.kept_layers) * layout.wave_tokens * work.facts.hidden_size * work.value_bytes
 
 
 def kept_layer_bytes(work: Work, layout: Layout) -> int:
     copied = layout.adapter_home != work.device_home or work.compute != "fp32"
     adapter_bytes = copied * work.value_bytes * work.facts.adapter_weights(work.rank) // work.facts.num_layers
-    return layout.wave_tokens * _graph_bytes_per_token(work) + adapter_bytes
+    return layout.wave_tokens * _graph_bytes_per_token(work, layout) + adapter_bytes
 
 
-def _graph_bytes_per_token(work: Work) -> int:
+def _graph_bytes_per_token(work: Work, layout: Layout) -> int:
     """What autograd keeps of one layer: each product's input or output, and each norm's input in fp32."""
     facts, size = work.facts, work.value_bytes
     values = sum(facts.widths) + (2 + (size < 4)) * facts.hidden_size + len(facts.widths) * work.rank
     values += facts.inner_size * (facts.is_gated + 3 * facts.spelled_out_activation)
     is_repeated = facts.eager_attention or _is_masked(work) or not can_share_key_heads(work.on_card, work.compute)
     values += is_repeated * facts.shared_head_width
+    values += work.gathered_values(layout.micro_batch_tokens)
     dropped = work.has_dropout * ((len(facts.widths) - 2) * facts.hidden_size + facts.inner_size) * (size + 1)
     scores = facts.eager_attention * facts.num_heads * work.longest_row * 8
     mask = (_is_masked(work) and not facts.eager_attention) * work.longest_row * size
@@ -134,7 +165,7 @@ def _layer_bytes(work: Work, layout: Layout) -> int:
     """One micro-batch's way back through one layer: its graph, and the largest gradients that pass by."""
     facts, tokens, size = work.facts, layout.micro_batch_tokens, work.value_bytes
     # The layers that kept their graph have given it up by the time that one is recomputed.
-    recomputed = 0 if layout.kept_layers else tokens * (_graph_bytes_per_token(work) - facts.hidden_size * size)
+    recomputed = 0 if layout.kept_layers else tokens * (_graph_bytes_per_token(work, layout) - facts.hidden_size * size)
     widest = tokens * max(facts.widths) * size
     block_weights = min(layout.block_weights, facts.largest_matrix_weights)
     decoded = _decoded_bytes(work, block_weights, facts.is_quantised) * (

@@ -31,6 +31,7 @@ class ModelFacts:
     matrices: tuple[tuple[int, int], ...]  # The shapes of one layer's matrices.
     norm_width: int  # The values of a token that one layer normalises.
     num_heads: int
+    attention_width: int  # The values of a token's queries.
     shared_head_width: int  # The values of a token that are saved by heads sharing their keys and values.
     eager_attention: bool
     changes_logits: bool
@@ -112,6 +113,7 @@ def read_facts(config: dict[str, Any], tensors: dict[str, Span], quant: Quant) -
         layer_bytes = math.ceil(sum(a * b for a, b in matrices) * _QUANTISED_BYTES_PER_WEIGHT[quant])
     num_heads = _first(text, "num_attention_heads", "n_head", "n_heads") or 8
     num_key_heads = _first(text, "num_key_value_heads") or num_heads
+    head_size = _first(text, "head_dim") or hidden_size // num_heads
     norms = [span.shape[0] for key, span in layer.items() if key.endswith("weight") and len(span.shape) == 1]
     float_type = {"BF16": "bf16", "F16": "fp16"}.get(table.dtype, "fp32")
     return ModelFacts(
@@ -125,7 +127,8 @@ def read_facts(config: dict[str, Any], tensors: dict[str, Span], quant: Quant) -
         matrices=matrices,
         norm_width=sum(width if width >= hidden_size else width * num_heads for width in norms),
         num_heads=num_heads,
-        shared_head_width=2 * (num_heads - num_key_heads) * (_first(text, "head_dim") or hidden_size // num_heads),
+        attention_width=num_heads * head_size,
+        shared_head_width=2 * (num_heads - num_key_heads) * head_size,
         eager_attention=bool(text.get("attn_logit_softcapping")),
         changes_logits=any(text.get(name) for name in ("final_logit_softcapping", "logit_scale", "logits_scaling")),
         spelled_out_activation=text.get("hidden_act", text.get("activation_function")) in _SPELLED_OUT_ACTIVATIONS,

@@ -1,17 +1,28 @@
 """The plan before a run: whether it fits a machine, at what peak, and what would help where it does not."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypedDict
 
 import numpy as np
 
+from lowmem_ui import folders
 from lowmem_ui.plan.base import Base
-from lowmem_ui.plan.estimate import Footprint, Lengths, Work, heavy_steps, peak, runtime_footprint
+from lowmem_ui.plan.batching import Batching
+from lowmem_ui.plan.devices import rank_devices, require_devices
+from lowmem_ui.plan.estimate import Footprint, Lengths, Work, heavy_steps, peak, runtime_footprint, shelved_bytes
 from lowmem_ui.plan.facts import read_facts, stored_quantisation
 from lowmem_ui.plan.layout import Pool
-from lowmem_ui.plan.readings import Memory, first_full_drive, read_ram, roomiest, torch_has_cuda, visible_cards
+from lowmem_ui.plan.readings import (
+    CardReading,
+    Memory,
+    first_full_drive,
+    read_ram,
+    roomiest,
+    torch_has_cuda,
+    visible_cards,
+)
 from lowmem_ui.plan.schedule import Schedule
 from lowmem_ui.plan.settings import Budget, Compute, Recipe
 from lowmem_ui.plan.split import layout_for, leanest, room_on_machine, steady, within_budget
@@ -43,67 +54,89 @@ class Machine:
     device_name: str = "CPU"
     has_bf16: bool = True
     is_real: bool = True
+    other_vram: tuple[Memory, ...] = ()  # Of the run's other cards. None has less free than `vram`.
+    num_ranks: int = 1
 
 
-def this_machine(budget: Budget, assume_ram: int | None = None, assume_vram: int | None = None) -> Machine:
+@dataclass(frozen=True)
+class Rows:
+    """What memory depends on, of a run's data."""
+
+    lengths: Lengths
+    longest: int  # Held-out rows included.
+    shared_prefix: int = 0
+    may_pack: bool = False
+
+
+def this_machine(budget: Budget, assume_ram: int | None = None, assume_vram: Sequence[int] | None = None) -> Machine:
     """The machine as the gauge shows it, except for what the user has described."""
     ram = Memory(assume_ram, round(assume_ram * (1 - _SYSTEM_RAM_SHARE)), 0) if assume_ram else read_ram([])
-    is_real = assume_ram is None and assume_vram is None
-    cards = visible_cards() if assume_vram is None and torch_has_cuda() else []
-    if budget.vram == 0 or not (cards or assume_vram):
-        return Machine(ram, None, is_real=is_real)
-    if assume_vram:
-        return Machine(ram, Memory(assume_vram, assume_vram, 0), f"a card with {in_words(assume_vram)}", is_real=False)
-    card = roomiest(cards)
-    return Machine(ram, card.memory, card.name, card.has_bf16, is_real)
+    is_real, devices = assume_ram is None and assume_vram is None, rank_devices(budget)
+    if assume_vram is None:
+        require_devices(budget)
+        cards = visible_cards() if torch_has_cuda() else []
+        cards = (
+            [cards[int(name[5:])] for name in devices if name and name != "cpu"] or [roomiest(cards)] if cards else []
+        )
+    else:
+        cards = [
+            CardReading(f"a card with {in_words(size)}", "", True, Memory(size, size, 0))
+            for size in assume_vram
+            if size
+        ]
+    if budget.vram == 0 or "cpu" in devices or not cards:
+        return Machine(ram, None, is_real=is_real, num_ranks=len(devices))
+    least, *others = sorted((card.memory for card in cards), key=lambda memory: memory.free_bytes)
+    name, has_bf16 = " and ".join(card.name for card in cards), all(card.has_bf16 for card in cards)
+    return Machine(ram, least, name, has_bf16, is_real, tuple(others), len(cards))
 
 
-def work_of(base: Base, recipe: Recipe, lengths: Lengths, longest_row: int, compute: Compute, on_card: bool) -> Work:
-    facts = read_facts(base.config, base.tensors(), recipe.quant)
+def work_of(
+    base: Base, recipe: Recipe, rows: Rows, compute: Compute, on_card: bool, ranks: tuple[int, int] = (1, 1)
+) -> Work:
+    """`ranks` is how many there are in all, and how many on this machine."""
+    facts, has_dropout = read_facts(base.config, base.tensors(), recipe.quant), recipe.dropout > 0
     runtime = runtime_footprint(on_card=on_card, quantised=facts.is_quantised)
-    steps = heavy_steps(recipe, lengths)
-    return Work(facts, recipe.rank, recipe.dropout > 0, compute, on_card, runtime, longest_row, steps)
+    steps = heavy_steps(recipe, rows.lengths, ranks[0])
+    batching = Batching.of(facts, may_pack=rows.may_pack, shared_prefix=rows.shared_prefix, has_dropout=has_dropout)
+    return Work(facts, recipe.rank, has_dropout, compute, on_card, runtime, rows.longest, steps, batching, ranks[1])
 
 
-def forecast(
-    base: Base,
-    recipe: Recipe,
-    budget: Budget,
-    machine: Machine,
-    lengths: Lengths,
-    longest_row: int,
-    run_path: Path,
-) -> Plan:
+def forecast(base: Base, recipe: Recipe, budget: Budget, machine: Machine, rows: Rows, run_path: Path) -> Plan:
+    """With several cards, the layers are those of the smallest, and the VRAM that of the fullest."""
     on_card = machine.vram is not None
     compute = recipe.compute or (("bf16" if machine.has_bf16 else "fp16") if on_card else "fp32")
     room = room_on_machine(budget, machine.ram, machine.vram)
 
     def work_with(**changes: object) -> Work:
         changed = recipe.model_copy(update=changes)
-        most = changed.max_length or longest_row
-        cut = np.minimum(lengths, most)
-        return work_of(base, changed, cut, min(longest_row, most), compute, on_card)
+        most = changed.max_length or rows.longest
+        cut = replace(rows, lengths=np.minimum(rows.lengths, most), longest=min(rows.longest, most))
+        return work_of(base, changed, cut, compute, on_card, (machine.num_ranks,) * 2)
 
     work = work_with()
     layout = layout_for(work, room, budget)
     advice = "" if layout else _advice(work_with, base, recipe, room, budget)
     shown = layout or leanest(work, work.device_home)
+    others = (layout_for(work, room_on_machine(budget, machine.ram, vram), budget) for vram in machine.other_vram)
+    peaks = [peak(work, each) for each in (shown, *others) if each]
     writes = _writes(base, recipe, work, run_path)
+    writes.append((folders.cache(), machine.num_ranks * shelved_bytes(work, shown) * (shown.inputs_home == "disk")))
     if machine.is_real:
         advice = advice or _disk_advice(writes)
-    schedule = Schedule(recipe, len(lengths))
+    schedule = Schedule(recipe, len(rows.lengths))
     return {
         "fits": not advice,
         "advice": advice,
         "device": machine.device_name,
         "compute": compute,
-        "ram_bytes": peak(work, shown).ram_bytes,
-        "vram_bytes": peak(work, shown).vram_bytes,
+        "ram_bytes": max(each.ram_bytes for each in peaks),
+        "vram_bytes": max(each.vram_bytes for each in peaks),
         "disk_bytes": sum(size for _, size in writes),
         "download_bytes": writes[0][1],
         "layers": {home: count for home, count in shown.split().items()},  # noqa: C416 (widens the keys' type)
         "total_steps": schedule.total_steps,
-        "total_tokens": round(schedule.num_epochs * int(np.sum(lengths))),
+        "total_tokens": round(schedule.num_epochs * int(np.sum(rows.lengths))),
         "seconds": None,
         "warnings": [],
     }

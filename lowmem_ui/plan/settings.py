@@ -46,6 +46,18 @@ def _is_device(name: str | None) -> str | None:
     return "cuda:0" if name == "cuda" else name
 
 
+def _are_devices(names: str | None) -> str | None:
+    if names in (None, "all"):
+        return names
+    parts = [f"cuda:{part}" if part.isdecimal() else part for part in re.split(r"[\s,]+", names or "") if part]
+    devices = [_is_device(part) or "" for part in parts]
+    if not devices or any(devices.count(name) > 1 for name in devices if name != "cpu"):
+        raise ValueError("name each card once")
+    if "cpu" in devices and set(devices) != {"cpu"}:
+        raise ValueError("a card would only wait for the CPU, so give cards alone")
+    return ",".join(devices)
+
+
 def _is_encoding(name: str | None) -> str | None:
     try:
         return name and io.TextIOWrapper(io.BytesIO(), codecs.lookup(name).name).encoding
@@ -120,11 +132,15 @@ DATA_SETTINGS = {
 class Budget(_Settings):
     """Where and how fast a run goes. Any budget learns the same thing."""
 
-    ram: Size = Field(None, description="The most RAM that the worker may hold, such as 6GB. Auto: what is free.")
+    ram: Size = Field(None, description="The most RAM that the run may hold, such as 6GB. Auto: what is free.")
     vram: Size = Field(
-        None, description="The most VRAM to take, CUDA's own share included; 0 uses the CPU. Auto: what is free."
+        None,
+        description="The most VRAM to take on a card, CUDA's own share included; 0 uses the CPU. Auto: what is free.",
     )
     keep_free: Size = Field(None, description="Available RAM to leave to other programs. Auto: 5%, at least 0.5GB.")
+    devices: Annotated[str | None, _Tidy, AfterValidator(_are_devices)] = Field(
+        None, description="Share each step among several cards: all, or a list such as 0,1. Auto: the emptiest card."
+    )
     save_every: Annotated[int | None, _Tidy] = Field(
         None, ge=1, description="Steps between checkpoints. Auto: by the clock, more often when memory is tight."
     )

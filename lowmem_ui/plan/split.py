@@ -14,6 +14,8 @@ from lowmem_ui.plan.settings import Budget
 _FLOPS = {"vram": 30e12, "ram": 100e9}
 _PCIE_BYTES_PER_SECOND = 10e9
 _DISK_BYTES_PER_SECOND = 1e9
+# Writing is rated far below its speed, since at every step it also wears the drive.
+_SHELF_BYTES_PER_SECOND = {"ram": _PCIE_BYTES_PER_SECOND, "disk": 2e7}
 _CALL_SECONDS = 1e-3  # One micro-batch through one layer, however few its tokens.
 _DECODE_SECONDS_PER_WEIGHT = {"vram": 1e-11, "ram": 1.5e-9}
 
@@ -81,16 +83,16 @@ def step_cost(work: Work, layout: Layout) -> float:
     hidden = min(computing, fetching) * 0.8 * layout.read_ahead
 
     inputs_bytes = 2 * tokens * facts.hidden_size * work.value_bytes * facts.num_layers
-    carried = (layout.inputs_home != device) * inputs_bytes + (
-        layout.adapter_home != device
-    ) * num_waves * 2 * work.state_bytes
-    return computing + fetching - hidden + carried / _PCIE_BYTES_PER_SECOND
+    shelving = 0 if layout.inputs_home == device else inputs_bytes / _SHELF_BYTES_PER_SECOND[layout.inputs_home]
+    carried = (layout.adapter_home != device) * num_waves * 2 * work.state_bytes
+    return computing + fetching - hidden + shelving + carried / _PCIE_BYTES_PER_SECOND
 
 
 def _bare_layouts(work: Work) -> Iterator[Layout]:
     """Every way of working that is considered, each with all frozen weights still on disk."""
     device = work.device_home
     places: list[Pool] = ["vram", "ram"] if work.on_card else ["ram"]
+    shelves: list[Home] = [*places, "disk"]
     small = _SMALL_BLOCK_WEIGHTS[device]
     # A card is quickest on whole matrices, and a CPU on blocks that stay in its cache.
     blocks = [(2**31, 2**25) if work.on_card else (4 * small, 2 * small), (small, small // 2)]
@@ -99,7 +101,7 @@ def _bare_layouts(work: Work) -> Iterator[Layout]:
         micro_batch, step = work.most_tokens(limit)
         sizes |= dict.fromkeys((micro_batch, wave) for wave in _halvings(step, micro_batch))
     for (micro_batch, wave), adapter, inputs, (block, logits), ahead in itertools.product(
-        sizes, places, places, blocks, (True, False)
+        sizes, places, shelves, blocks, (True, False)
     ):
         on_disk = spread_homes(work.facts.num_layers, 0, 0)
         yield Layout(on_disk, "disk", adapter, inputs, wave, micro_batch, 0, block, logits, ahead, snapshot=False)
@@ -141,4 +143,7 @@ def _with_luxuries(work: Work, layout: Layout, room: Footprint) -> Layout:
         layout = replace(layout, snapshot=True)
         needs = peak(work, layout)
     spare = room.of(work.device_home) - needs.of(work.device_home)
-    return replace(layout, kept_layers=min(spare // 2 // kept_layer_bytes(work, layout), work.facts.num_layers))
+    sharers = 1 if work.on_card else work.num_ranks
+    return replace(
+        layout, kept_layers=min(spare // 2 // sharers // kept_layer_bytes(work, layout), work.facts.num_layers)
+    )

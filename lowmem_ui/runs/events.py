@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,7 +28,7 @@ class EventLog:
     """Appends events, and never fails: what cannot be written waits in memory for the next try."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._lock = path, threading.Lock()
         self._unwritten = b"\n"  # Ends a line that a power cut may have torn.
         # Space to give up when the disk fills, so that the run can still say that it has.
         self._reserve = path.with_name("reserve.bin")
@@ -38,11 +39,12 @@ class EventLog:
         self.append(event_line(kind, **fields), kind=kind)
 
     def append(self, line: str, *, kind: str) -> None:
-        self._unwritten += line.encode()
-        sync = kind in _SYNCED_KINDS
-        if not self._write(sync):
-            self.close()
-            self._write(sync)
+        with self._lock:
+            self._unwritten += line.encode()
+            sync = kind in _SYNCED_KINDS
+            if not self._write(sync):
+                self.close()
+                self._write(sync)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

@@ -32,6 +32,8 @@ class RunRecord(BaseModel):
     data_name: str
     data_hash: str
     total_steps: int
+    may_pack: bool  # The self-check's verdict.
+    shared_prefix: int  # The tokens with which every row begins.
     versions: dict[str, str]
 
 
@@ -80,6 +82,10 @@ class RunFolder:
     @property
     def pause_request(self) -> Path:
         return self.path / "pause"
+
+    def clear_requests(self) -> None:
+        for request in (self.stop_request, self.force_request, self.pause_request):
+            request.unlink(missing_ok=True)
 
     def events_so_far(self) -> Path:
         """A backup has no log of its own, but a copy in each of its checkpoints."""

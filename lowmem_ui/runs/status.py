@@ -42,7 +42,7 @@ class Status(TypedDict):
     save_interval_seconds: float | None
     saved_at: float | None  # Seconds since 1970.
     backup: Backup | None
-    budget: dict[str, int | None]
+    budget: dict[str, int | str | None]
     worker_pid: int | None
     card: str | None  # The UUID of a live run's card: empty on the CPU, None until it has chosen.
     peak_ram_bytes: int

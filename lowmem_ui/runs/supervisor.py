@@ -16,15 +16,17 @@ from typing import IO, Any
 
 from lowmem_ui import system
 from lowmem_ui.errors import InputError, JobError
+from lowmem_ui.plan.devices import rank_devices
+from lowmem_ui.plan.settings import Budget
 from lowmem_ui.runs import backup
 from lowmem_ui.runs.events import EventLog
 from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.runs.ranks import Ranks
 
 # A worker's ways of asking for a fresh process: for a heap without holes, or for a reason that it has given itself.
 OUT_OF_MEMORY_EXIT, RESTART_EXIT = 75, 76
 _MAX_FRUITLESS_STARTS = 5
 _POLL_SECONDS = 0.2
-_WORKER = "lowmem_ui.worker.train"
 
 
 def launch(run: RunFolder) -> None:
@@ -49,6 +51,7 @@ class _Outcome:
     """How one worker's life went."""
 
     exit_code: int = 0
+    rank: int = 0  # Whose exit code it is.
     ended: bool = False  # It said that the run has finished, stopped or failed.
     saved: bool = False
     step: int = 0
@@ -76,7 +79,7 @@ class Supervisor:
             if outcome.exit_code == RESTART_EXIT:
                 continue
             fruitless_starts = 1 if outcome.saved else fruitless_starts + 1
-            cause = self._cause(outcome)
+            cause = f"{f'of rank {outcome.rank} ' * bool(outcome.rank)}{self._cause(outcome)}"
             if fruitless_starts >= _MAX_FRUITLESS_STARTS and outcome.exit_code != OUT_OF_MEMORY_EXIT:
                 text = (
                     f"The worker {cause}, {fruitless_starts} times with no progress in between. The checkpoints are "
@@ -114,19 +117,20 @@ class Supervisor:
 
     def _run_worker(self, request: dict[str, Any]) -> _Outcome:
         outcome, earlier_kills = _Outcome(), system.count_memory_kills()
+        devices = rank_devices(self._run.read_budget() or Budget())
         with (
             _opened_log(self._run) as log,
-            system.start_process(system.python_command(_WORKER), errors_to=log) as worker,
+            Ranks(request, devices, log, lambda text: self._log.report("note", text=text)) as ranks,
         ):
-            assert worker.stdin and worker.stdout
-            self._worker_pid = worker.pid
-            self._log.report("worker", pid=worker.pid)
-            with contextlib.suppress(OSError), worker.stdin:
-                json.dump(request, worker.stdin)
-            for line in worker.stdout:
+            assert ranks.leader.stdout
+            self._worker_pid = ranks.leader.pid
+            self._log.report("worker", pid=self._worker_pid)
+            for line in ranks.leader.stdout:
                 if line.endswith("\n"):
                     self._pass_on(line, outcome)
-        self._worker_pid, outcome.exit_code = None, worker.returncode
+        self._worker_pid, outcome.exit_code = None, ranks.leader.returncode
+        if ranks.lost and not outcome.exit_code:
+            outcome.rank, outcome.exit_code = ranks.lost
         self._log.report("worker", pid=None)
         killed_for_memory = system.was_killed(outcome.exit_code) and system.count_memory_kills() > earlier_kills
         outcome.lacked_memory = killed_for_memory or outcome.exit_code == OUT_OF_MEMORY_EXIT
@@ -166,8 +170,7 @@ def main(run: RunFolder) -> None:
     if lock is None or system.is_locked(run.worker_lock):
         print("busy", flush=True)
         return
-    for request in (run.stop_request, run.force_request, run.pause_request):
-        request.unlink(missing_ok=True)
+    run.clear_requests()
     run.adopt_events()
     with contextlib.closing(EventLog(run.events)) as log:
         supervisor = Supervisor(run, log)

@@ -25,12 +25,12 @@ class ChatTab:
                 self._stop = gr.Button("Stop answering", min_width=140)
                 self._clear = gr.Button("New chat", min_width=100)
             with gr.Accordion("Chat settings", open=False):
-                self._with_base = gr.Checkbox(True, label="Show the base model's answer to the same chat")
+                self._with_base = gr.Checkbox(True, label="Show the base model's answers too")
                 self._temperature = gr.Slider(
                     0, 1.5, 0, step=0.05, label="Temperature", info="0 is the likeliest answer."
                 )
                 self._max_tokens = gr.Slider(16, 2048, 256, step=16, label="Longest answer, in tokens")
-        self._turns = gr.State([])  # A list that the handlers of one browser tab share, and change in place.
+            self._turns = gr.State([])  # A list that the handlers of one browser tab share, and change in place.
 
     def wire(self) -> None:
         page = self._page
@@ -49,13 +49,11 @@ class ChatTab:
     def _answer(self, values: Values) -> Iterator[Values]:
         source, options = self.source.chosen(values)
         turns, prompt = values[self._turns], values[self._prompt]
-        earlier = [
-            (role, turn[part])
-            for turn in turns
-            if turn["tuned"]
-            for role, part in (("user", "prompt"), ("assistant", "tuned"))
-        ]
-        messages = [{"role": role, "content": text} for role, text in [*earlier, ("user", prompt)]]
+        messages = []
+        for earlier in (turn for turn in turns if turn["tuned"]):
+            messages.append({"role": "user", "content": earlier["prompt"]})
+            messages.append({"role": "assistant", "content": earlier["tuned"], "base": earlier["base"]})
+        messages.append({"role": "user", "content": prompt})
         options |= {"with_base": values[self._with_base], "temperature": values[self._temperature]}
         replies = self._page.api.chat(source, messages, max_tokens=int(values[self._max_tokens]), **options)
         turn, drawn_at = {"prompt": prompt, "tuned": "", "base": "", "activity": "Starting"}, 0.0

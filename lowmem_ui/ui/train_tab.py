@@ -38,7 +38,7 @@ class TrainTab:
                     self._command = gr.HTML(elem_id="lowmem-command")
                 gr.HTML(heading("What will be learned"))
                 self._preview = gr.HTML(elem_id="lowmem-preview")
-        self._trial, self._planned = gr.State(None), gr.State(None)
+                self._trial, self._planned = gr.State(None), gr.State(None)
         self._form = [self._model.model, *self._data.inputs, *self._settings.inputs]
 
     def wire(self, show_run: Callable[[str], Values], run_parts: list[Any]) -> None:

@@ -17,7 +17,7 @@ from lowmem_ui.errors import InputError
 from lowmem_ui.exports.prompting import tokenizer_of
 from lowmem_ui.plan.base import read_json
 from lowmem_ui.plan.facts import context_length
-from lowmem_ui.plan.forecast import work_of
+from lowmem_ui.plan.forecast import Rows, work_of
 from lowmem_ui.plan.readings import read_ram
 from lowmem_ui.plan.settings import Budget, Recipe
 from lowmem_ui.plan.split import layout_for, leanest, room_on_machine, within_budget
@@ -52,10 +52,17 @@ class Chat:
         self._tuned = PeftModel.from_pretrained(self._model.module, str(trained.adapter), torch_device="cpu")
 
     def answer(self, request: jobs.Message, send: jobs.Send) -> None:
-        input_ids = self._prompt_ids(request["messages"])
-        max_tokens = min(request["max_tokens"], (context_length(self._trained.base.config) or 2**31) - len(input_ids))
+        # The base gets its own earlier answers, or it would imitate the tuned ones.
+        prompts = {
+            side: self._prompt_ids(
+                [{"role": each["role"], "content": each.get(side) or each["content"]} for each in request["messages"]]
+            )
+            for side in (["tuned", "base"] if request["with_base"] else ["tuned"])
+        }
+        length = max(map(len, prompts.values()))
+        max_tokens = min(request["max_tokens"], (context_length(self._trained.base.config) or 2**31) - length)
         if max_tokens < 1:
-            raise InputError(f"The chat is {len(input_ids)} tokens, which leaves no room to answer. Start a new one.")
+            raise InputError(f"The chat is {length} tokens, which leaves no room to answer. Start a new one.")
         temperature = request["temperature"]
         config = GenerationConfig(
             max_new_tokens=max_tokens,
@@ -64,27 +71,28 @@ class Chat:
             **({"do_sample": True, "temperature": temperature, "top_p": 0.95} if temperature else {"do_sample": False}),
             repetition_penalty=1.0,
         )
-        sides = ["tuned", "base"] if request["with_base"] else ["tuned"]
         # Every token reads the streamed layers again, so both sides go in one batch where PEFT allows it.
-        for batch in [sides] if self._shares_a_batch else [[side] for side in sides]:
+        for batch in [prompts] if self._shares_a_batch else [{side: prompts[side]} for side in prompts]:
             try:
-                self._generate(input_ids, batch, config, send, is_lean=False)
+                self._generate(batch, config, send, is_lean=False)
                 continue
             except (RuntimeError, MemoryError) as error:
                 if not lacking_memory(error):
                     raise
-            self._generate(input_ids, batch, config, send, is_lean=True)
+            self._generate(batch, config, send, is_lean=True)
 
-    def _generate(self, input_ids: list[int], sides: list[str], config: Any, send: jobs.Send, *, is_lean: bool) -> None:
-        is_streamed = self._arrange(len(sides) * (len(input_ids) + config.max_new_tokens), is_lean=is_lean)
+    def _generate(self, prompts: dict[str, list[int]], config: Any, send: jobs.Send, *, is_lean: bool) -> None:
+        sides, length = list(prompts), max(map(len, prompts.values()))
+        is_streamed = self._arrange(len(sides) * (length + config.max_new_tokens), is_lean=is_lean)
         streamer = _Streamer(self._tokenizer, sides, lambda message: send({**message, "is_streamed": is_streamed}))
         self._model.expect_generation()
-        inputs = torch.tensor([input_ids] * len(sides)).to(self._model.device.torch_device)
+        inputs = torch.tensor([[-1] * (length - len(ids)) + ids for ids in prompts.values()])
+        inputs = inputs.to(self._model.device.torch_device)
         names = {"adapter_names": ["default", "__base__"]} if len(sides) > 1 else {}
         with self._tuned.disable_adapter() if sides == ["base"] else contextlib.nullcontext():
             self._tuned.generate(
-                input_ids=inputs,
-                attention_mask=torch.ones_like(inputs),
+                input_ids=inputs.clamp(min=0),
+                attention_mask=(inputs >= 0).long(),
                 generation_config=config,
                 streamer=streamer,
                 **names,
@@ -103,7 +111,7 @@ class Chat:
     def _arrange(self, num_tokens: int, *, is_lean: bool) -> bool:
         """Plans as for training on one row this long, which holds more than a cache of keys and values does."""
         device, recipe = self._model.device, Recipe(quant=self._trained.quant, rank=self._rank)
-        work = work_of(self._trained.base, recipe, [num_tokens], num_tokens, self._compute, device.home == "vram")
+        work = work_of(self._trained.base, recipe, Rows([num_tokens], num_tokens), self._compute, device.home == "vram")
         room = room_on_machine(self._budget, read_ram([os.getpid()]), device.memory())
         layout = (None if is_lean else layout_for(work, room, self._budget)) or leanest(work, device.home)
         self._model.arrange(layout)

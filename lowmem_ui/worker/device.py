@@ -4,7 +4,7 @@ import contextlib
 import gc
 import os
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -18,7 +18,14 @@ from lowmem_ui.plan.settings import Budget, Compute
 DTYPES: dict[Compute, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 HOST = torch.device("cpu")
 _LATER_KERNEL_BYTES = 120_000_000
-_RAM_SIGNS = ("DefaultCPUAllocator", "std::bad_alloc", "unable to mmap", "can't start new thread")
+_LEAST_QUICKER_VALUES = 2**14
+_RAM_SIGNS = (
+    "could not create a primitive",
+    "DefaultCPUAllocator",
+    "std::bad_alloc",
+    "unable to mmap",
+    "can't start new thread",
+)
 _VRAM_SIGNS = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
 
@@ -28,6 +35,7 @@ class Device:
     torch_device = HOST
     home: Pool = "ram"  # The home whose layers need no fetching.
     best_compute: Compute = "fp32"  # Most CPUs emulate 16-bit arithmetic, many times slower.
+    shares_ram = False  # Whether other ranks on this machine use the same frozen weights.
     uuid = ""  # By which NVML knows a card.
     context_bytes = 0  # What the driver and its libraries hold on the device.
     _later_ram_bytes = 60_000_000  # Code and buffers that the libraries load during the first step.
@@ -137,15 +145,30 @@ class Card(Device):
         return next((card.memory for card in read_cards() if card.uuid == self.uuid), None)
 
 
-def choose_device(budget: Budget) -> tuple[Device, str | None]:
+def has_quicker_product(left: torch.Tensor) -> bool:
+    """torch multiplies with MKL, which leaves an AMD processor's AVX-512 unused. oneDNN is up to half quicker."""
+    return left.is_cpu and left.dtype == torch.float32 and left.numel() >= _LEAST_QUICKER_VALUES and _suits_onednn()
+
+
+def quicker_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.T, None, "none", [], "")  # type: ignore[no-any-return]
+
+
+@cache
+def _suits_onednn() -> bool:
+    has_operator = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return has_operator and torch.backends.cpu.get_cpu_capability() == "AVX512" and system.has_amd_processor()
+
+
+def choose_device(budget: Budget, name: str | None = None) -> tuple[Device, str | None]:
     """The device to compute on and, if that is the CPU although there is a card, why."""
-    if budget.vram == 0 or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+    if budget.vram == 0 or name == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return Device(), None
     if not torch.cuda.is_available():
         return Device(), unusable_card_warning(f"torch {torch.__version__} finds no CUDA") if read_cards() else None
     cards = visible_cards()
     try:
-        return Card(cards.index(roomiest(cards)) if cards else 0), None
+        return Card(int(name.partition(":")[2]) if name else cards.index(roomiest(cards)) if cards else 0), None
     except RuntimeError as error:
         if lacking_memory(error):
             raise

@@ -5,6 +5,7 @@ A tiny copy of its architecture takes a step through the engine and through plai
 
 import copy
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from lowmem_ui import jobs
 from lowmem_ui.data.tokens import IGNORED, Row
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.base import find_base
+from lowmem_ui.plan.batching import Batching
 from lowmem_ui.plan.facts import rope_threshold
 from lowmem_ui.plan.layout import Layout, spread_homes
 from lowmem_ui.plan.settings import Recipe
@@ -31,19 +33,22 @@ _TOLERANCE = 2e-3
 _LENGTHS = (2 * WINDOW + 4, 2 * WINDOW + 1, WINDOW - 2)
 
 
-def check(folder: Path, keys: list[str]) -> None:
-    """Refuses the model with the config in `folder`, and these keys in its files, unless it trains exactly."""
+def check(folder: Path, keys: list[str]) -> bool:
+    """Refuses the model with the config in `folder`, and these keys in its files, unless it trains exactly.
+
+    Returns whether its rows may also be packed.
+    """
     config = read_config(folder)
     try:
         Skeleton(config, torch.float32).keys_on_disk(keys)
-        error = _largest_error(tiny_config(config))
+        error, may_pack = _trial(tiny_config(config))
     except InputError:
         raise
     except Exception as failure:  # Whatever a family's own code raises, the verdict is the same.
         problem = f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0][:160]}"
     else:
         if error < _TOLERANCE:
-            return
+            return may_pack
         problem = f"its gradients came out {error:.1%} off"
     raise InputError(
         f"The {config.model_type} family cannot be trained exactly here, so it is refused rather than trained wrongly "
@@ -51,7 +56,7 @@ def check(folder: Path, keys: list[str]) -> None:
     )
 
 
-def _largest_error(config: Any) -> float:
+def _trial(config: Any) -> tuple[float, bool]:
     torch.manual_seed(0)
     plain = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
     with torch.no_grad():
@@ -62,7 +67,9 @@ def _largest_error(config: Any) -> float:
     ]
     with tempfile.TemporaryDirectory() as folder:
         plain.save_pretrained(folder)
-        adapter, loss = _streamed_step(folder, rows)
+        stepper = _stepper(folder)
+        may_pack = _packs_exactly(stepper)
+        adapter, loss = stepper.adapter, stepper.gradients(rows)
 
     tuned = get_peft_model(plain, copy.copy(adapter.config)).eval()
     set_peft_model_state_dict(tuned, adapter.named([state.weights for state in adapter.layers]))
@@ -78,10 +85,26 @@ def _largest_error(config: Any) -> float:
     for index, state in enumerate(adapter.layers):
         theirs = torch.cat([_gradient(trained[key]) for key in adapter.keys(index)])
         errors.append(((state.gradients - theirs).norm() / theirs.norm().clamp_min(1e-12)).item())
-    return float(torch.tensor(errors).nan_to_num(nan=1.0).max())
+    return float(torch.tensor(errors).nan_to_num(nan=1.0).max()), may_pack
 
 
-def _streamed_step(folder: str, rows: list[Row]) -> tuple[Adapter, float]:
+def _packs_exactly(stepper: Stepper) -> bool:
+    """Not where anything but attention mixes tokens, as recurrent layers do."""
+    opening = torch.randint(VOCAB_SIZE, (2,)).tolist()
+    rows = [Row(ids, ids) for ids in (opening + torch.randint(VOCAB_SIZE, (n,)).tolist() for n in (WINDOW - 3, 4, 2))]
+    padded, gradients = stepper.batching, []
+    try:
+        for stepper.batching in (padded, replace(padded, packs_up_to=WINDOW - 1)):
+            stepper.gradients(rows)
+            gradients.append(torch.cat([state.gradients for state in stepper.adapter.layers]))
+    except Exception:
+        return False
+    finally:
+        stepper.batching = padded
+    return bool((gradients[1] - gradients[0]).norm() < _TOLERANCE * gradients[0].norm())
+
+
+def _stepper(folder: str) -> Stepper:
     base = find_base(folder)
     model = StreamedModel(base, "none", Device(), torch.float32)
     adapter = Adapter(model, Recipe(rank=2, alpha=2), base.name)
@@ -91,7 +114,7 @@ def _streamed_step(folder: str, rows: list[Row]) -> tuple[Adapter, float]:
     layout = Layout(
         spread_homes(num_layers, 0, 0), "disk", "ram", "ram", 999, 999, 1, 2**20, 4000, read_ahead=True, snapshot=False
     )
-    return adapter, Stepper(model, adapter, layout, rope_threshold(base.config)).gradients(rows)
+    return Stepper(model, adapter, layout, Batching(rope_threshold(base.config)))
 
 
 def _summed_loss(model: Any, row: Row) -> Any:
@@ -104,4 +127,4 @@ def _gradient(weight: torch.Tensor) -> torch.Tensor:
 
 
 if __name__ == "__main__":
-    jobs.serve(lambda request, send: check(Path(request["folder"]), request["keys"]))
+    jobs.serve(lambda request, send: send({"may_pack": check(Path(request["folder"]), request["keys"])}))

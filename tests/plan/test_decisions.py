@@ -1,6 +1,5 @@
 """The plan's pure functions, on machines and models that nobody has to own."""
 
-import dataclasses
 import itertools
 from pathlib import Path
 
@@ -8,10 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lowmem_ui.plan.batching import Batching
 from lowmem_ui.plan.estimate import Footprint, Work, peak, runtime_footprint
 from lowmem_ui.plan.facts import read_facts
 from lowmem_ui.plan.headers import Span
-from lowmem_ui.plan.layout import padded_tokens, spread_homes, waves
+from lowmem_ui.plan.layout import spread_homes
 from lowmem_ui.plan.saving import save_interval_seconds
 from lowmem_ui.plan.schedule import Schedule
 from lowmem_ui.plan.settings import Budget, Recipe
@@ -59,16 +59,19 @@ def test_one_more_resident_layer_moves_only_that_layer(num_layers, data):
     assert sum(old != new for old, new in zip(before, after, strict=True)) == 1
 
 
-@given(st.lists(st.integers(2, 300), min_size=1, max_size=40), st.integers(300, 3000), st.integers(300, 900))
-def test_waves_hold_each_row_once_and_keep_to_their_limits(lengths, wave_tokens, micro_batch_tokens):
-    layout = dataclasses.replace(
-        leanest(EIGHT_B, "ram"), wave_tokens=wave_tokens, micro_batch_tokens=micro_batch_tokens
-    )
-    result = waves(lengths, layout, rope_threshold=100)
+@given(
+    st.lists(st.integers(2, 300), min_size=1, max_size=40),
+    st.integers(300, 3000),
+    st.integers(300, 900),
+    st.integers(0, 300),
+)
+def test_waves_hold_each_row_once_and_keep_to_their_limits(lengths, wave_tokens, micro_batch_tokens, packs_up_to):
+    batching = Batching(rope_threshold=100, packs_up_to=packs_up_to, shared_prefix=packs_up_to % 20)
+    result = batching.waves(lengths, wave_tokens, micro_batch_tokens)
     assert sorted(row for wave in result for group in wave for row in group) == list(range(len(lengths)))
     for wave in result:
-        assert sum(padded_tokens(lengths, group) for group in wave) <= wave_tokens
-        assert all(padded_tokens(lengths, group) <= micro_batch_tokens for group in wave)
+        assert sum(batching.tokens(lengths, group) for group in wave) <= wave_tokens
+        assert all(batching.tokens(lengths, group) <= micro_batch_tokens for group in wave)
         assert all(len({lengths[row] > 100 for row in group}) == 1 for group in wave)
 
 

@@ -28,7 +28,7 @@ def test_a_bad_setting_is_named_with_what_it_may_be(values, message):
         parse_both(values)
 
 
-@pytest.mark.parametrize("name", presets.names())
+@pytest.mark.parametrize("name", presets.paths())
 def test_every_preset_is_a_valid_recipe_unlike_the_default(name):
     assert parse_both(presets.load(name))[0] != parse_both({})[0]
 

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from lowmem_ui import api
+from tests.support.runs import notes_of
 
 ROOT = Path(__file__).parents[2]
 
@@ -36,6 +37,6 @@ def json_of(*arguments, **options):
 def wait_until(run, condition, seconds=180):
     deadline = time.monotonic() + seconds
     while not condition(status := api.status(run)):
-        assert time.monotonic() < deadline, status
+        assert time.monotonic() < deadline and status["state"] != "finished", notes_of(status)
         time.sleep(0.02)
     return status

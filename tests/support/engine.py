@@ -7,6 +7,7 @@ import torch
 
 from lowmem_ui.data.tokens import IGNORED, Row
 from lowmem_ui.plan.base import find_base
+from lowmem_ui.plan.batching import Batching
 from lowmem_ui.plan.facts import rope_threshold
 from lowmem_ui.plan.layout import Layout
 from lowmem_ui.worker.model.adapter import Adapter
@@ -29,17 +30,17 @@ def layout_on(device, num_layers=3, **changes):
     return dataclasses.replace(layout, **changes)
 
 
-def random_rows(lengths=(31, 27, 9), seed=0):
+def random_rows(lengths=(31, 27, 9), seed=0, prefix=0):
     generator = random.Random(seed)
     rows = []
     for number, length in enumerate(lengths):
-        ids = [generator.randrange(VOCAB_SIZE) for _ in range(length)]
+        ids = [3 + place if place < prefix else generator.randrange(VOCAB_SIZE) for place in range(length)]
         prompt = generator.randrange(1, length)
         rows.append(Row(ids, [IGNORED] * prompt + ids[prompt:], number))
     return rows
 
 
-def build_stepper(folder, recipe, device, layout=None, dtype=torch.float32):
+def build_stepper(folder, recipe, device, layout=None, dtype=torch.float32, **batching):
     """A stepper whose B matrices are not zero, since zeros would make half of the gradients trivially equal."""
     base = find_base(str(folder))
     model = StreamedModel(base, recipe.quant, device, dtype)
@@ -47,7 +48,12 @@ def build_stepper(folder, recipe, device, layout=None, dtype=torch.float32):
     generator = torch.Generator().manual_seed(1)
     for state in adapter.layers:
         state.weights.normal_(std=0.05, generator=generator)
-    return Stepper(model, adapter, layout or layout_on(device, len(model.layers)), rope_threshold(base.config))
+    return Stepper(
+        model,
+        adapter,
+        layout or layout_on(device, len(model.layers)),
+        Batching(rope_threshold(base.config), **batching),
+    )
 
 
 def weights_of(stepper):

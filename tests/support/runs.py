@@ -28,12 +28,12 @@ def write_data(path, count=13):
 
 def prepare_run(folder, model, data=None, **settings):
     """A run as `train` leaves it, but with no supervisor started and without the self-check's ten seconds."""
-    with mock.patch("lowmem_ui.runs.supervisor.launch"), mock.patch("lowmem_ui.api.preparing._require_exact_training"):
+    with mock.patch("lowmem_ui.api.preparing._self_check", return_value={"may_pack": True}):
         api.train(
             model,
             data or write_data(folder / "data.json"),
             folder / "run",
-            **{**SETTINGS, "compute": "fp32", **settings},
+            **{**SETTINGS, "compute": "fp32", "start": False, **settings},
         )
     return RunFolder(folder / "run")
 

@@ -156,7 +156,7 @@ class _Constructors(TorchFunctionMode):
         if func in (torch.tensor, torch.as_tensor) and "sim" in str(kwargs.get("device")):
             return func(*args, **{**kwargs, "device": "cpu"}).to(_device())
         if func in (torch.Tensor.__getitem__, torch.Tensor.__setitem__) and isinstance(args[1], list):
-            args = (args[0], torch.tensor(args[1], dtype=torch.long), *args[2:])
+            args = (args[0], torch.tensor(args[1], dtype=torch.long).to(args[0].device), *args[2:])
         if func is F.scaled_dot_product_attention and isinstance(args[0], _OnCard):
             return _fused_attention(*args, **kwargs)
         result = func(*args, **kwargs)

@@ -82,6 +82,7 @@ def test_from_the_empty_page_to_a_downloaded_model(page, tiny_model, tmp_path):
         expect(page.locator("#lowmem-export-plan")).to_contain_text(re.compile(r"Merged.*Free space.*Device"))
         press(page, "Start the export")
         expect(page.locator("#lowmem-exports")).to_contain_text("the model that was trained")
+        expect(page.get_by_role("tab")).to_have_text(["Train", "Runs", "Chat", "Export"])
         with page.expect_download() as download:
             page.get_by_role("link", name="Download").click()
         zipfile.ZipFile(download.value.path()).extractall(tmp_path / "downloaded")

@@ -20,15 +20,17 @@ def test_a_streamed_chat_gives_stock_generates_answer(family, quant, device, tin
     base, pieces = tiny_model(family), []
     adapter = our_adapter(base, tmp_path / "adapter", quant)
     device.best_compute = "fp32"
-    messages = [{"role": "user", "content": "Hi"}]
+    hello = {"role": "user", "content": "Hi"}
+    messages = [hello, {"role": "assistant", "content": "Ahoy there", "base": "Yes"}, hello]
     request = {"messages": messages, "max_tokens": 8, "temperature": 0, "with_base": True}
     chat.Chat(find_trained(adapter), device, Budget(ram="1MB", vram="1GB"), pieces.append).answer(
         request, pieces.append
     )
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
-    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     for side, model in {"tuned": stock.load_tuned(base, adapter, quant), "base": stock.load_base(base, quant)}.items():
+        own = [{**each, "content": each.get(side, each["content"])} for each in messages]
+        inputs = tokenizer.apply_chat_template(own, add_generation_prompt=True, return_tensors="pt")
         output = model.generate(**inputs, max_new_tokens=8, do_sample=False)
         assert pieces[-1][side] == tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
     assert pieces[-1]["tuned"] != pieces[-1]["base"]

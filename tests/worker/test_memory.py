@@ -9,7 +9,7 @@ import torch
 from lowmem_ui.plan import steering
 from lowmem_ui.plan.base import find_base
 from lowmem_ui.plan.estimate import Footprint, peak
-from lowmem_ui.plan.forecast import work_of
+from lowmem_ui.plan.forecast import Rows, work_of
 from lowmem_ui.plan.readings import Memory
 from lowmem_ui.plan.settings import Budget, Recipe
 from lowmem_ui.plan.split import choose, leanest
@@ -54,7 +54,7 @@ def test_ram_that_runs_out_halfway_through_a_step_changes_nothing(new_run, undis
 
 
 def test_when_even_the_leanest_step_fails_the_run_saves_and_waits(new_run, undisturbed, card, monkeypatch):
-    expected, run, real, is_full = undisturbed(), new_run(), Stepper.gradients, []
+    expected, run, real, is_full = undisturbed(), new_run(), Stepper.summed_loss, []
 
     def gradients(*args, **options):
         if is_full:
@@ -68,7 +68,7 @@ def test_when_even_the_leanest_step_fails_the_run_saves_and_waits(new_run, undis
             assert (run.checkpoints / "step-000002").exists()
             is_full.clear()
 
-    monkeypatch.setattr(Stepper, "gradients", gradients)
+    monkeypatch.setattr(Stepper, "summed_loss", gradients)
     assert "The run waits" in notes_of(work(run, card, fill_then_free))
     assert distance_of_b(run, expected) < 1e-3
 
@@ -77,7 +77,7 @@ def test_a_fresh_process_is_asked_for_before_concluding_that_ram_is_too_small(ne
     def no_ram(*_, **__):
         raise MemoryError
 
-    monkeypatch.setattr(Stepper, "gradients", no_ram)
+    monkeypatch.setattr(Stepper, "summed_loss", no_ram)
     assert work_on(new_run(), Device(), {}, lambda kind, **fields: None, lambda: False) == OUT_OF_MEMORY_EXIT
 
 
@@ -168,7 +168,7 @@ def test_planned_vram_is_never_below_the_peak_nor_far_above(
         Recipe(quant=quant, batch_size=8),
         simulated_card,
     )
-    job = work_of(find_base(str(folder)), recipe, lengths, max(lengths), compute, on_card=True)
+    job = work_of(find_base(str(folder)), recipe, Rows(lengths, max(lengths)), compute, on_card=True)
     job = dataclasses.replace(job, runtime=Footprint(0))
     least, most = (
         peak(job, each).vram_bytes for each in (leanest(job, "vram"), choose(job, Footprint(10**12, 10**12)))
@@ -182,7 +182,7 @@ def test_planned_vram_is_never_below_the_peak_nor_far_above(
 
 
 def test_a_card_too_full_to_start_on_is_waited_for(new_run, monkeypatch):
-    def no_room(budget):
+    def no_room(budget, name):
         raise RuntimeError("CUDA error: out of memory")
 
     monkeypatch.setattr(worker, "choose_device", no_room)

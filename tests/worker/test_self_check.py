@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from lowmem_ui.errors import InputError
+from lowmem_ui.plan.base import find_base
 from lowmem_ui.worker import self_check
 from lowmem_ui.worker.model.passes import Passes
 
@@ -50,3 +51,9 @@ def test_a_model_that_transformers_cannot_generate_with_is_refused(config, messa
 def test_files_that_lack_a_weight_are_refused(tiny_model):
     with pytest.raises(InputError, match=r"lack model\.layers\.0"):
         self_check.check(tiny_model(), ["model.embed_tokens.weight"])
+
+
+@pytest.mark.parametrize(("family", "may_pack"), [("llama", True), ("gpt2", True), ("gemma2", False), ("bloom", False)])
+def test_rows_are_packed_only_where_that_changes_nothing(family, may_pack, tiny_model):
+    base = find_base(str(tiny_model(family)))
+    assert self_check.check(base.folder, list(base.tensors())) == may_pack

@@ -5,6 +5,7 @@ import torch
 import transformers
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lowmem_ui.plan.settings import Recipe
 from lowmem_ui.worker.device import Device
@@ -28,6 +29,10 @@ def stock_step(folder, recipe, stepper, rows, dtype=torch.float32):
     return loss.item(), stock.gradients(tuned)
 
 
+def mean_loss(stepper, rows):
+    return stepper.summed_loss(rows) / sum(row.num_learned for row in rows)
+
+
 def assert_step_equals(stepper, rows, loss, gradients):
     assert stepper.gradients(rows) == pytest.approx(loss, rel=1e-5)
     ours = gradients_of(stepper)
@@ -43,7 +48,7 @@ def test_every_gradient_equals_stock_peft_in_every_layout(family, quant, device,
     for changes in LAYOUTS:
         stepper.arrange(layout_on(device, **changes))
         assert_step_equals(stepper, rows, loss, gradients)
-    assert stepper.loss(rows) == pytest.approx(loss, rel=1e-5)
+    assert mean_loss(stepper, rows) == pytest.approx(loss, rel=1e-5)
 
 
 def test_any_rows_in_any_layout_give_the_same_gradients_with_dropout(tiny_model):
@@ -86,7 +91,7 @@ def test_dropout_drops_its_share_and_follows_the_step_on_any_device(device, tiny
     with first_a.register_forward_pre_hook(lambda _, inputs: zeros.append((inputs[0][0].cpu() == 0).flatten())):
         loss = stepper.gradients(rows, dropout_seed=[0, 1])
     assert torch.cat(zeros).float().mean().item() == pytest.approx(0.25, abs=0.03)
-    assert stepper.gradients(rows, dropout_seed=[0, 2]) != loss != stepper.loss(rows)
+    assert stepper.gradients(rows, dropout_seed=[0, 2]) != loss != mean_loss(stepper, rows)
     on_cpu = build_stepper(tiny_model(), recipe, Device())
     assert on_cpu.gradients(rows, dropout_seed=[0, 1]) == pytest.approx(loss, rel=1e-5)
 
@@ -139,7 +144,7 @@ def test_rows_on_either_side_of_a_rope_threshold_keep_their_own_encoding(tmp_pat
     recipe, rows = Recipe(rank=4), random_rows([30, 27])
     stepper = build_stepper(tmp_path, recipe, Device())
     alone = [stock_step(tmp_path, recipe, stepper, [row])[0] * row.num_learned for row in rows]
-    assert stepper.loss(rows) == pytest.approx(sum(alone) / sum(row.num_learned for row in rows), rel=1e-5)
+    assert mean_loss(stepper, rows) == pytest.approx(sum(alone) / sum(row.num_learned for row in rows), rel=1e-5)
 
 
 @pytest.mark.parametrize("adapter_home", ["vram", "ram"])
@@ -162,3 +167,68 @@ def test_updates_equal_torch_adamw_with_clipping(adapter_home, device, tiny_mode
         optimizer.update(stepper.adapter, step, 1e-3, optimizer.gradient_norm(stepper.adapter), scale=64)
     moved = ({key: side[key].detach() - start[key] for key in start} for side in (weights_of(stepper), trained))
     assert stock.distance(*moved) < 1e-3
+
+
+@pytest.mark.parametrize("prefix", [0, 3])
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "gemma2"])
+def test_packed_rows_give_the_gradients_of_padded_ones_from_fewer_tokens(family, prefix, device, tiny_model):
+    recipe, rows, seen = Recipe(rank=4, alpha=8), random_rows((7, 6, 4, 4), prefix=prefix), []
+    stepper = build_stepper(tiny_model(family), recipe, device, packs_up_to=7)
+    stepper.model.layers[0].mlp.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[:2].numel()))
+    expected = stock_step(tiny_model(family), recipe, stepper, rows)
+    for changes in ({"kept_layers": 2}, {"inputs_home": "disk", "micro_batch_tokens": 13}):
+        stepper.arrange(layout_on(device, **changes))
+        assert_step_equals(stepper, rows, *expected)
+    assert seen[0] == 21 - 3 * prefix
+
+
+def test_any_rows_packed_give_the_gradients_of_the_same_rows_padded(tiny_model):
+    padded, packed = (
+        build_stepper(tiny_model(), Recipe(rank=4, dropout=0.3), Device(), packs_up_to=n) for n in (0, 50)
+    )
+
+    @settings(max_examples=25, suppress_health_check=list(HealthCheck))
+    @given(st.lists(st.integers(2, 60), min_size=1, max_size=6), st.integers(0, 60), st.sampled_from([None, [0, 1]]))
+    def check(lengths, prefix, seed):
+        rows = random_rows(lengths, prefix=prefix)
+        assert packed.gradients(rows, dropout_seed=seed) == pytest.approx(
+            padded.gradients(rows, dropout_seed=seed), rel=1e-5
+        )
+        assert stock.distance(gradients_of(packed), gradients_of(padded)) < 1e-4
+
+    check()
+
+
+def test_nothing_inside_a_layer_waits_for_the_card(simulated_card, tiny_model):
+    stepper, waits, is_inside = (
+        build_stepper(tiny_model(), Recipe(rank=4, quant="nf4"), simulated_card, packs_up_to=50),
+        [],
+        [],
+    )
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            from_card = args and getattr(args[0], "device", None) == simulated_card.torch_device
+            to_host = func is torch.ops.aten._local_scalar_dense.default or getattr(result, "is_cpu", False)
+            if from_card and (to_host or func is torch.ops.aten.nonzero.default):
+                waits.append(bool(is_inside))
+            return result
+
+    for layer in stepper.model.layers:
+        layer.mlp.register_forward_hook(lambda *_: is_inside.clear())
+        layer.input_layernorm.register_forward_pre_hook(lambda *_: is_inside.append(True))
+    with Watch():
+        stepper.gradients(random_rows(prefix=5))
+    assert waits
+    assert not any(waits)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("block_weights", [2000, 10**9])
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+def test_onednn_gives_the_same_gradients(family, block_weights, tiny_model, monkeypatch):
+    monkeypatch.setattr("lowmem_ui.worker.model.frozen.has_quicker_product", lambda left: True)
+    recipe, rows = Recipe(rank=4, alpha=8), random_rows()
+    stepper = build_stepper(tiny_model(family), recipe, Device(), layout_on(Device(), block_weights=block_weights))
+    assert_step_equals(stepper, rows, *stock_step(tiny_model(family), recipe, stepper, rows))

@@ -33,7 +33,7 @@ def transcript(turns: list[dict[str, Any]]) -> str:
 def export_plan(plan: dict[str, Any], *, adds_to_ollama: bool) -> str:
     values = {
         "Format": _FORMATS[plan["to"]],
-        "Size": f"about {in_words(plan['size_bytes'])}",
+        "Size, about": in_words(plan["size_bytes"]),
         "Free space": in_words(plan["free_bytes"]),
     }
     values |= {"Download": in_words(plan["download_bytes"])} if plan["download_bytes"] else {}

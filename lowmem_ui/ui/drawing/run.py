@@ -26,9 +26,11 @@ def badge(run: dict[str, Any]) -> str:
 
 def status(run: dict[str, Any]) -> str:
     is_working, evaluations = run["is_live"] and not run["is_paused"], run["eval_losses"]
+    seconds_left = run["seconds_left"] if is_working else None
     values = {
         "Step": f"{run['step']:,} of {run['total_steps']:,}",
-        "Finishes": is_working and run["seconds_left"] is not None and _finish(run["seconds_left"]),
+        "Time left": seconds_left and duration_in_words(seconds_left),
+        "Finishes at": seconds_left and _clock_after(seconds_left),
         "Saved": ago_in_words(run["saved_at"]) if run["saved_at"] else "not yet",
         "Loss": run["losses"] and f"{run['losses'][-1]:.3f}",
         "Held-out loss": evaluations and f"{evaluations[-1]['loss']:.3f}",
@@ -49,11 +51,8 @@ def status(run: dict[str, Any]) -> str:
     )
 
 
-def _finish(seconds_left: float) -> str:
-    clock = time.strftime(
-        "%H:%M" if seconds_left < 12 * 3600 else "%a %H:%M", time.localtime(time.time() + seconds_left)
-    )
-    return f"{clock}, in {duration_in_words(seconds_left)}"
+def _clock_after(seconds: float) -> str:
+    return time.strftime("%H:%M" if seconds < 12 * 3600 else "%a %H:%M", time.localtime(time.time() + seconds))
 
 
 def charts(overview: dict[str, Any]) -> str:

@@ -70,7 +70,7 @@ def _copy_of(path: Path) -> Piece:
 
 def _job(request: jobs.Message, send: jobs.Send) -> None:
     order = Order.model_validate(request)
-    system.reuse_freed_memory()
+    system.keep_freed_memory(2**25)
     with writer_lock(order.folder), system.staying_awake():
         write(order, open_device(order.device, lambda text: send({"note": text})), send)
 

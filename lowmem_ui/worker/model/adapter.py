@@ -5,6 +5,7 @@ import math
 import re
 import zlib
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -45,9 +46,10 @@ class Adapter:
         self.config.base_model_name_or_path, self.config.inference_mode = base_name, True
 
         self._dropout_keys = _DropoutKeys()
-        if recipe.dropout:
-            for name in linears:
-                lora = model.module.get_submodule(name)
+        for name in linears:
+            lora = model.module.get_submodule(name)
+            lora.forward = partial(_forward, lora)
+            if recipe.dropout:
                 lora.lora_dropout["default"] = _Dropout(recipe.dropout, name, lora.in_features, self._dropout_keys)
 
         # For each layer, its A and B modules under the keys that PEFT saves them by.
@@ -109,6 +111,14 @@ class Adapter:
                 module.reset_lora_parameters("default", init_lora_weights=True)
         self.unbind(index)
         return LayerState(weights.to(device), *(torch.zeros_like(weights, device=device) for _ in range(3)))
+
+
+def _forward(lora: Any, inputs: torch.Tensor) -> Any:
+    """PEFT's sum, but added into the frozen product as it is made, which spares two passes over the output."""
+    flat = inputs.flatten(0, -2)
+    low = lora.lora_A["default"](lora.lora_dropout["default"](flat))
+    output = lora.base_layer(flat).addmm_(low, lora.lora_B["default"].weight.T, alpha=lora.scaling["default"])
+    return output.view(*inputs.shape[:-1], -1)
 
 
 def _is_matrix(module_name: str) -> bool:

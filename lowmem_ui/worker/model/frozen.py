@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
+from lowmem_ui.worker.device import has_quicker_product, quicker_product
 from lowmem_ui.worker.weights.homes import Bundle, Homes
 from lowmem_ui.worker.weights.stored import Blocks, Stored, Weight
 
@@ -51,11 +52,18 @@ class Matrix:
         """`left` times this matrix or its transpose."""
         num_rows, num_columns = self.stored.shape
         flat = left.reshape(-1, left.shape[-1])
-        result = flat.new_empty(*left.shape[:-1], num_rows if transposed else num_columns)
+        shape, is_quicker = (*left.shape[:-1], num_rows if transposed else num_columns), has_quicker_product(flat)
+        result = flat.new_empty(shape)
         out = result.view(len(flat), -1)
         for start, block in self.blocks():
             rows = slice(start, start + len(block))
-            if transposed:
+            if is_quicker and len(block) == num_rows:
+                return quicker_product(left, block.T if transposed else block)
+            if is_quicker and transposed:
+                out[:, rows] = quicker_product(flat, block.T)
+            elif is_quicker:
+                (out.add_ if start else out.copy_)(quicker_product(flat[:, rows], block))
+            elif transposed:
                 torch.mm(flat, block.T, out=out[:, rows])
             else:
                 out.addmm_(flat[:, rows], block, beta=1 if start else 0)

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from lowmem_ui.worker.model.packing import Packing, allow_packing
 from lowmem_ui.worker.model.streamed import FileModel
 
 
@@ -40,6 +41,7 @@ def _exit_with(value: Any) -> NoReturn:
 
 class Passes:
     def __init__(self, model: FileModel) -> None:
+        allow_packing()
         self._model = model
         self._decoder = model.module.get_submodule(model.skeleton.stack_name.rpartition(".")[0])
         self._probe = torch.zeros(1, 2, dtype=torch.long, device=model.device.torch_device)
@@ -51,18 +53,21 @@ class Passes:
             logits = torch.linspace(-200, 200, 64).view(2, -1).to(model.device.torch_device)
             self.changes_logits = not torch.equal(self.after_head(logits.clone()), logits)
 
-    def before_layers(self, input_ids: torch.Tensor) -> tuple[torch.Tensor, list[LayerCall]]:
+    def before_layers(
+        self, input_ids: torch.Tensor, packing: Packing | None = None
+    ) -> tuple[torch.Tensor, list[LayerCall]]:
         """The first layer's input, and the call to make for each layer."""
         calls: list[LayerCall] = []
         inputs: list[torch.Tensor] = []
 
         def record(layer: nn.Module, hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            calls.append(LayerCall(layer, args, kwargs))
+            calls.append(LayerCall(layer, args, {**kwargs, "packing": packing} if packing else kwargs))
             inputs.append(hidden)
             return _exit_with(inputs[0]) if len(calls) == len(self._model.layers) else self._as_layer_output(hidden)
 
+        stubs: list[Any] = [(layer, partial(record, layer)) for layer in self._model.layers]
         with torch.no_grad():
-            return self._run(input_ids, [(layer, partial(record, layer)) for layer in self._model.layers]), calls
+            return self._run(input_ids, stubs, **({"position_ids": packing.position_ids} if packing else {})), calls
 
     def after_layers(self, input_ids: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
         """The head's input, given the last layer's output."""
@@ -84,11 +89,11 @@ class Passes:
         with module.register_forward_hook(lambda _module, _inputs, output: _exit_with(output)):
             return self._run(self._probe, stubs)
 
-    def _run(self, input_ids: torch.Tensor, stubs: list[tuple[nn.Module, Callable[..., Any]]]) -> Any:
+    def _run(self, input_ids: torch.Tensor, stubs: list[tuple[nn.Module, Callable[..., Any]]], **inputs: Any) -> Any:
         # Rows are padded on the right, where a causal model cannot see it, so they need no attention mask.
         with _stubbed(stubs):
             try:
-                return self._model.module(input_ids=input_ids, use_cache=False)
+                return self._model.module(input_ids=input_ids, use_cache=False, **inputs)
             except _EarlyExit as early:
                 return early.value
 

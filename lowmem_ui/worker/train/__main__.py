@@ -16,11 +16,11 @@ from lowmem_ui.runs.folder import RunFolder
 
 
 class _Reporter:
-    """Sends events to the supervisor or, if that has been killed, writes them itself."""
+    """Sends events to the supervisor or, if there is none or it has been killed, writes them itself."""
 
-    def __init__(self, run: RunFolder, channel: IO[str]) -> None:
+    def __init__(self, run: RunFolder, channel: IO[str] | None) -> None:
         self._run, self._channel = run, channel
-        self._own_log: EventLog | None = None
+        self._own_log = None if channel else EventLog(run.events)
         self._lock = threading.Lock()
 
     def __call__(self, kind: str, **fields: Any) -> None:
@@ -31,18 +31,33 @@ class _Reporter:
                     print(line, end="", file=self._channel, flush=True)
                     return
                 except OSError:
+                    if os.environ.get("RANK", "0") != "0":
+                        return
                     self._own_log = EventLog(self._run.events)
             self._own_log.append(line, kind=kind)
 
 
+def _launched_device() -> str | None:
+    if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"):
+        return "cpu"
+    return f"cuda:{os.environ['LOCAL_RANK']}" if "LOCAL_RANK" in os.environ else None
+
+
 def main() -> int:
-    request = json.load(sys.stdin)
+    """With a run's folder as its argument, it has been started by `accelerate launch` and has no supervisor."""
+    is_leader, is_supervised = os.environ.get("RANK", "0") == "0", len(sys.argv) < 2
+    request: jobs.Message = (
+        json.load(sys.stdin) if is_supervised else {"run": sys.argv[1], "device": _launched_device()}
+    )
     run = RunFolder(Path(request["run"]))
-    report = _Reporter(run, jobs.claim_output())
-    lock = system.take_lock(run.worker_lock)
-    if lock is None:
-        raise RuntimeError("Another worker holds this run.")
-    report("worker", pid=os.getpid())
+    report = _Reporter(run, jobs.claim_output() if is_supervised or not is_leader else None)
+    if is_leader:
+        lock = system.take_lock(run.worker_lock)
+        if lock is None:
+            raise RuntimeError("Another worker holds this run.")
+        if not is_supervised:
+            run.clear_requests()
+        report("worker", pid=os.getpid())
     must_end = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: must_end.set())
 

@@ -8,7 +8,6 @@ from functools import partial
 from lowmem_ui import system
 from lowmem_ui.data.tokens import HELD_OUT, TRAINING, RowFile
 from lowmem_ui.errors import JobError
-from lowmem_ui.plan.facts import rope_threshold
 from lowmem_ui.plan.layout import Layout
 from lowmem_ui.plan.schedule import Schedule
 from lowmem_ui.runs.events import Report
@@ -18,10 +17,11 @@ from lowmem_ui.worker.model.adapter import Adapter
 from lowmem_ui.worker.model.streamed import StreamedModel
 from lowmem_ui.worker.train import optimizer
 from lowmem_ui.worker.train.checkpoint import State, restore
-from lowmem_ui.worker.train.saver import Saver
+from lowmem_ui.worker.train.saver import NoSaver, Saver
 from lowmem_ui.worker.train.start import Start, progress_reporter
 from lowmem_ui.worker.train.step import Stepper
 from lowmem_ui.worker.train.steward import Steward
+from lowmem_ui.worker.train.team import Team
 
 _NON_FINITE_TRIES = 3
 _STEPS_BEFORE_SCALE_GROWS = 200
@@ -47,17 +47,19 @@ class OverflowsFp16(Exception):
 
 class Training:
     def __init__(
-        self, run: RunFolder, device: Device, start: Start, report: Report, must_end: Callable[[], bool]
+        self, run: RunFolder, device: Device, team: Team, start: Start, report: Report, must_end: Callable[[], bool]
     ) -> None:
         self._run, self._device, self._start, self._report, self._must_end = run, device, start, report, must_end
-        self._recipe, self._progress = run.record.recipe, start.progress
+        self._team, self._recipe, self._progress = team, run.record.recipe, start.progress
         self._rows, self._held_out = RowFile(run.data / TRAINING), RowFile(run.data / HELD_OUT)
         self._rows.hold_copy()
         self._held_out.hold_copy()
         self._schedule = Schedule(self._recipe, len(self._rows))
         self._stepper: Stepper | None = None
         self._reported_interval = 0.0
-        self.saver = Saver(run, report, self._live_state, self.step, start.work.state_bytes)
+        self.saver = (Saver if team.leads else NoSaver)(
+            run, report, self._live_state, self.step, start.work.state_bytes
+        )
         self.steward = Steward(run, device, start.work, report, self)
 
     @property
@@ -66,6 +68,9 @@ class Training:
 
     def run(self) -> None:
         stepper = self._stepper = self.steward.attempt(self._load)
+        self._team.follow_leader(
+            (tensor for state in stepper.adapter.layers for tensor in vars(state).values()), self.check_requests
+        )
         self._report("activity", state="running", text="Training")
         while True:
             if len(self._held_out) and self._schedule.evaluates_after(self.step):
@@ -74,6 +79,7 @@ class Training:
                 break
             self._take_step(stepper, self.step + 1)
             self._offer_save()
+        self._team.disband()
         self._hold_until(self.saver.save_result)
 
     def _load(self) -> Stepper:
@@ -83,7 +89,7 @@ class Training:
         adapter = Adapter(model, self._recipe, base.name, self._device.place(layout.adapter_home))
         if self._start.checkpoint:
             restore(adapter, self._start.checkpoint)
-        return Stepper(model, adapter, layout, rope_threshold(base.config), self.steward.watch)
+        return Stepper(model, adapter, layout, self._start.work.batching, self.steward.watch)
 
     def _take_step(self, stepper: Stepper, step: int) -> None:
         loss, norm, num_tokens, seconds = self._finite_gradients(stepper, step)
@@ -107,19 +113,22 @@ class Training:
     def _finite_gradients(self, stepper: Stepper, step: int) -> tuple[float, float, int, float]:
         """Leaves finite gradients in the adapter. Returns the loss, their norm, the tokens and the seconds taken."""
 
-        def compute() -> tuple[float, float, int, float]:
+        rows = list(self._rows.stream(self._schedule.examples(step)))
+        share, num_learned = self._team.share(rows), sum(row.num_learned for row in rows)
+        seed = [self._recipe.seed, step] if self._recipe.dropout else None
+
+        def compute() -> tuple[float, float]:
             started = time.monotonic()
-            rows = list(self._rows.stream(self._schedule.examples(step)))
-            seed = [self._recipe.seed, step] if self._recipe.dropout else None
-            loss = stepper.gradients(rows, dropout_seed=seed, scale=self._progress.loss_scale)
-            norm = optimizer.gradient_norm(stepper.adapter)
-            return loss, norm, sum(len(row.input_ids) for row in rows), time.monotonic() - started
+            return stepper.summed_loss(share, seed, self._progress.loss_scale / num_learned), started
 
         tries = 0
         while True:
-            loss, norm, *_ = result = self.steward.attempt(compute)
+            own_loss, started = self.steward.attempt(compute)
+            gradients = (state.gradients for state in stepper.adapter.layers)
+            loss = self._team.add_up(own_loss, gradients, self.check_requests) / num_learned
+            norm = self.steward.attempt(partial(optimizer.gradient_norm, stepper.adapter))
             if math.isfinite(loss) and math.isfinite(norm):
-                return result
+                return loss, norm, sum(len(row.input_ids) for row in rows), time.monotonic() - started
             if self._progress.compute == "fp16" and math.isfinite(loss) and self._progress.loss_scale > 1:
                 self._progress.loss_scale, self._progress.steps_since_overflow = self._progress.loss_scale / 2, 0
                 continue
@@ -144,9 +153,9 @@ class Training:
         started, total, num_learned = time.monotonic(), 0.0, 0
         for first in range(0, len(self._held_out), _HELD_OUT_ROWS_AT_ONCE):
             rows = list(self._held_out.stream(range(first, len(self._held_out))[:_HELD_OUT_ROWS_AT_ONCE]))
-            count = sum(row.num_learned for row in rows)
-            total += self.steward.attempt(partial(stepper.loss, rows)) * count
-            num_learned += count
+            total += self.steward.attempt(partial(stepper.summed_loss, self._team.share(rows)))
+            num_learned += sum(row.num_learned for row in rows)
+        total = self._team.add_up(total, [], self.check_requests)
         if math.isfinite(total):
             self._report("evaluated", step=self.step, loss=total / num_learned, seconds=time.monotonic() - started)
         elif self._progress.compute == "fp16":
@@ -192,6 +201,8 @@ class Training:
         if self._must_end():
             self.saver.save_now(self.step)
             raise Interrupted
+        if not self._team.leads:
+            return
         if self._run.stop_request.exists():
             if self.saver.save_now(self.step) or self._run.force_request.exists():
                 raise Stopped

@@ -9,6 +9,7 @@ from dataclasses import dataclass, fields
 import torch
 
 from lowmem_ui.plan.estimate import HEAD_TOKENS_AT_ONCE
+from lowmem_ui.worker.device import has_quicker_product, quicker_product
 from lowmem_ui.worker.model.passes import Passes
 from lowmem_ui.worker.model.streamed import StreamedModel
 
@@ -57,11 +58,17 @@ def score(
     return (log_total - tally.target_logit)[:, 0], gradients
 
 
+def _times(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    return quicker_product(left, right) if has_quicker_product(left) else left @ right
+
+
 def _logits(
     passes: Passes, hidden: torch.Tensor, block: torch.Tensor, bias: torch.Tensor | None, first: int
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The logits as the model gives them, and their slope by the head's raw output where that is not 1."""
-    raw = torch.nn.functional.linear(hidden, block, None if bias is None else bias[first : first + len(block)])
+    raw = _times(hidden, block.T)
+    if bias is not None:
+        raw += bias[first : first + len(block)]
     if not passes.changes_logits:
         return raw.float(), None
     with torch.enable_grad():
@@ -87,4 +94,4 @@ def _add_block(
     if learn:
         target_slope = is_here if slope is None else is_here * slope.gather(1, column)
         tally.target_pull.addcmul_(block[column[:, 0]], target_slope.to(block.dtype))
-        tally.pull.mul_(fade).add_((odds if slope is None else odds.mul_(slope)).to(block.dtype) @ block)
+        tally.pull.mul_(fade).add_(_times((odds if slope is None else odds.mul_(slope)).to(block.dtype), block))

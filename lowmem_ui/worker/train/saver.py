@@ -111,3 +111,16 @@ class Saver:
             return f"{cause} {safe} and training goes on. Free some space, and saving resumes by itself."
         reason = error.strerror if isinstance(error, OSError) and error.strerror else repr(error)[:200]
         return f"A save to {self._run.path} failed ({reason}). {safe} and training goes on. It will be tried again."
+
+
+class NoSaver(Saver):
+    """For a rank other than the leader, which holds nothing that the leader does not."""
+
+    def offer(self, step: int, *, every: int | None, interval_seconds: float, snapshot: bool) -> None:
+        pass
+
+    def save_now(self, step: int) -> bool:
+        return True
+
+    def save_result(self, step: int) -> bool:
+        return True

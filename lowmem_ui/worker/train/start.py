@@ -10,16 +10,18 @@ from lowmem_ui.data.tokens import HELD_OUT, TRAINING, RowFile, data_hash
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.base import CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT, read_json
 from lowmem_ui.plan.estimate import Work
-from lowmem_ui.plan.forecast import work_of
+from lowmem_ui.plan.forecast import Rows, work_of
 from lowmem_ui.plan.settings import Compute
 from lowmem_ui.runs import checkpoints
 from lowmem_ui.runs.events import Report
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.trained import PROGRESS, Progress
 from lowmem_ui.worker.device import Device
+from lowmem_ui.worker.train.team import Team
 
 _FIRST_LOSS_SCALE = 2.0**14
 _REPORT_SECONDS = 1.0
+_MOST_COMMON_FIRST: tuple[Compute, ...] = ("fp32", "fp16", "bf16")  # A device that has one has those before it.
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,20 @@ class Start:
     extra_files: dict[str, bytes]  # To go with every adapter.
 
 
-def find_start(run: RunFolder, device: Device, report: Report, *, avoid_fp16: bool) -> Start:
-    record = run.record
+def find_start(run: RunFolder, device: Device, team: Team, report: Report, *, avoid_fp16: bool) -> Start:
+    """Only the leader reads a checkpoint. The others may be on machines that have none."""
     _require_intact_data(run)
+    kinds = set(team.gather(device.best_compute))
+    device.best_compute = next(kind for kind in _MOST_COMMON_FIRST if kind in kinds)
+    own, checkpoint = _resume_point(run, device, report, avoid_fp16=avoid_fp16) if team.leads else (None, None)
+    progress = Progress.model_validate(team.gather(own and own.model_dump())[0])
+    companions = (run.data / name for name in (CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT))
+    extra_files = {path.name: path.read_bytes() for path in companions if path.exists()}
+    return Start(progress, checkpoint, _work(run, device, team, progress.compute), extra_files)
+
+
+def _resume_point(run: RunFolder, device: Device, report: Report, *, avoid_fp16: bool) -> tuple[Progress, Path | None]:
+    record = run.record
     checkpoint = checkpoints.newest_whole(run.checkpoints)
     if checkpoint:
         progress = Progress.model_validate(read_json(checkpoint / PROGRESS))
@@ -54,9 +67,7 @@ def find_start(run: RunFolder, device: Device, report: Report, *, avoid_fp16: bo
         )
     if compute != progress.compute:
         progress.compute, progress.loss_scale = compute, _FIRST_LOSS_SCALE if compute == "fp16" else 1.0
-    companions = (run.data / name for name in (CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT))
-    extra_files = {path.name: path.read_bytes() for path in companions if path.exists()}
-    return Start(progress, checkpoint, _work(run, device, compute), extra_files)
+    return progress, checkpoint
 
 
 def progress_reporter(report: Report, check_requests: Callable[[], None], title: str) -> Callable[[int, int], None]:
@@ -89,8 +100,10 @@ def _require_intact_data(run: RunFolder) -> None:
         raise InputError(f"The tokens in {run.data} are missing or changed. Restore them, or start a new run.")
 
 
-def _work(run: RunFolder, device: Device, compute: Compute) -> Work:
+def _work(run: RunFolder, device: Device, team: Team, compute: Compute) -> Work:
     lengths, held_out = (RowFile(run.data / name).lengths for name in (TRAINING, HELD_OUT))
     longest = int(max(lengths.max(), held_out.max(initial=0)))
-    work = work_of(run.record.base, run.record.recipe, lengths, longest, compute, device.home == "vram")
+    record = run.record
+    rows = Rows(lengths, longest, record.shared_prefix, record.may_pack)
+    work = work_of(record.base, record.recipe, rows, compute, device.home == "vram", (team.size, team.size_here))
     return dataclasses.replace(work, runtime=device.runtime_footprint(work.runtime))

@@ -4,6 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from lowmem_ui import system
@@ -30,8 +31,8 @@ class NeedsFreshProcess(Exception):
     """Even the leanest layout ran out of RAM. A heap with holes can be the cause, and only a new process has none."""
 
 
-class LeavesCard(Exception):
-    """The budget no longer allows any VRAM, and only a new process gives up all of it."""
+class ChangesDevice(Exception):
+    """The budget calls for other devices, and only a new process gives up all of a card's memory."""
 
 
 class _LayoutOutgrown(Exception):
@@ -63,6 +64,7 @@ class Steward:
         self.budget = Budget()
         self._started_at, self._reported_at = time.monotonic(), -math.inf
         self._read_gauge()
+        self._devices = self.budget.devices
 
     @property
     def layout(self) -> Layout:
@@ -113,6 +115,8 @@ class Steward:
     def _read_gauge(self) -> None:
         self.budget = self._run.read_budget() or self.budget  # The last one holds while the run's drive is away.
         ram, vram = read_ram([os.getpid()]), self._device.memory()
+        if (num_ranks := self._steering.work.num_ranks) > 1:  # The others are taken to hold as much as this one.
+            ram = replace(ram, ours_bytes=num_ranks * system.private_resident_bytes())
         self._room: Footprint = room_on_machine(self.budget, ram, vram)
         self._read_at = time.monotonic()
         # Often at first, and later as rarely as a chart of the whole run needs.
@@ -135,9 +139,11 @@ class Steward:
         if not self._is_outgrown:  # Act on the reading that cost a step, or a passing dip could cost one after another.
             self._read_gauge()
         self._is_outgrown = False
-        if self.budget.vram == 0 and self._steering.work.on_card:
+        leaves_card = self.budget.vram == 0 and self._steering.work.on_card
+        if leaves_card or self.budget.devices != self._devices:
             self._trainee.save_before_leaving()
-            raise LeavesCard
+            target = "the CPU, since the budget allows no VRAM" if leaves_card else self.budget.devices or "one device"
+            raise ChangesDevice(f"The run goes on on {target}.")
         move = self._steering.decide(self._read_at, self._room, self.budget)
         if move and move.layout:
             self._announce(move.reason, move.layout)
@@ -149,7 +155,8 @@ class Steward:
         self._device.cap(max(self._room.vram_bytes, needs.vram_bytes))
         self._trainee.arrange(layout)
         # Small tensors leave holes in the heap, which no plan can count. Closing them costs time, so it waits for need.
-        self._trim_above_bytes = math.inf if self._steering.work.on_card else _TRIM_SHARE * needs.ram_bytes
+        share = 0.97 if layout.is_roomy else _TRIM_SHARE
+        self._trim_above_bytes = math.inf if self._steering.work.on_card else share * needs.ram_bytes
         self._arranged = layout
 
     def _announce(self, reason: str, layout: Layout) -> None:

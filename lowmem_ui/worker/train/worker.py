@@ -1,5 +1,6 @@
 """One worker's life, from the download to the way in which it ends."""
 
+import os
 import time
 from collections.abc import Callable
 
@@ -13,14 +14,15 @@ from lowmem_ui.words import in_words
 from lowmem_ui.worker.device import Device, choose_device, lacking_memory
 from lowmem_ui.worker.train.loop import Interrupted, OverflowsFp16, Paused, Stopped, Training
 from lowmem_ui.worker.train.start import find_start, progress_reporter
-from lowmem_ui.worker.train.steward import LeavesCard, NeedsFreshProcess
+from lowmem_ui.worker.train.steward import ChangesDevice, NeedsFreshProcess
+from lowmem_ui.worker.train.team import Group, RankLost, Team
 
 _FULL_CARD_PAUSE_SECONDS = 10
 
 
 def live(run: RunFolder, request: Message, report: Report, must_end: Callable[[], bool]) -> int:
     try:
-        device, warning = choose_device(run.read_budget() or Budget())
+        device, warning = choose_device(run.read_budget() or Budget(), request.get("device"))
     except RuntimeError as error:
         if lacking_memory(error) is None:
             raise
@@ -31,36 +33,48 @@ def live(run: RunFolder, request: Message, report: Report, must_end: Callable[[]
     report("device", card=device.uuid)
     if warning:
         report("note", text=warning)
-    return work_on(run, device, request, report, must_end)
+    team = Group(request.get("store")) if int(os.environ.get("WORLD_SIZE", 1)) > 1 else Team()
+    device.shares_ram = team.size_here > 1
+    return work_on(run, device, request, report, must_end, team)
 
 
-def work_on(run: RunFolder, device: Device, request: Message, report: Report, must_end: Callable[[], bool]) -> int:
+def work_on(
+    run: RunFolder,
+    device: Device,
+    request: Message,
+    report: Report,
+    must_end: Callable[[], bool],
+    team: Team | None = None,
+) -> int:
     """Train until the run ends or this process must, and return its exit code. `request` is the supervisor's."""
+    team = team or Team()
     try:
         _download(run, report)
         try:
-            _train(run, device, request, report, must_end, avoid_fp16=False)
+            _train(run, device, team, request, report, must_end, avoid_fp16=False)
             overflowed = False
         except OverflowsFp16:
             overflowed = True
         if overflowed:
             report("note", text="This model overflows in fp16. The run goes on in fp32, which is slower but safe.")
             device.give_back()
-            _train(run, device, request, report, must_end, avoid_fp16=True)
+            _train(run, device, team, request, report, must_end, avoid_fp16=True)
     except Stopped:
         report("ended", state="stopped", text="")
-    except Interrupted:
+    except (Interrupted, RankLost):
         pass
     except Paused:
         return RESTART_EXIT
     except NeedsFreshProcess:
         return OUT_OF_MEMORY_EXIT
-    except LeavesCard:
-        report("note", text="The budget allows no VRAM, so the run goes on on the CPU.")
+    except ChangesDevice as change:
+        if team.leads:
+            report("note", text=str(change))
         return RESTART_EXIT
     except (InputError, JobError) as error:
         report("note", text=str(error))
         report("ended", state="failed", text=str(error))
+        return 0 if team.leads else 1
     else:
         report("ended", state="finished", text="")
     return 0
@@ -78,13 +92,26 @@ def _download(run: RunFolder, report: Report) -> None:
 
 
 def _train(
-    run: RunFolder, device: Device, request: Message, report: Report, must_end: Callable[[], bool], *, avoid_fp16: bool
+    run: RunFolder,
+    device: Device,
+    team: Team,
+    request: Message,
+    report: Report,
+    must_end: Callable[[], bool],
+    *,
+    avoid_fp16: bool,
 ) -> None:
     report("activity", state="starting", text="Loading the model")
-    training = Training(run, device, find_start(run, device, report, avoid_fp16=avoid_fp16), report, must_end)
+    training = Training(
+        run, device, team, find_start(run, device, team, report, avoid_fp16=avoid_fp16), report, must_end
+    )
     if request.get("restarted") or avoid_fp16:
         training.saver.after_fault()
     if failed_ram_bytes := request.get("failed_ram_bytes"):
         training.steward.start_leaner_than(failed_ram_bytes)
     training.steward.may_ask_for_fresh_process = not request.get("was_out_of_memory")
-    training.run()
+    try:
+        training.run()
+    except (RankLost, JobError):
+        training.save_now()
+        raise

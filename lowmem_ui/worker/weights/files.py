@@ -6,9 +6,11 @@ tensor at once to write one.
 
 import json
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from lowmem_ui.plan.headers import ITEM_BYTES, Span
@@ -41,7 +43,7 @@ def read_into(buffer: torch.Tensor, span: Span, skip_bytes: int = 0) -> None:
     """Fill `buffer`, which is bytes in RAM, from the span's file."""
     with span.path.open("rb") as file:
         file.seek(span.offset + skip_bytes)
-        _fill(file, buffer.numpy())
+        fill(file, buffer.numpy())
 
 
 def read_rows(span: Span, rows: list[int]) -> torch.Tensor:
@@ -52,15 +54,21 @@ def read_rows(span: Span, rows: list[int]) -> torch.Tensor:
             if not 0 <= row < span.shape[0]:
                 raise IndexError(f"Row {row} is outside a table of {span.shape[0]} rows.")
             file.seek(span.offset + row * row_bytes)
-            _fill(file, target)
+            fill(file, target)
     return buffer.view(TORCH_TYPES[span.dtype])
+
+
+def mapped(span: Span) -> torch.Tensor:
+    """The span's bytes, read-only, in pages that every process which maps them shares."""
+    with warnings.catch_warnings(action="ignore"):  # That torch has no read-only tensors.
+        return torch.from_numpy(np.memmap(span.path, np.uint8, "r", span.offset, span.num_bytes))
 
 
 def typed(buffer: torch.Tensor, span: Span) -> torch.Tensor:
     return buffer.view(TORCH_TYPES[span.dtype]).view(span.shape)
 
 
-def _fill(file: Any, target: Any) -> None:
+def fill(file: Any, target: Any) -> None:
     if file.readinto(target) != len(target):
         raise OSError(f"{file.name} is shorter than its header says.")
 

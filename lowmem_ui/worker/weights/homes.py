@@ -27,6 +27,7 @@ class Bundle:
             self.num_bytes += span.num_bytes + -span.num_bytes % _ALIGNMENT
         self.home: Home = "disk"
         self.buffer: torch.Tensor | None = None  # At home, unless that is the disk.
+        self.mapped: dict[Span, torch.Tensor] = {}  # In its place, for a home in RAM that ranks share.
 
 
 class _Slot:
@@ -53,12 +54,14 @@ class Homes:
         self._drop_slots()
         moving = [bundle for bundle, home in homes.items() if bundle.home != home]
         for bundle in moving:
-            bundle.home, bundle.buffer = "disk", None
+            bundle.home, bundle.buffer, bundle.mapped = "disk", None, {}
         self._device.give_back()
         if self._device.home == "vram" and self._staging is None:
             self._staging = self._device.buffer(STAGING_BYTES, "ram")
         for bundle in moving:
-            if homes[bundle] != "disk":
+            if homes[bundle] == "ram" and self._device.shares_ram:
+                bundle.home, bundle.mapped = "ram", {span: files.mapped(span) for span in bundle.offsets}
+            elif homes[bundle] != "disk":
                 buffer = self._device.buffer(bundle.num_bytes, homes[bundle])
                 self._fill(buffer, bundle, self._device.mark())
                 bundle.home, bundle.buffer = homes[bundle], buffer
@@ -73,6 +76,8 @@ class Homes:
 
     def parts(self, bundle: Bundle, stored: Stored) -> Parts:
         """A weight's tensors on the compute device. They are good until another bundle is asked for."""
+        if bundle.mapped and not self._is_away(bundle):
+            return {name: files.typed(bundle.mapped[span], span) for name, span in stored.spans.items()}
         buffer = self._fetch(bundle) if self._is_away(bundle) else bundle.buffer
         assert buffer is not None
         places = ((name, span, bundle.offsets[span]) for name, span in stored.spans.items())
@@ -114,16 +119,19 @@ class Homes:
                 buffer[: bundle.num_bytes].copy_(bundle.buffer)
                 return
             for span, at in bundle.offsets.items():
-                self._read(buffer[at : at + span.num_bytes], span)
+                self._read(buffer[at : at + span.num_bytes], span, bundle.mapped.get(span))
 
-    def _read(self, target: torch.Tensor, span: Span) -> None:
+    def _read(self, target: torch.Tensor, span: Span, mapped: torch.Tensor | None) -> None:
         if target.device.type == "cpu":
             files.read_into(target, span)
             return
         assert self._staging is not None
         for start in range(0, span.num_bytes, STAGING_BYTES):
             piece = self._staging[: span.num_bytes - start]
-            files.read_into(piece, span, start)
+            if mapped is None:
+                files.read_into(piece, span, start)
+            else:
+                piece.copy_(mapped[start : start + len(piece)])
             target[start : start + len(piece)].copy_(piece)
 
     def _drop_slots(self) -> None:

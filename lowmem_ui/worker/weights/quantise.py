@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import filelock
 import torch
 
 from lowmem_ui import system
@@ -85,7 +86,9 @@ def quantised(
         path = cache / f"{key}.safetensors"
         if not path.exists():
             on_progress(done, len(transposed))
-            _write(path, key, weights[key], is_transposed, quant, device)
+            with filelock.FileLock(cache / "writing.lock"):  # Another rank may be at the same matrix.
+                if not path.exists():
+                    _write(path, key, weights[key], is_transposed, quant, device)
         result |= find_stored(read_header(path))
     return result
 

@@ -1,0 +1,54 @@
+"""Some rows as the tensors that pass through the layers together: padded, or packed."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from lowmem_ui.data.tokens import IGNORED, Row
+from lowmem_ui.plan.batching import Batching
+from lowmem_ui.worker.model.adapter import dropout_keys
+from lowmem_ui.worker.model.packing import Packing
+
+
+@dataclass(frozen=True)
+class Tokens:
+    input_ids: torch.Tensor
+    positions: torch.Tensor  # Flat positions that predict a learned token.
+    targets: torch.Tensor
+    dropout_keys: torch.Tensor | None
+    packing: Packing | None
+
+    @classmethod
+    def of(
+        cls, rows: Sequence[Row], batching: Batching, dropout_seed: list[int] | None, device: torch.device
+    ) -> "Tokens":
+        lengths = [len(row.input_ids) for row in rows]
+        prefix = batching.prefix(lengths)
+        packing = None if prefix is None else Packing(lengths, prefix, device)
+
+        def joined(values: list[torch.Tensor]) -> torch.Tensor:
+            return (packing.packed(values) if packing else pad_sequence(values, batch_first=True)).to(device)
+
+        places = (
+            packing.places if packing else [n * max(lengths) + torch.arange(length) for n, length in enumerate(lengths)]
+        )
+        labels = torch.tensor([label for row in rows for label in (*row.labels[1:], IGNORED)])
+        is_learned = labels != IGNORED
+        return cls(
+            joined([torch.tensor(row.input_ids, dtype=torch.long) for row in rows]),
+            torch.cat(places)[is_learned].to(device),
+            labels[is_learned].to(device),
+            joined([dropout_keys([*dropout_seed, row.number], len(row.input_ids)) for row in rows])
+            if dropout_seed
+            else None,
+            packing,
+        )
+
+
+def for_rows(batching: Batching, rows: Sequence[Row], *, with_dropout: bool) -> Batching:
+    """The plan counts on the prefix that all the data shares. These rows may share more."""
+    shared = os.path.commonprefix([list(row.input_ids) for row in rows])  # noqa: RUF071 (these are tokens, not paths)
+    return replace(batching, shared_prefix=0 if with_dropout else len(shared))

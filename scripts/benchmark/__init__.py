@@ -1,0 +1,1 @@
+"""Training speed and memory beside PEFT and TRL. Start at __main__.py."""

@@ -1,0 +1,84 @@
+"""Training speed and peak memory beside PEFT and TRL: python -m scripts.benchmark [CASE ...] [--rounds N] [--data F]
+
+The sides take turns, each in a fresh process, and the medians are compared. `card` needs a CUDA card and no download.
+The cases of 8B's shape take 20 GB of temporary disk space. The exit code is 1 if the sides' last losses differ.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from lowmem_ui import api, system
+from scripts.benchmark.cases import CASES, model_folder, rows_of
+from scripts.environment import ROOT
+
+_PEERS = ROOT / ".venv" / "benchmark-peers"  # Beside our libraries, and never among them.
+
+
+def install_peers() -> None:
+    if not (_PEERS / "trl").exists():
+        packages = ["trl", "datasets", "dill", "multiprocess", "xxhash"]
+        subprocess.run(
+            [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", _PEERS, *packages], check=True
+        )
+
+
+def measure(request: dict[str, Any], *, is_ours: bool) -> dict[str, float]:
+    """The peers run as their users run them, without our tuning of the heap."""
+    environment = system.child_environment() if is_ours else {**os.environ, "PYTHONPATH": f"{ROOT}{os.pathsep}{_PEERS}"}
+    command = system.python_command("scripts.benchmark.sides")
+    result = subprocess.run(command, input=json.dumps(request), env=environment, capture_output=True, encoding="utf-8")
+    if result.returncode:
+        sys.exit(f"{request['side']} failed:\n{result.stderr[-3000:]}")
+    return dict(json.loads(result.stdout.splitlines()[0]))
+
+
+def compare(name: str, rounds: int, data: str, scratch: Path) -> bool:
+    case = CASES[name]
+    if "TRL" in case.peers:
+        install_peers()
+    request = {"case": name, "folder": str(model_folder(case, scratch)), "rows": rows_of(case, data)}
+    runs: dict[str, list[dict[str, float]]] = {side: [] for side in [*case.ours, *case.peers]}
+    for _ in range(rounds):
+        for side, results in runs.items():
+            results.append(measure({**request, "side": side}, is_ours=side in case.ours))
+    medians = {
+        side: {key: statistics.median(run[key] for run in results) for key in results[0]}
+        for side, results in runs.items()
+    }
+    ours = medians["Ours"]
+    for side, own in medians.items():
+        speeds = ", ".join(f"{run['speed']:,.1f}" for run in runs[side])
+        cells = [name, side, speeds, f"{ours['speed'] / own['speed']:.2f}", f"{own['bytes'] / 1e9:.2f}"]
+        print(f"| {' | '.join(cells)} | {ours['bytes'] / own['bytes']:.2f} | {own['loss']:.4f} |", flush=True)
+    tolerance = (
+        1e-2 if case.on_card or case.quant != "none" else 1e-3
+    )  # Those round to 16 bits, each side in its own way.
+    return all(abs(own["loss"] / ours["loss"] - 1) < tolerance for own in medians.values())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "cases", nargs="*", default=[name for name, case in CASES.items() if not case.on_card], help=", ".join(CASES)
+    )
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--data", default=api.sample_data(), help="Short chats. Default: the sample.")
+    arguments = parser.parse_args()
+    print("| Case | Side | Tokens/s | Our speed over its | Peak GB | Our peak over its | Last loss |")
+    agreements = []
+    for name in arguments.cases:
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ["LOWMEM_HOME"] = scratch
+            agreements.append(compare(name, arguments.rounds, arguments.data, Path(scratch)))
+    return 0 if all(agreements) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,71 @@
+"""Models and rows that are larger than the memory at hand."""
+
+import dataclasses
+import json
+
+import pytest
+import torch
+import transformers
+
+from lowmem_ui import api
+from lowmem_ui.plan.base import Base, find_base
+from lowmem_ui.plan.estimate import Footprint, peak
+from lowmem_ui.plan.forecast import Rows, forecast, this_machine, work_of
+from lowmem_ui.plan.headers import Span
+from lowmem_ui.plan.settings import Budget, Recipe
+from lowmem_ui.plan.split import choose, leanest
+from lowmem_ui.worker.model.skeleton import Skeleton
+from tests.support.engine import build_stepper, layout_on, random_rows
+
+SEVENTY_B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+
+
+@pytest.fixture
+def seventy_b(tmp_path, monkeypatch):
+    """Llama-2-70B as far as a plan looks: its config and its headers."""
+    config = transformers.LlamaConfig(num_hidden_layers=80, vocab_size=32000, **SEVENTY_B)
+    weights = Skeleton(config, torch.bfloat16).module.named_parameters()
+    spans = {key: Span(tmp_path, 0, "BF16", tuple(weight.shape)) for key, weight in weights}
+    monkeypatch.setattr(Base, "tensors", lambda self: spans)
+    base = Base("some/70b", "0" * 40)
+    vars(base).update(folder=tmp_path, config=json.loads(config.to_json_string()), weight_files=[])
+    return base
+
+
+@pytest.mark.parametrize(("cards", "ram", "least_off_disk"), [([6], 16, 0), ([24, 24], 32, 60)])
+def test_70b_in_nf4_fits_the_cards_that_people_own(cards, ram, least_off_disk, seventy_b, tmp_path):
+    machine = this_machine(Budget(), ram * 10**9, [size * 10**9 for size in cards])
+    plan = forecast(seventy_b, Recipe(quant="nf4"), Budget(), machine, Rows([512] * 64, 512), tmp_path)
+    assert plan["fits"], plan["advice"]
+    assert plan["vram_bytes"] <= cards[0] * 1e9
+    assert plan["ram_bytes"] <= ram * 1e9
+    assert 80 - plan["layers"]["disk"] >= least_off_disk
+
+
+def test_the_longest_row_that_fits_does_not_depend_on_depth(seventy_b):
+    work = work_of(seventy_b, Recipe(quant="nf4", rank=1), Rows([16384], 16384), "bf16", on_card=True)
+    layout = choose(work, Footprint(4 * 10**9, 12 * 10**9))
+    assert layout.inputs_home == "disk"
+    shallow = dataclasses.replace(work, facts=dataclasses.replace(work.facts, num_layers=2))
+    assert peak(work, leanest(work, "vram")).vram_bytes == peak(shallow, leanest(shallow, "vram")).vram_bytes
+
+
+@pytest.mark.parametrize("prefix", [0, 40])
+def test_planned_vram_holds_for_packed_rows(prefix, tiny_model, simulated_card):
+    folder, recipe = tiny_model(hidden_size=256, intermediate_size=768, dtype=torch.bfloat16), Recipe(batch_size=8)
+    lengths = [120, 100, 90, 80, 70, 64, 60, 50]
+    work = work_of(find_base(str(folder)), recipe, Rows(lengths, 120, prefix, may_pack=True), "bf16", on_card=True)
+    work = dataclasses.replace(work, runtime=Footprint(0))
+    layout = choose(work, Footprint(10**12, 10**12))
+    stepper = build_stepper(folder, recipe, simulated_card, layout, torch.bfloat16, packs_up_to=2048)
+    simulated_card.peak_bytes = 0
+    stepper.gradients([dataclasses.replace(row, labels=row.input_ids) for row in random_rows(lengths, prefix=prefix)])
+    assert layout.wave_tokens == sum(lengths) - 7 * prefix
+    assert 1 <= peak(work, layout).vram_bytes / simulated_card.peak_bytes <= 1.15
+
+
+def test_a_full_disk_under_long_rows_names_the_cause(tiny_model, device, monkeypatch):
+    stepper = build_stepper(tiny_model(), Recipe(), device, layout_on(device, inputs_home="disk"))
+    monkeypatch.setattr("tempfile.TemporaryFile", lambda dir: open("/dev/full", "r+b", buffering=0))  # noqa: PTH123, SIM115
+    with pytest.raises(api.JobError, match="No space left"):
+        stepper.gradients(random_rows())
