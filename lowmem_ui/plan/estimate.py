@@ -173,6 +173,7 @@ def _layer_bytes(work: Work, layout: Layout) -> int:
     )
     scores = facts.eager_attention * facts.num_heads * work.longest_row * tokens * (8 if size == 4 else 10)
     passing = max(2 * widest, widest + decoded, scores - 4 * widest) + 2 * tokens * facts.hidden_size * size
+    passing += tokens * work.gathered_values(tokens) * size
     return recomputed + passing + (4 + size) * facts.adapter_weights(work.rank) // facts.num_layers
 
 

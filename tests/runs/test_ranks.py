@@ -33,7 +33,7 @@ if os.environ.get("RANK") == "1":
 
 def follower_of(run):
     leader = psutil.Process(api.status(run.path)["worker_pid"])
-    return next(each for each in leader.parent().children() if each != leader and each.cmdline() == leader.cmdline())
+    return next(each for each in leader.parent().children() if each != leader and each.name() == leader.name())
 
 
 def test_a_rank_that_runs_out_of_memory_retries_alone(new_run, undisturbed, tmp_path, monkeypatch):
