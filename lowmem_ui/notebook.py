@@ -48,6 +48,9 @@ def train(model: PathLike, data: Data, name: str = "my-run", *, backup: PathLike
     )
     if earlier is copy:
         api.restore(earlier.path, path, backup_minutes=options.get("backup_minutes", 10))
+    elif copy and not ((known := backups.read_backup(earlier)) and known["folder"] == str(copy.path)):
+        backups.set_up(earlier, copy.path, 60 * options.get("backup_minutes", 10))
+        backups.start(earlier)
     status = api.status(path)
     if status["is_live"] and not status["is_paused"]:
         return str(path)

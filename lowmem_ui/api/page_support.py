@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from lowmem_ui import folders, preferences, system
 from lowmem_ui.errors import InputError
-from lowmem_ui.exports import ollama
+from lowmem_ui.exports import background, ollama
 from lowmem_ui.exports.destinations import PROGRAMS
 from lowmem_ui.plan import catalogue, hub
 from lowmem_ui.plan import presets as preset_files
@@ -151,6 +151,8 @@ def caches() -> list[storage.Cache]:
 
 
 def clear_cache(folder: str) -> int:
+    if any(export["state"] == "running" for export in background.statuses()):
+        raise InputError("An export may be using it. Wait until that has ended, or cancel it.")
     return storage.clear_cache(folder)
 
 

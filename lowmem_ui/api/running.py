@@ -9,6 +9,7 @@ from lowmem_ui import folders
 from lowmem_ui.api import chatting
 from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.folders import PathLike
+from lowmem_ui.plan.base import find_base
 from lowmem_ui.plan.devices import require_devices
 from lowmem_ui.plan.settings import Budget, parse
 from lowmem_ui.runs import backup, checkpoints, storage, supervisor
@@ -76,13 +77,18 @@ def delete(run: PathLike) -> int:
     return storage.delete_run(find_run(run))
 
 
-def restore(backup_folder: PathLike, run: PathLike | None = None, *, backup_minutes: float = 10) -> str:
-    """Verify a backup, and make a run on this machine from it that goes on backing up there. Returns its folder."""
+def restore(
+    backup_folder: PathLike, run: PathLike | None = None, *, base: str | None = None, backup_minutes: float = 10
+) -> str:
+    """Verify a backup, and make a run on this machine from it that goes on backing up there. Returns its folder.
+
+    `base` is the model's folder, if it lay elsewhere on the other machine.
+    """
     source = RunFolder(folders.typed_path(backup_folder))
     if not is_run(source.path):
         raise InputError(f"{source.path} holds no run. Check the path, and that its drive is connected.")
     target = folders.typed_path(run) if run else folders.unused(folders.runs(), source.path.name)
-    restored = backup.restore(source, target)
+    restored = backup.restore(source, target, find_base(base) if base else None)
     backup.set_up(restored, source.path, 60 * backup_minutes)
     restored.remember()
     return str(target)
@@ -101,6 +107,8 @@ def resume(run: PathLike, **budget: Any) -> str:
     elif not checkpoints.is_whole(folder.adapter):
         folder.record.base.tensors()  # Refuses a model that is gone or has changed.
         supervisor.launch(folder)
+    else:
+        backup.start(folder)  # In case the last copy failed.
     return str(folder.path)
 
 

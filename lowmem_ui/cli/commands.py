@@ -122,11 +122,12 @@ def pause(run: Run) -> None:
 def restore(
     backup: Annotated[str, typer.Argument(help="A run's backup folder.")],
     run: Annotated[str | None, typer.Option(help="A new folder for the run. Default: one in the runs folder.")] = None,
+    base: Annotated[str | None, typer.Option(help="The model's folder, if it lies elsewhere on this machine.")] = None,
     backup_minutes: BackupMinutes = 10,
     detach: Detach = False,
 ) -> None:
     """Verify a backup, copy it to this machine and go on from it."""
-    _attend(api.resume(api.restore(backup, run, backup_minutes=backup_minutes)), detach)
+    _attend(api.resume(api.restore(backup, run, base=base, backup_minutes=backup_minutes)), detach)
 
 
 @app.command()

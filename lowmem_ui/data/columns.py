@@ -23,7 +23,7 @@ _NAMES = {
 }
 _PARTS = {name: part for part, names in _NAMES.items() for name in names.split()}
 _ABOUT_A_TEXT = re.compile(
-    r"(.*_)?(id|idx|index|url|source|title|author|date|time|timestamp|meta|metadata|lang|language)"
+    r"(.*_)?(id|idx|index|column_1|unnamed_0|url|source|title|author|date|time|timestamp|meta|metadata|lang|language)"
 )
 
 
@@ -72,6 +72,8 @@ def choose(names: tuple[str, ...], chosen: Chosen) -> Columns:
     for name in names:
         if name not in given.values() and (part := _PARTS.get(plain(name))):
             found[part].append(name)
+    if "b" in map(plain, names):  # Then A is one of several choices.
+        found["answer"] = [name for name in found["answer"] if plain(name) != "a"]
     found |= {part: [name] for part, name in given.items()}
     if not found["prompt"]:  # With no instruction beside it, an input is the question.
         found["prompt"] = [name for name in found["context"] if plain(name).startswith("input")]

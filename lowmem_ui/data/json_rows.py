@@ -68,10 +68,11 @@ def _wrapped(name: str, value: Any, findings: Findings) -> list[Any] | None:
         raise InputError(
             f"{name} holds several lists ({', '.join(lists)}). Save the one to learn in a file of its own."
         )
-    if len(lists) > 1:
-        findings.remark(f"{name}: only the list called train is read, of {', '.join(lists)}.")
     if lists:
-        return list(value["train" if len(lists) > 1 else lists[0]])
+        chosen = "train" if len(lists) > 1 else lists[0]
+        if others := [key for key in value if key != chosen]:
+            findings.remark(f'{name}: only the list "{chosen}" is read, and not {", ".join(others[:10])}.')
+        return list(value[chosen])
     if len(parts) == 1 and isinstance(parts[0], dict):
         return _wrapped(name, parts[0], findings)
     return parts[0] if len(parts) == 1 and isinstance(parts[0], list) else None

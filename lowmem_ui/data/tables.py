@@ -64,6 +64,8 @@ def header_index(rows: list[Cells], chosen: Chosen) -> int:
     """The first row with the most names that we know. With none, the first that is as full as most rows are."""
     candidates = rows[:_MOST_TITLE_ROWS]
     widths = [sum(bool(cell.strip()) for cell in row) for row in rows]
+    if len(rows) > 1 and widths[0] == len(rows[0]) - 1 == widths[1] - 1 and not rows[0][0] and rows[1][0].isdecimal():
+        return 0  # pandas gives its column of row numbers no name.
     usual = Counter(widths).most_common(1)[0][0] if rows else 0
     known = [columns.count_known(row, chosen) for row in candidates]
     first_full = next((index for index in range(len(candidates)) if widths[index] >= usual), 0)

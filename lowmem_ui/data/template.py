@@ -4,7 +4,10 @@ What a template can do is found by trying it. Where chats must be changed to sui
 of the template that travels with the adapter, so that a prompt is built after export as it was in training.
 """
 
+import copy
+import itertools
 import json
+import time
 from functools import cached_property
 from typing import Any
 
@@ -29,6 +32,7 @@ _OPEN_AN_ANSWER = (
     "{%- set messages = messages + [{'role': 'assistant', 'content': '@@answer@@'}] %}{%- endif %}"
     "{%- set whole_chat %}TEMPLATE{% endset %}{{ whole_chat.split('@@answer@@')[0] }}"
 )
+_FIX_DATE = "{%- set date_string = "
 _QUESTION: Message = {"role": "user", "content": "Hello"}
 _ANSWER: Message = {"role": "assistant", "content": "Hi"}
 
@@ -42,8 +46,12 @@ def with_default_system(template: str, prompt: str) -> str:
 class Template:
     def __init__(self, tokenizer: Any, findings: Findings) -> None:
         self._tokenizer, self._findings = tokenizer, findings
-        self._is_plain = not tokenizer.chat_template
+        self._is_changed = not tokenizer.chat_template
         tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
+        own = tokenizer.get_chat_template()
+        if "strftime_now" in own and "date_string" in own and not own.startswith(_FIX_DATE):
+            # Llama 3.2 writes today's date into every prompt, which from tomorrow on would not be the one trained on.
+            tokenizer.chat_template, self._is_changed = f'{_FIX_DATE}"{time.strftime("%d %b %Y")}" %}}{own}', True
         self._has_folded = False
         self._prompts_differ: bool | None = None  # Known from the first chat.
 
@@ -61,6 +69,8 @@ class Template:
         if (tools or any("tool_calls" in each or each["role"] == "tool" for each in messages)) and not self._has_tools:
             self._findings.remark("This model's template has no place for tools, so they are written out as text.")
             messages, tools = _with_tools_as_text(messages, tools), None
+        elif any("tool_calls" in each for each in messages) and not self._shows_tools("call_1"):
+            messages = _with_nine_character_ids(messages)
         if messages[0]["role"] == "system" and not self._has_system:
             self._has_folded = True
             system, first, *rest = messages
@@ -83,7 +93,7 @@ class Template:
             template = _FOLD_SYSTEM + template
         if system_prompt:
             template = with_default_system(template, system_prompt)
-        return template if self._is_plain or template != own else None
+        return template if self._is_changed or template != own else None
 
     @cached_property
     def _has_system(self) -> bool:
@@ -92,12 +102,15 @@ class Template:
 
     @cached_property
     def _has_tools(self) -> bool:
+        return self._shows_tools("call00001")
+
+    def _shows_tools(self, call_id: str) -> bool:
         function = {"name": f"f{MARK}", "description": "", "parameters": {"type": "object", "properties": {}}}
-        call = {"id": "call00001", "type": "function", "function": {"name": f"f{MARK}", "arguments": {}}}
+        call = {"id": call_id, "type": "function", "function": {"name": f"f{MARK}", "arguments": {}}}
         messages: list[Message] = [
             _QUESTION,
             {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": MARK, "tool_call_id": "call00001"},
+            {"role": "tool", "content": MARK, "tool_call_id": call_id},
             _ANSWER,
         ]
         return self._shows(messages, [{"type": "function", "function": function}], 3)
@@ -109,7 +122,10 @@ class Template:
             return False
 
     def _prompt_differs(self, messages: list[Message]) -> bool:
-        """Whether a prompt ends in words, such as <think>, that these answers are not trained after."""
+        """Whether a prompt ends elsewhere than these answers begin.
+
+        It may open a <think> that they lack, or stop short of an empty think block that they are trained after.
+        """
         last = next(message for message in reversed(messages) if message["role"] == "assistant")
         answer: Message = {**_ANSWER, "content": last["content"].strip()[:100_000] or "Hi"}
         if "reasoning_content" in last:
@@ -118,7 +134,23 @@ class Template:
             self._tokenizer.encode(text, add_special_tokens=False)
             for text in (self.render([_QUESTION], to_prompt=True), self.render([_QUESTION, answer]))
         )
-        return bool(chat[: len(prompt)] != prompt)
+        before_answer = self.render([_QUESTION, {**_ANSWER, "content": MARK}]).partition(MARK)[0]
+        stops_short = before_answer.strip() != self.render([_QUESTION], to_prompt=True).strip()
+        has_reasoning = "reasoning_content" in answer or "</think>" in answer["content"]
+        return bool(chat[: len(prompt)] != prompt) or (stops_short and not has_reasoning)
+
+
+def _with_nine_character_ids(messages: list[Message]) -> list[Message]:
+    """Mistral's templates refuse any other. A result with no id belongs to the oldest call that has none yet."""
+    result, waiting, numbers = copy.deepcopy(messages), {}, itertools.count(1)
+    for message in result:
+        for call in message.get("tool_calls", []):
+            new = f"call{next(numbers):05d}"
+            waiting[call.get("id", new)] = call["id"] = new
+        if message["role"] == "tool" and waiting:
+            old = message.get("tool_call_id")
+            message["tool_call_id"] = waiting.pop(old if old in waiting else next(iter(waiting)))
+    return result
 
 
 def _with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:

@@ -7,7 +7,7 @@ from typing import Literal, TypedDict
 
 from lowmem_ui import folders
 from lowmem_ui.errors import InputError, JobError
-from lowmem_ui.exports.draft import RECORD, Draft
+from lowmem_ui.exports.draft import RECORD, Draft, is_export
 from lowmem_ui.exports.pipeline import Exported, OnProgress, Phase, read_export
 
 
@@ -43,14 +43,18 @@ def start(draft: Draft, work: Callable[[OnProgress], Exported]) -> None:
         if target in _cancelled:
             raise _Cancelled
 
+    def published() -> Exported | None:
+        """An export is whole before it is uploaded or handed to Ollama."""
+        return read_export(target) if is_export(target) else None
+
     def run() -> None:
         try:
             status.update({"result": work(on_progress), "state": "finished"})
         except _Cancelled:
             draft.discard()
-            status["state"] = "cancelled"
+            status.update({"result": published(), "state": "cancelled"})
         except Exception as error:
-            status.update({"error": str(error), "state": "failed"})
+            status.update({"result": published(), "error": str(error), "state": "failed"})
             if not isinstance(error, InputError | JobError | OSError):
                 raise
 
@@ -69,6 +73,6 @@ def statuses() -> list[ExportStatus]:
     stored: list[ExportStatus] = [
         {"folder": str(folder), "state": "finished", "phase": None, "result": read_export(folder), "error": None}
         for folder in (record.parent for record in records)
-        if folder not in own
+        if folder not in own and is_export(folder)
     ]
     return [*reversed(own.values()), *stored]

@@ -28,6 +28,8 @@ class Destination:
 
 def destination(program: str | None, to: Target | None) -> Destination:
     """`to` is the format that the user insists on, if any."""
+    if program in ("ollama", "lm-studio") and to not in (None, "gguf"):
+        raise InputError(f"{PROGRAMS[program]} takes only GGUF. Leave the format alone, or export for transformers.")
     match program:
         case None | "transformers" | "hub":
             return Destination(to or "merged", folders.exports(), "Its README.md says how to load it.")

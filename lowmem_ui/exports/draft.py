@@ -1,6 +1,7 @@
 """The hidden folder in which an export is written. It outlives an interruption, and gets its name only when whole."""
 
 import contextlib
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,11 @@ RECORD = "export.json"
 
 
 def is_export(folder: Path) -> bool:
-    return (folder / RECORD).is_file()
+    """By its record's content, since a user's own folder may well hold a file of that name."""
+    try:
+        return {"to", "size_bytes", "device", "notes", "check"} <= json.loads((folder / RECORD).read_bytes()).keys()
+    except (OSError, ValueError, AttributeError):
+        return False
 
 
 def writer_lock(files: Path) -> filelock.BaseFileLock:

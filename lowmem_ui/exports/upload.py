@@ -8,6 +8,7 @@ import huggingface_hub as hf
 
 from lowmem_ui import jobs
 from lowmem_ui.errors import InputError, JobError
+from lowmem_ui.exports.draft import RECORD
 
 
 def _job(request: jobs.Message, send: jobs.Send) -> None:
@@ -18,7 +19,15 @@ def _job(request: jobs.Message, send: jobs.Send) -> None:
     hub = hf.HfApi(token=token)
     with _explained(request["repo"], token):
         repo = hub.create_repo(request["repo"], private=not request["public"], exist_ok=True)
-        if not request["public"] and hub.model_info(repo.repo_id).private is False:
+        info = hub.model_info(repo.repo_id)
+        there = [file.rfilename for file in info.siblings or []]
+        # Left beside the new files, an old adapter or an old single shard is what transformers would load.
+        stale = [
+            name for name in there if name.endswith((".safetensors", ".gguf", ".bin", "config.json", ".index.json"))
+        ]
+        if stale and RECORD not in there:
+            raise InputError(f"{repo.repo_id} holds another model already. Choose another name.")
+        if not request["public"] and info.private is False:
             raise InputError(f"{repo.repo_id} exists and is public. Allow that with --public, or choose another name.")
         if request["folder"]:
             folder = Path(request["folder"])
@@ -30,7 +39,10 @@ def _job(request: jobs.Message, send: jobs.Send) -> None:
                 hub.preupload_lfs_files(repo.repo_id, [addition])
                 done += path.stat().st_size
             # One commit, so that the repository too has the model whole or not at all.
-            hub.create_commit(repo.repo_id, additions, commit_message="Upload a model made with lowmem_ui")
+            deletions = [hf.CommitOperationDelete(name) for name in stale if not (folder / name).exists()]
+            hub.create_commit(
+                repo.repo_id, [*additions, *deletions], commit_message="Upload a model made with lowmem_ui"
+            )
         send({"url": str(repo)})
 
 

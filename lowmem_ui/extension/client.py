@@ -70,8 +70,8 @@ def _items(connection: "_Connection", iterator: int) -> Iterator[Any]:
         while "ended" not in (reply := connection.ask({"next": iterator})):
             yield base64.b64decode(reply["bytes"]) if "bytes" in reply else reply["result"]
     finally:
-        with contextlib.suppress(JobError):
-            connection.ask({"close": iterator})
+        # The garbage collector may run this on any thread, also one that holds the connection's lock.
+        threading.Thread(target=connection.close_iterator, args=[iterator], daemon=True).start()
 
 
 class _Connection:
@@ -106,6 +106,10 @@ class _Connection:
         if "error" in (reply := inbox.get()):
             raise (InputError if reply["error"] == "InputError" else JobError)(reply["text"])
         return reply
+
+    def close_iterator(self, iterator: int) -> None:
+        with contextlib.suppress(JobError):
+            self.ask({"close": iterator})
 
     def _read(self) -> None:
         assert self._process.stdout

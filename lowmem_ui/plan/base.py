@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from lowmem_ui import folders
@@ -29,7 +29,7 @@ class Base:
 
     @property
     def is_local(self) -> bool:
-        return Path(self.name).is_absolute()
+        return bool(PureWindowsPath(self.name).anchor)  # Which is true of either system's absolute paths.
 
     @property
     def public_name(self) -> str:
@@ -41,6 +41,8 @@ class Base:
         """Holds the config and the tokenizer, and after `download` the weights."""
         if not self.is_local:
             return hub.cached_folder(self.name, self.revision) or hub.fetch_small_files(self.name, self.revision)[0]
+        if not Path(self.name).is_dir():
+            raise InputError(f"The model folder {self.name} is gone. Put it back, or name its new place with --base.")
         if find_base(self.name) != self:
             raise InputError(f"The weights in {self.name} have changed since the run began. Put the old ones back.")
         return Path(self.name)

@@ -11,18 +11,21 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import TypedDict
 
 from lowmem_ui import system
 from lowmem_ui.data.tokens import data_hash
 from lowmem_ui.errors import InputError
+from lowmem_ui.plan.base import Base
 from lowmem_ui.runs import checkpoints
+from lowmem_ui.runs.events import EventLog
 from lowmem_ui.runs.folder import EVENTS, RunFolder, creating, is_run
 
 _NUM_KEPT = 2
 _POLL_SECONDS, _RETRY_SECONDS = 0.5, 15
-_LAST_TRIES = 3
+_LAST_TRIES = 8
 
 
 class Backup(TypedDict):
@@ -46,7 +49,9 @@ def read_backup(run: RunFolder) -> Backup | None:
 
 def set_up(run: RunFolder, folder: Path, every_seconds: float) -> None:
     """Refuses a folder that holds anything but this run."""
-    if is_run(folder) and (RunFolder(folder).record != run.record or folder.resolve() == run.path.resolve()):
+    if is_run(folder) and (
+        RunFolder(folder).record.created != run.record.created or folder.resolve() == run.path.resolve()
+    ):
         raise InputError(f"{folder} holds a run already. Go on with that one by `lowmem restore`, or choose another.")
     if not is_run(folder) and {path.name for path in folder.glob("*")} - {"data"}:
         raise InputError(f"The backup folder {folder} is not empty. Choose a new one, for this run alone.")
@@ -76,8 +81,10 @@ def is_copying(run: RunFolder) -> bool:
     return system.is_locked(run.path / "backup.lock")
 
 
-def restore(source: RunFolder, target: Path) -> RunFolder:
-    """A new run's folder from what verifies in a backup."""
+def restore(source: RunFolder, target: Path, base: Base | None) -> RunFolder:
+    """A new run's folder from what verifies in a backup. `base` is its model, if that lies elsewhere here."""
+    if base and base.revision != source.record.base.revision:
+        raise InputError(f"{base.name} has other weights than {source.record.base.name}, which the run trains on.")
     if not _has_data(source):
         raise InputError(f"The data in the backup {source.path} is incomplete, so the run cannot go on. Start it anew.")
     with creating(target) as draft:
@@ -85,8 +92,11 @@ def restore(source: RunFolder, target: Path) -> RunFolder:
         saved = [checkpoints.newest_whole(source.checkpoints), *filter(checkpoints.is_whole, [source.adapter])]
         for folder in filter(None, saved):
             _copy_checkpoint(folder, draft.path / folder.relative_to(source.path), None)
-        draft.write_record(source.record)
+        draft.write_record(source.record.model_copy(update={"base": base or source.record.base}))
         draft.adopt_events()
+        if (last := checkpoints.listed(source.checkpoints)[-1:]) and last != saved[:1]:
+            with contextlib.closing(EventLog(draft.events)) as log:
+                log.report("note", text=f"The backup's {last[0].name} is incomplete, so an earlier state was restored.")
     return RunFolder(target)
 
 
@@ -109,12 +119,13 @@ def keep_copying(run: RunFolder) -> None:
             if is_last and not backup["problem"] and not run.is_live():
                 return
             last_tries += is_last
+            time.sleep(_RETRY_SECONDS * (is_last and last_tries < _LAST_TRIES))
         time.sleep(_POLL_SECONDS)
 
 
 def _copy(run: RunFolder, backup: Backup) -> None:
     copy = RunFolder(Path(backup["folder"]))
-    if not is_run(copy.path):
+    if not _has_record(copy):
         copy.path.mkdir(exist_ok=True)  # Without its parents: a drive that is away must not be made anew on this one.
         copy.data.mkdir(exist_ok=True)
         for path in run.data.iterdir():
@@ -123,8 +134,15 @@ def _copy(run: RunFolder, backup: Backup) -> None:
             raise OSError("the copy of the data did not read back as it was written")
         _copy_file(run.path / "run.json", copy.path / "run.json")
         backup.update({"step": None, "time": None, "has_result": False})
+    if not _has_record(copy) or RunFolder(copy.path).record.created != run.record.created:
+        raise OSError("its run.json is damaged, or is another run's")
     newest = next(reversed(checkpoints.listed(run.checkpoints)), None)
     if newest and checkpoints.step_of(newest) != backup["step"]:
+        further = [path for path in checkpoints.listed(copy.checkpoints) if path.name > newest.name]
+        if any(map(checkpoints.is_whole, further)):
+            raise OSError(
+                f"it has {further[-1].name}, which is further than this run; `lowmem restore` goes on from it"
+            )
         _copy_checkpoint(newest, copy.checkpoints / newest.name, run.events)
         backup.update({"step": checkpoints.step_of(newest), "time": time.time()})
         older = [path for path in checkpoints.listed(copy.checkpoints) if path.name != newest.name]
@@ -143,9 +161,10 @@ def _copy_checkpoint(source: Path, target: Path, events: Path | None) -> None:
     _remove(target)
     target.mkdir()
     try:
-        for name in manifest:
-            if not (events and name == EVENTS):
-                _copy_file(source / name, target / name)
+        with contextlib.ExitStack() as stack:  # All are opened first, since the run may prune them during a slow copy.
+            names = (name for name in manifest if not (events and name == EVENTS))
+            for name, file in {name: stack.enter_context((source / name).open("rb")) for name in names}.items():
+                checkpoints.write_pieces(target / name, iter(partial(file.read, 2**20), b""))
         if events:
             manifest[EVENTS] = checkpoints.write_pieces(target / EVENTS, system.read_chunks(events))
         checkpoints.write_pieces(target / checkpoints.MANIFEST, [json.dumps(manifest, indent=2).encode()])
@@ -165,6 +184,13 @@ def _remove(folder: Path) -> None:
     for path in folder.glob("*"):  # Google Drive keeps deleted files in its trash, where they use up the quota.
         os.truncate(path, 0)
     system.remove_folder(folder)
+
+
+def _has_record(run: RunFolder) -> bool:
+    try:
+        return bool(RunFolder(run.path).record)
+    except (InputError, FileNotFoundError):
+        return False
 
 
 def _has_data(run: RunFolder) -> bool:

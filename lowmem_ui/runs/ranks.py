@@ -6,25 +6,24 @@ import os
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
 from lowmem_ui import system
+from lowmem_ui.runs.events import Report
 
 WORKER = "lowmem_ui.worker.train"
-_GRACE_SECONDS = 20  # For rank 0 to save in.
 
 
 class Ranks(contextlib.ExitStack):
     """Starts every rank. `leader` is rank 0's process."""
 
     def __init__(
-        self, request: dict[str, Any], devices: list[str | None], log: IO[bytes] | int, on_note: Callable[[str], None]
+        self, request: dict[str, Any], devices: list[str | None], log: IO[bytes] | int, report: Report
     ) -> None:
         super().__init__()
         self.lost: tuple[int, int] | None = None  # The rank and the exit code of the first to fail.
-        self._on_note = on_note
+        self._report, self.have_met = report, False
         self._dismissed: list[subprocess.Popen[str]] = []
         if len(devices) > 1:
             request = {**request, "store": str(Path(self.enter_context(tempfile.TemporaryDirectory()), "store"))}
@@ -61,16 +60,20 @@ class Ranks(contextlib.ExitStack):
         assert process.stdout
         for event in (json.loads(line) for line in process.stdout if line.endswith("\n")):
             if event["kind"] == "note":
-                self._on_note(f"Rank {rank}: {event['text']}")
-        code = process.wait()
-        if code and not self.lost and process not in self._dismissed:
-            self.lost = (rank, code)
-        if code and self.leader.poll() is None:
-            system.ask_to_end(self.leader.pid)
-            try:
-                self.leader.wait(_GRACE_SECONDS)
-            except subprocess.TimeoutExpired:
+                self._report("note", text=f"Rank {rank}: {event['text']}")
+            elif event["kind"] == "activity" and event["state"] != "starting":
+                self._report("activity", state=event["state"], text=f"Rank {rank}: {event['text']}")
+        if process.wait() and not self.lost and process not in self._dismissed:
+            self.lost = (rank, process.returncode)
+            # Once they have met, rank 0 notices by itself, and saves. Before, it would wait for ever.
+            if not self.have_met and self.leader.poll() is None:
+                self._dismissed.append(self.leader)
                 system.kill_process(self.leader.pid)
+
+    def first_failure(self) -> tuple[int, int]:
+        """The rank that ended the group, and its exit code."""
+        has_failed = self.leader.returncode and self.leader not in self._dismissed
+        return self.lost if self.lost and not has_failed else (0, self.leader.returncode)
 
     def _end(self, process: subprocess.Popen[str]) -> None:
         self.leader.wait()

@@ -38,7 +38,7 @@ def delete_run(run: RunFolder) -> int:
 
 
 def caches() -> list[Cache]:
-    """All of these can be made or downloaded again."""
+    """No run needs any of these to be kept."""
     named = {f"Quantised copy: {path.name}": path for path in (folders.cache() / "quantised").glob("*")}
     named |= {f"Download: {name}": folder.parents[1] for name, folder in hub.downloaded_models().items()}
     named |= {f"Unfinished export: {path.stem[1:]}": path for path in folders.exports().glob(".*.partial")}

@@ -77,6 +77,7 @@ class Supervisor:
             if self._run.stop_request.exists():
                 return self._log.report("ended", state="stopped", text="")
             if outcome.exit_code == RESTART_EXIT:
+                request = {"run": request["run"]}  # What an earlier fault taught may be long out of date.
                 continue
             fruitless_starts = 1 if outcome.saved else fruitless_starts + 1
             cause = f"{f'of rank {outcome.rank} ' * bool(outcome.rank)}{self._cause(outcome)}"
@@ -117,26 +118,25 @@ class Supervisor:
 
     def _run_worker(self, request: dict[str, Any]) -> _Outcome:
         outcome, earlier_kills = _Outcome(), system.count_memory_kills()
-        devices = rank_devices(self._run.read_budget() or Budget())
+        budget = self._run.read_budget() or Budget()
+        request, devices = {**request, "devices": budget.devices}, rank_devices(budget)
         with (
             _opened_log(self._run) as log,
-            Ranks(request, devices, log, lambda text: self._log.report("note", text=text)) as ranks,
+            Ranks(request, devices, log, self._log.report) as ranks,
         ):
             assert ranks.leader.stdout
             self._worker_pid = ranks.leader.pid
             self._log.report("worker", pid=self._worker_pid)
             for line in ranks.leader.stdout:
                 if line.endswith("\n"):
-                    self._pass_on(line, outcome)
-        self._worker_pid, outcome.exit_code = None, ranks.leader.returncode
-        if ranks.lost and not outcome.exit_code:
-            outcome.rank, outcome.exit_code = ranks.lost
+                    ranks.have_met |= self._pass_on(line, outcome) == "resumed"
+        self._worker_pid, (outcome.rank, outcome.exit_code) = None, ranks.first_failure()
         self._log.report("worker", pid=None)
         killed_for_memory = system.was_killed(outcome.exit_code) and system.count_memory_kills() > earlier_kills
         outcome.lacked_memory = killed_for_memory or outcome.exit_code == OUT_OF_MEMORY_EXIT
         return outcome
 
-    def _pass_on(self, line: str, outcome: _Outcome) -> None:
+    def _pass_on(self, line: str, outcome: _Outcome) -> str:
         event = json.loads(line)
         self._log.append(line, kind=event["kind"])
         outcome.step = event.get("step", outcome.step)
@@ -144,6 +144,7 @@ class Supervisor:
         outcome.saved |= event["kind"] == "saved"
         if event["kind"] == "layout":
             outcome.peak_ram_bytes = event["ram_bytes"]
+        return str(event["kind"])
 
     def _cause(self, outcome: _Outcome) -> str:
         if outcome.lacked_memory:

@@ -11,6 +11,7 @@ from lowmem_ui.ui.wiring import Page, Values, edits_of, filled, label_of, settin
 
 COLUMNS = ("prompt_column", "answer_column", "context_column", "text_column")
 SETTINGS = (*COLUMNS, "system_prompt", "learn", "sheet", "encoding", "read_as")
+_OF_ONE_FILE = ("sheet", "encoding", "read_as")
 _BY_NAME = "(by its name)"
 
 
@@ -39,7 +40,8 @@ class DataForm:
                 self._others = {name: setting_input(name, fields[name]) for name in SETTINGS if name not in COLUMNS}
         self._message = gr.HTML()
         self.inputs = [self.data, *self._columns.values(), *self._others.values()]
-        self.loaded_parts = [*self.inputs, self._of_host]
+        self._sources = gr.State([])  # Those that the columns were offered for.
+        self.loaded_parts = [*self.inputs, self._of_host, self._sources]
 
     def sample(self) -> str:
         path = Path(self._page.api.sample_data())
@@ -53,10 +55,15 @@ class DataForm:
             name: value for name, value in filled(values, self._columns | self._others).items() if value != _BY_NAME
         }
 
+    def reusable_settings(self, values: Values) -> dict[str, Any]:
+        """Those that suit a preset, since they say nothing of one file."""
+        return {name: value for name, value in filled(values, self._others).items() if name not in _OF_ONE_FILE}
+
     def loaded(self, sources: list[str], settings: dict[str, Any]) -> Values:
         host_sets = [(Path(path).name, path) for path in (self._page.host.data_sets() if self._page.host else [])]
         return {
             self.data: "\n".join(sources),
+            self._sources: sources,
             self._of_host: gr.update(choices=[("None", ""), *host_sets], value=""),
             **{each: settings.get(name, _BY_NAME) for name, each in self._columns.items()},
             **{each: settings.get(name, "") for name, each in self._others.items()},
@@ -76,16 +83,17 @@ class DataForm:
             return {self.data: values[self._of_host]} if values[self._of_host] else {}
 
         def offer_columns(values: Values) -> Iterator[Values]:
-            """A column that was chosen for other data is dropped, unless it is a number."""
+            """How one file was to be read says nothing of the next, so other data starts afresh."""
+            sources, updates = self.sources(values), {}
+            if sources != values[self._sources]:
+                updates = {self._others[name]: "" for name in _OF_ONE_FILE} | dict.fromkeys(columns, _BY_NAME)
+                values |= updates
             try:
-                names = page.api.columns(self.sources(values), **filled(values, self._others))
+                names = page.api.columns(sources, **filled(values, self._others))
             except page.api.InputError:  # The preview says why.
                 names = []
-            kept = {each: values[each] in names or str(values[each]).isdecimal() for each in columns}
-            yield {
-                each: gr.update(choices=[_BY_NAME, *names], value=values[each] if kept[each] else _BY_NAME)
-                for each in columns
-            }
+            offers = {each: gr.update(choices=[_BY_NAME, *names], value=values[each]) for each in columns}
+            yield {**updates, **offers, self._sources: sources}
 
         chosen = [
             page.on(self._drop.upload, take_drop, [self._drop], [self.data, self._drop], self._message).then,
@@ -93,5 +101,8 @@ class DataForm:
             self.data.blur,
             after_load,
         ]
-        offered = [page.on(each, offer_columns, self.inputs, columns, self._message).then for each in chosen]
+        offered = [
+            page.on(each, offer_columns, [*self.inputs, self._sources], self.loaded_parts, self._message).then
+            for each in chosen
+        ]
         return [*offered, *edits_of([*columns, *self._others.values()])]

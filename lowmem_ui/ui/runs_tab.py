@@ -55,7 +55,10 @@ class RunsTab:
                 self._list = gr.HTML(elem_id="lowmem-runs")
             with gr.Accordion("Caches", open=False):
                 self._cache = gr.Dropdown(
-                    _NONE, value="", label="Cache", info="Each is made or fetched again when needed."
+                    _NONE,
+                    value="",
+                    label="Cache",
+                    info="Models are fetched and quantised again when needed. Other programs share the downloads.",
                 )
                 self._clear = gr.Button("Clear this cache", size="sm")
                 self._cache_message = gr.HTML(elem_id="lowmem-cache-message")

@@ -59,7 +59,7 @@ class SettingsForm:
 
         def save(values: Values) -> Values:
             name = values[self._preset_name].strip()
-            settings = filled(values, self._settings) | data.settings(values)
+            settings = filled(values, self._settings) | data.reusable_settings(values)
             path = page.api.save_preset(name, preset=values[self.goal], **settings)
             return {self.goal: gr.update(choices=self._goals(), value=name), self._message: message(f"Saved in {path}")}
 

@@ -19,7 +19,8 @@ class SourcePicker:
             self._base = gr.Textbox(
                 label="Its base model", info="Only if it is not where the adapter says.", max_lines=1
             )
-        self.inputs = [self.choice, self._folder, self._base]
+        self._picked_at = gr.State("")  # The run that was in view when the user last chose for themselves.
+        self.inputs = [self.choice, self._folder, self._base, self._picked_at]
         self.parts = [self.choice, self._other]
 
     def chosen(self, values: Values) -> tuple[str, dict[str, Any]]:
@@ -39,7 +40,8 @@ class SourcePicker:
             earlier = [path for path in reversed(run["checkpoints"]) if path != run["adapter"]]
             choices += [(f"{run['name']} · step {int(PurePath(path).name[5:]):,}", path) for path in earlier]
         known = [value for _, value in choices]
-        wanted = [values.get(self.choice) if keep else None, values[self._page.run], *known]
+        is_theirs = keep and values[self._picked_at] == values[self._page.run]
+        wanted = [values[self.choice] if is_theirs else None, values[self._page.run], *known]
         value = "" if keep and values.get(self._folder) else next((each for each in wanted if each in known), "")
         return {
             self.choice: gr.update(choices=[*choices, _OTHER], value=value),
@@ -52,10 +54,11 @@ class SourcePicker:
 
         def reveal(values: Values) -> Values:
             return {
+                self._picked_at: values[page.run],
                 self._other: gr.update(visible=not values[self.choice]),
                 **({self._folder: ""} if values[self.choice] else {}),
             }
 
         page.on([page.blocks.load, tab.select], self.offer, self.inputs, self.parts, problem)
-        page.on(self.choice.input, reveal, [self.choice], [self._other, self._folder], problem)
+        page.on(self.choice.input, reveal, [self.choice], [self._other, self._folder, self._picked_at], problem)
         return [self.choice.change, self._folder.blur, self._base.blur]

@@ -232,6 +232,7 @@ def test_columns_are_mapped_by_name_or_number_and_the_rest_are_named(read):
     assert (examples, warnings) == ([chat(*HI)], 'These columns are not used: "id".')
     assert read("a.csv", table(PAIRS), prompt_column="1", answer_column="2")[0] == chats()
     assert read("a.csv", "text,label\nHi,Ahoy\n", text_column="label")[0] == [{"text": "Ahoy"}]
+    assert read("a.csv", ',text\n0,"Hi, you"\n1,Ahoy\n')[0] == [{"text": "Hi, you"}, {"text": "Ahoy"}]
     assert read("a.csv", "text\nHi, you\nAhoy\n")[0] == [{"text": "Hi, you"}, {"text": "Ahoy"}]
 
 
@@ -267,6 +268,7 @@ REFUSED = [
     ("a.csv", "text,category\nHi,greeting\n", 'not clear what to learn from the columns "text", "category"'),
     ("a.txt", "text\tcategory\nHi\tgreeting\nBye\tfarewell\n", "not clear .* --read-as text"),
     ("a.csv", "question,answer,solution\na,b,c\n", '"answer", "solution" could each be the answer'),
+    ("a.csv", "question,A,B,correct\nWhich?,This,That,B\n", "not clear what to learn"),
     ("a.csv", "question,answer,answer\na,b,c\n", "could each be the answer"),
     ("a.csv", 'q,a\nHi,Ahoy\n"Well,Ahoy\nHi,"Yo"\n', "stray quote .* line 3"),
     ("a.csv", "q,a\nHi,\n", "line 2: the answer is empty"),

@@ -83,8 +83,8 @@ def test_the_exported_templates_prompt_is_a_prefix_of_the_training_row(style, sy
     ids = encoder.tokenizer.apply_chat_template(asked, chat_template=exported, add_generation_prompt=True)["input_ids"]
     assert ids == example["input_ids"][: len(ids)]
     assert "Hi" in encoder.tokenizer.decode(ids)
-    assert set(example["labels"][: len(ids)]) == {IGNORED}
-    is_own_enough = style in templates.STYLES and (
+    assert set(example["labels"][: len(ids)]) == {IGNORED} != {example["labels"][len(ids)]}
+    is_own_enough = style in ("chatml", "llama3", "mistral", "gemma") and (
         system == "none" or (system == "in the data" and style not in ("mistral", "gemma"))
     )
     assert (exported is None) == is_own_enough
@@ -104,6 +104,21 @@ def test_tool_calls_are_learned_and_their_results_are_not(style):
     )
     assert all(words in encoder.tokenizer.decode(encoded["input_ids"]) for words in ("twelve", "Looks it up"))
     assert "twelve" not in learned(encoder, encoded)
+
+
+def test_calls_get_the_ids_that_a_template_insists_on_and_its_date_is_fixed():
+    fussy = (
+        "{% for m in messages %}{% for c in m.tool_calls or [] %}{{ raise_exception('Bad id') if c.id | length != 9 }}"
+    )
+    dated = "{% if date_string is not defined %}{% set date_string = strftime_now('%f') %}{% endif %}{{ date_string }}"
+    template = f"{dated}{fussy}{{% endfor %}}{{% endfor %}}{STYLES['chatml']}"
+    encoder = Encoder(trained_tokenizer("llama3", template), {}, 999, Findings())
+    example = chat(("user", "Price?"), ("assistant", ""), ("tool", "twelve"), ("assistant", "Cheap"))
+    example["messages"][1]["tool_calls"] = [{"id": "call_1", "function": {"name": "quote", "arguments": {}}}]
+    (encoded,) = encoder.encode("here", example)
+    assert encoded["messages"][1]["tool_calls"][0]["id"] == encoded["messages"][2]["tool_call_id"] == "call00001"
+    assert learned(encoder, encoded) == "<call>quote {}</call><|end|>Cheap<|end|>"
+    assert re.match(r'\{%- set date_string = "\d\d \w+ \d{4}"', encoder.template.to_export(None))
 
 
 def test_reasoning_is_learned_where_the_template_keeps_it_and_its_loss_is_reported():

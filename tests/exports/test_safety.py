@@ -174,10 +174,10 @@ def test_too_little_disk_is_refused_before_anything_is_written(settings, adapter
 
 def test_only_an_earlier_export_is_replaced_and_only_on_request(adapter, tmp_path):
     (tmp_path / "mine").mkdir()
-    (tmp_path / "mine" / "notes.txt").write_bytes(b"precious")
+    (tmp_path / "mine" / "export.json").write_bytes(b"precious")
     with pytest.raises(InputError, match="nothing was overwritten"):
         export(adapter, tmp_path / "mine", overwrite=True)
-    assert contents(tmp_path / "mine") == {"notes.txt": b"precious"}
+    assert (tmp_path / "mine" / "export.json").read_bytes() == b"precious"
     export(adapter, tmp_path / "out")
     with pytest.raises(InputError, match="--overwrite"):
         export(adapter, tmp_path / "out", to="adapter")
@@ -260,12 +260,14 @@ def test_a_push_is_private_has_a_card_and_leaks_neither_token_nor_paths(undistur
         assert "does not let this token write" in refused.stderr
         assert "hf_wrong0token" not in refused.stderr
         assert not (tmp_path / "out").exists()
+        hub.repos["me/model"] = {"private": True, "files": {"export.json": b"{}", "adapter_config.json": b"{}"}}
         result = lowmem(*arguments, env=env)
+        lowmem("push", tmp_path / "out", "new", env=env)
         hub.repos["me/open"] = {"private": False, "files": {}}
         assert "exists and is public" in lowmem("push", tmp_path / "out", "me/open", env=env, expect=2).stderr
 
     repo = hub.repos["me/model"]
-    assert repo["private"]
+    assert hub.repos["me/new"]["private"]
     assert repo["files"] == {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()}
     card = repo["files"]["README.md"].decode()
     assert "| rank | 4 |" in card

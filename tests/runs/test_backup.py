@@ -16,6 +16,12 @@ from tests.support.faults import FileFaults, Killed, damage
 from tests.support.runs import adapter_bytes, at_step, work
 
 
+@pytest.fixture(autouse=True)
+def no_pause_between_tries(monkeypatch):
+    monkeypatch.setattr(backup, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr(backup, "_POLL_SECONDS", 0.02)
+
+
 def copied_at_steps(run, folder, *steps):
     backup.set_up(run, folder, 0)
     for step in steps:
@@ -95,6 +101,29 @@ def test_a_drive_that_hangs_does_not_hold_the_run_up(new_run, tmp_path, monkeypa
     released.set()
     copier.join()
     assert adapter_bytes(RunFolder(tmp_path / "drive")) == adapter_bytes(run)
+
+
+def test_a_backup_that_is_further_on_than_the_run_is_left_alone(new_run, tmp_path):
+    copy = copied_at_steps(stale := new_run(), tmp_path / "drive", 1)
+    elsewhere = RunFolder(tmp_path / "elsewhere")
+    api.restore(copy.path, elsewhere.path)
+    copied_at_steps(elsewhere, copy.path, 4)
+    work(stale, on_event=at_step(2, stale.stop_request.touch))
+    backup.keep_copying(stale)
+    assert "further than this run" in api.status(stale.path)["backup"]["problem"]
+    assert checkpoints.newest_whole(copy.checkpoints).name == "step-000004"
+
+
+def test_a_torn_record_is_written_again_and_a_moved_base_can_be_named(new_run, undisturbed, tiny_model, tmp_path):
+    copy = copied_at_steps(run := new_run(), tmp_path / "drive", 1)
+    damage(copy.path, "run.json", "truncate")
+    backup.keep_copying(run)
+    with pytest.raises(api.InputError, match="has other weights"):
+        api.restore(copy.path, tmp_path / "wrong", base=str(tiny_model("qwen2")))
+    moved, restored = shutil.copytree(tiny_model(), tmp_path / "moved"), RunFolder(tmp_path / "restored")
+    api.restore(copy.path, restored.path, base=str(moved))
+    assert work(restored)["model"] == str(moved)
+    assert adapter_bytes(restored) == adapter_bytes(undisturbed())
 
 
 def test_a_folder_that_holds_something_else_is_refused_as_a_backup(new_run, undisturbed, tmp_path):

@@ -33,7 +33,10 @@ class _Handler(BaseHTTPRequestHandler):
         route = re.fullmatch(r"(/api/\w+)?(?:/datasets)?/([^/]+/[^/?]+)(?:/(\w+)/[^/?]+/?([^?]*))?(\?.*)?", self.path)
         is_api, name, verb, file, _ = route.groups() if route else [None] * 5
         if name in self.server.repos:
-            return self._json({"id": name, "private": self.server.repos[name]["private"]})
+            repo = self.server.repos[name]
+            return self._json(
+                {"id": name, "private": repo["private"], "siblings": [{"rfilename": f} for f in repo["files"]]}
+            )
         if name not in self.server.models:
             return self._answer(401, b"", {"X-Error-Code": "RepoNotFound"})
         folder = self.server.models[name]
@@ -83,7 +86,9 @@ class _Handler(BaseHTTPRequestHandler):
     def _commit(self, name, lines):
         for line in lines:
             file = line["value"]
-            if line["key"] != "header":
+            if line["key"] == "deletedFile":
+                del self.server.repos[name]["files"][file["path"]]
+            elif line["key"] != "header":
                 content = self.server.blobs[file["oid"]] if "oid" in file else base64.b64decode(file["content"])
                 self.server.repos[name]["files"][file["path"]] = content
         self._json({"commitUrl": f"{self.server.url}/{name}/commit/{COMMIT}", "commitOid": COMMIT})

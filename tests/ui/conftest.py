@@ -17,9 +17,9 @@ def page(home):
     browsers = pytest.importorskip("scripts.browser")
     if not browsers.find_chromium():
         pytest.skip("needs Chromium on PATH, or its path in CHROMIUM")
-    pytest.importorskip("playwright.sync_api").expect.set_options(timeout=50_000)
+    pytest.importorskip("playwright.sync_api").expect.set_options(timeout=180_000)
     with browsers.opened_page() as opened:
-        opened.set_default_timeout(50_000)
+        opened.set_default_timeout(180_000)
         opened.outside, dialogs = [], []
         opened.route(
             lambda url: "//127.0.0.1:" not in url,

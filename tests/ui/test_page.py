@@ -152,13 +152,7 @@ def test_each_refusal_is_shown_with_its_remedy_and_markup_stays_text(page, home,
         fill(page, "Preset name", "mine")
         press(page, "Save preset")
         expect(page.get_by_label("Mine", exact=True)).to_be_checked()
-        assert api.presets()["mine"] == {
-            "epochs": 4,
-            "lr": 1e-3,
-            "rank": 4,
-            "prompt_column": "text",
-            "answer_column": MARKUP,
-        }
+        assert api.presets()["mine"] == {"epochs": 4, "lr": 1e-3, "rank": 4}
         fill(page, "Name of the run", "../outside")
         press(page, "Start")
         expect(page.locator("#lowmem-start-message")).to_contain_text("cannot be a name")

@@ -58,7 +58,9 @@ def _export(entry: dict[str, Any], link: Callable[[str], str]) -> str:
             name, message(entry["error"], "problem") if entry["error"] else quiet("Cancelled. Nothing is left of it.")
         )
     download = f"<a href='{link(entry['folder'])}' download>Download ({in_words(result['size_bytes'])})</a>"
-    return card(f"<div class='lowmem-ends'>{name}{download}</div>", verdict(result))
+    return card(
+        f"<div class='lowmem-ends'>{name}{download}</div>", verdict(result), message(entry["error"] or "", "problem")
+    )
 
 
 def verdict(result: dict[str, Any]) -> str:

@@ -49,6 +49,7 @@ def _resume_point(run: RunFolder, device: Device, report: Report, *, avoid_fp16:
     checkpoint = checkpoints.newest_whole(run.checkpoints)
     if checkpoint:
         progress = Progress.model_validate(read_json(checkpoint / PROGRESS))
+        progress.base = record.base  # A restore may have found it in another folder.
     else:
         progress = Progress(base=record.base, quant=record.recipe.quant, compute="fp32")
     report("resumed", step=progress.step)

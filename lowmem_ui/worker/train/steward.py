@@ -64,7 +64,7 @@ class Steward:
         self.budget = Budget()
         self._started_at, self._reported_at = time.monotonic(), -math.inf
         self._read_gauge()
-        self._devices = self.budget.devices
+        self.devices = self.budget.devices  # Those that the ranks were started for.
 
     @property
     def layout(self) -> Layout:
@@ -140,7 +140,7 @@ class Steward:
             self._read_gauge()
         self._is_outgrown = False
         leaves_card = self.budget.vram == 0 and self._steering.work.on_card
-        if leaves_card or self.budget.devices != self._devices:
+        if leaves_card or self.budget.devices != self.devices:
             self._trainee.save_before_leaving()
             target = "the CPU, since the budget allows no VRAM" if leaves_card else self.budget.devices or "one device"
             raise ChangesDevice(f"The run goes on on {target}.")

@@ -61,8 +61,10 @@ def work_on(
             _train(run, device, team, request, report, must_end, avoid_fp16=True)
     except Stopped:
         report("ended", state="stopped", text="")
-    except (Interrupted, RankLost):
+    except Interrupted:
         pass
+    except RankLost:
+        return 0 if "store" in request else 1  # Our supervisor knows who failed; a launcher restarts only on failure.
     except Paused:
         return RESTART_EXIT
     except NeedsFreshProcess:
@@ -109,6 +111,7 @@ def _train(
         training.saver.after_fault()
     if failed_ram_bytes := request.get("failed_ram_bytes"):
         training.steward.start_leaner_than(failed_ram_bytes)
+    training.steward.devices = request.get("devices", training.steward.devices)
     training.steward.may_ask_for_fresh_process = not request.get("was_out_of_memory")
     try:
         training.run()
