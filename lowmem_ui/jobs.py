@@ -55,7 +55,8 @@ class Process:
     def close(self) -> None:
         if self.is_alive():
             system.kill_process(self.pid)
-        with contextlib.suppress(OSError), self._log, self._process:
+        self._log.close()
+        with contextlib.suppress(OSError), self._process:
             pass
 
     def _death(self) -> JobError:

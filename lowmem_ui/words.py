@@ -62,3 +62,10 @@ def split_in_words(split: Mapping[Any, int]) -> str:
     places = {"vram": "in VRAM", "ram": "in RAM", "disk": "on disk"}
     counts = ", ".join(f"{count} {places[home]}" for home, count in split.items() if count)
     return counts and f"Layers: {counts}"
+
+
+def reward_in_words(reward: Mapping[str, Any] | None) -> dict[str, str]:
+    if not reward:
+        return {}
+    kind = "Held-out reward" if reward["is_held_out"] else "Reward"
+    return {f"{kind} accuracy": f"{reward['accuracy']:.0%}", f"{kind} margin": f"{reward['margin']:.2f}"}

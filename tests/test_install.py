@@ -128,6 +128,7 @@ def test_the_engine_works_with_the_oldest_libraries_that_the_package_accepts(tmp
         "-m",
         "pytest",
         "-q",
+        "--disable-warnings",
         "tests/worker",
         "tests/exports",
         "-k",

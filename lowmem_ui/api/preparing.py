@@ -89,7 +89,7 @@ def train(
     with creating(path) as draft:
         base = base_for(model, recipe)
         survey = reading.survey(base, store_in=draft.data)
-        recipe = recipe.model_copy(update={"max_length": survey["preview"]["max_length"]})
+        recipe = recipe.model_copy(update={name: survey["preview"][name] for name in ("max_length", "method")})
         result = _forecast(base, recipe, budget, this_machine(budget), survey, path)
         if not result["fits"]:
             raise InputError(result["advice"])
@@ -153,7 +153,8 @@ def _speed_file(base: Base, recipe: Recipe) -> Path:
 def _forecast(
     base: Base, recipe: Recipe, budget: Budget, machine: Machine, survey: jobs.Message, run_path: Path
 ) -> Plan:
-    lengths = np.resize(survey["lengths"], survey["num_training"])  # Large data is taken to go on as it began.
+    # Large data is taken to go on as it began.
+    lengths = np.resize(survey["lengths"], (survey["num_training"], len(survey["lengths"][0])))
     rows = Rows(lengths, survey["longest"], survey["shared_prefix"], may_pack=True)
     result = forecast(base, recipe, budget, machine, rows, run_path)
     result["warnings"] = survey["preview"]["warnings"]

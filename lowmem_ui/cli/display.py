@@ -15,6 +15,7 @@ from lowmem_ui.exports.pipeline import Phase
 from lowmem_ui.plan.forecast import Plan
 from lowmem_ui.runs.status import Status
 from lowmem_ui.words import (
+    reward_in_words,
     backup_in_words,
     columns_in_words,
     counted,
@@ -101,6 +102,7 @@ def describe_status(status: Status) -> str:
     if evaluations := status["eval_losses"]:
         first, last = evaluations[0], evaluations[-1]
         lines.append(f"Held-out loss: {first['loss']:.3f} at the start, {last['loss']:.3f} at step {last['step']}")
+    lines += [f"{name}: {value}" for name, value in reward_in_words(status["reward"]).items()]
     if status["backup"]:
         lines.append(backup_in_words(status["backup"]))
     if status["adapter"]:
@@ -152,9 +154,11 @@ def show_preview(preview: Preview) -> None:
 
 
 def _progress_line(status: Status) -> str:
-    if status["state"] != "running" or not status["losses"]:
+    if status["state"] != "running" or not any(status["losses"][-1:]):
         return status["activity"]
     parts = [f"Step {status['step']}/{status['total_steps']}", f"loss {status['losses'][-1]:.3f}"]
+    if status["reward"]:
+        parts.append(f"reward accuracy {status['reward']['accuracy']:.0%}")
     if status["tokens_per_second"] and status["seconds_left"] is not None:
         parts += [f"{status['tokens_per_second']:,.0f} tokens/s", f"{duration_in_words(status['seconds_left'])} left"]
     return ", ".join(parts)

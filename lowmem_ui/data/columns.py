@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.settings import Recipe
+from lowmem_ui.plan.settings import COLUMN_SETTINGS, Recipe
 
 _NAMES = {
     "chat": "messages conversations conversation chat dialog dialogue turns",
@@ -16,6 +16,8 @@ _NAMES = {
     "context": "input inputs context passage",
     "answer": "output outputs answer answers response responses completion assistant reply a target targets gpt bot "
     "solution assistant_message assistant_response output_text target_text",
+    "chosen": "chosen chosen_response chosen_answer response_chosen preferred preferred_output accepted",
+    "rejected": "rejected rejected_response rejected_answer response_rejected non_preferred_output dispreferred",
     "system": "system system_prompt system_message",
     "history": "history",
     "tools": "tools functions",
@@ -39,17 +41,19 @@ class Columns:
     prompt: str | None = None
     context: str | None = None
     answer: str | None = None
+    chosen: str | None = None
+    rejected: str | None = None
     system: str | None = None
     history: str | None = None
     tools: str | None = None
     text: str | None = None
 
 
-Chosen = tuple[tuple[str, str], ...]  # The parts that the user has named a column for.
+Named = tuple[tuple[str, str], ...]  # The parts that the user has named a column for.
 
 
-def chosen_in(recipe: Recipe) -> Chosen:
-    named = {part: getattr(recipe, f"{part}_column") for part in ("prompt", "context", "answer", "text")}
+def named_in(recipe: Recipe) -> Named:
+    named = {setting.removesuffix("_column"): getattr(recipe, setting) for setting in COLUMN_SETTINGS}
     return tuple((part, name) for part, name in named.items() if name)
 
 
@@ -58,14 +62,14 @@ def plain(name: str) -> str:
     return "_".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", name).casefold())) or name.strip()
 
 
-def count_known(names: Sequence[str], chosen: Chosen) -> int:
-    wanted = {plain(name) for _, name in chosen}
+def count_known(names: Sequence[str], named: Named) -> int:
+    wanted = {plain(name) for _, name in named}
     return sum(name in _PARTS or name in wanted for name in {plain(name) for name in names if len(name) < 100})
 
 
 @lru_cache(maxsize=256)
-def choose(names: tuple[str, ...], chosen: Chosen) -> Columns:
-    given = {part: _named(names, name) for part, name in chosen}
+def choose(names: tuple[str, ...], named: Named, method: str | None = None) -> Columns:
+    given = {part: _named(names, name) for part, name in named}
     if "text" in given:
         return Columns(text=given["text"])
     found: dict[str, list[str]] = {part: [] for part in _NAMES}
@@ -82,11 +86,21 @@ def choose(names: tuple[str, ...], chosen: Chosen) -> Columns:
     def only(*parts: str) -> Columns:
         for part in parts:
             if len(found[part]) > 1:
-                flag = f"--{part}-column" if part in ("prompt", "context", "answer", "text") else None
+                flag = f"--{part}-column" if f"{part}_column" in COLUMN_SETTINGS else None
                 remedy = f"Choose one with {flag}, or rename the other." if flag else "Rename or remove one."
                 raise UnclearColumns(f"The columns {_listed(found[part])} could each be the {part}. {remedy}")
         return Columns(**{part: found[part][0] for part in parts if found[part]})
 
+    if method == "dpo" or (method is None and found["chosen"] and found["rejected"] and "answer" not in given):
+        if not (found["chosen"] and found["rejected"]):
+            raise UnclearColumns(
+                f"dpo needs a chosen and a rejected answer, and the columns are {_listed(names)}. "
+                "Name them with --chosen-column and --rejected-column."
+            )
+        found["prompt"] = found["prompt"] or found["chat"]
+        return only("prompt", "context", "chosen", "rejected", "system", "history", "tools")
+    if method == "sft":
+        found["answer"] = found["answer"] or found["chosen"]
     if found["chat"] and not given:
         return only("chat", "system", "tools")
     if found["prompt"] and found["answer"]:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from lowmem_ui.data.chats import Message
-from lowmem_ui.data.examples import Example, size_of
+from lowmem_ui.data.examples import Example, sides_of, size_of
 from lowmem_ui.data.findings import Findings, Unusable
 from lowmem_ui.data.template import Template
 from lowmem_ui.data.tokenizer import MARK, end_tokens, special_ids
@@ -49,10 +49,11 @@ class Encoder:
         if any(self._special.search(message["content"]) for message in example["messages"]):
             self.findings.add("The model's own special tokens are typed out in {}, and act as such.", place, "chat")
         try:
-            for piece in self._pieces(place, example):
-                if any(label != IGNORED for label in piece["labels"]):
+            for piece in [self._preference(place, example)] if "rejected" in example else self._pieces(place, example):
+                empty = next((side for side in sides_of(piece) if set(side["labels"]) == {IGNORED}), None)
+                if empty is None:
                     yield piece
-                elif len(piece["input_ids"]) < self.max_length and size_of(piece) < self._most_characters:
+                elif len(empty["input_ids"]) < self.max_length and size_of(empty) < self._most_characters:
                     self.findings.skip(place, "it has no answer to learn")
                 else:
                     reason = f"the prompt fills max_length ({self.max_length} tokens) before the answer begins"
@@ -103,6 +104,13 @@ class Encoder:
             if any(message["role"] == "assistant" for message in messages[edges[first] : edges[last]]):
                 yield self._chat(place, between(first, last))
             first = last
+
+    def _preference(self, place: str, example: Example) -> Example:
+        """It is never split, since only its ending tells the two sides apart."""
+        chosen, rejected = (self._chat(place, side) for side in sides_of(example))
+        if chosen["input_ids"] == rejected["input_ids"] and set(chosen["labels"]) != {IGNORED}:
+            raise Unusable(f"its two answers do not differ within max_length ({self.max_length} tokens)")
+        return {**chosen, "rejected": rejected}
 
     def _chat(self, place: str, example: Example) -> Example:
         example = self.template.suited(example)

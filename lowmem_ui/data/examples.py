@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
@@ -22,8 +23,13 @@ class Example(TypedDict):
     messages: NotRequired[list[Message]]
     tools: NotRequired[list[dict[str, Any]]]
     text: NotRequired[str]
+    rejected: NotRequired["Example"]  # The same chat with a worse ending, which makes this one a preference.
     input_ids: NotRequired[list[int]]
     labels: NotRequired[list[int]]
+
+
+def sides_of(example: Example) -> list[Example]:
+    return [example, example["rejected"]] if "rejected" in example else [example]
 
 
 def size_of(example: Example) -> int:
@@ -40,7 +46,7 @@ class Examples:
         self.files = [DataFile(path, name, recipe, findings) for path, name in zip(paths, names, strict=True)]
         self.columns: dict[str, None] = {}  # All that have been seen.
         self._used: set[Columns] = set()
-        self._recipe, self._findings, self._chosen = recipe, findings, columns.chosen_in(recipe)
+        self._recipe, self._findings, self._named = recipe, findings, columns.named_in(recipe)
         self._num_done = 0
 
     def share_read(self) -> float:
@@ -98,18 +104,20 @@ class Examples:
         if len(self.columns) < 100:
             self.columns |= dict.fromkeys(row)
         try:
-            return columns.choose(tuple(row), self._chosen)
+            return columns.choose(tuple(row), self._named, self._recipe.method)
         except UnclearColumns:
             holding_chats = [name for name, value in row.items() if chats.is_chat(value)]
-            if len(holding_chats) != 1 or self._chosen:
+            if len(holding_chats) != 1 or self._named or self._recipe.method == "dpo":
                 raise
             return Columns(chat=holding_chats[0])
 
-    def _finished(self, place: str, example: Example) -> Example:
+    def _finished(self, place: str, example: Example, *, is_counted: bool = True) -> Example:
         if "text" in example:
             if not example["text"].strip():
                 raise Unusable("the text is empty")
             return example
+        if "rejected" in example:
+            self._finished(place, example["rejected"], is_counted=False)
         messages = example["messages"]
         if size_of(example) > limits.ROW_CHARACTERS:
             raise limits.too_long(place)
@@ -117,11 +125,11 @@ class Examples:
         num_empty = sum(not (answer["content"].strip() or "tool_calls" in answer) for answer in answers)
         if num_empty == len(answers):
             raise Unusable("the answer is empty" if answers else "the chat has no assistant turn")
-        if num_empty:
+        if num_empty and is_counted:
             self._findings.add("Some answers are empty, and are not learned, in {}.", place, "chat")
         if self._recipe.system_prompt and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self._recipe.system_prompt})
-        elif self._recipe.system_prompt:
+        elif self._recipe.system_prompt and is_counted:
             self._findings.add("The system prompt that you set is not used for {} with their own.", place, "chat")
         return example
 
@@ -132,6 +140,10 @@ def _example(found: Columns, row: dict[str, Any]) -> Example:
 
     if found.text:
         return {"text": text_of(row[found.text])}
+    if found.chosen:
+        return _preference(
+            *(_example(_for_one_answer(found, name, row), row) for name in (found.chosen, found.rejected))
+        )
     if found.chat:
         messages = chats.messages_of(row[found.chat])
     else:
@@ -142,6 +154,28 @@ def _example(found: Columns, row: dict[str, Any]) -> Example:
     return {"messages": messages, "tools": tools} if tools else {"messages": messages}
 
 
+def _for_one_answer(found: Columns, name: str | None, row: dict[str, Any]) -> Columns:
+    """An answer may be a whole chat, which has its own prompt."""
+    value, others = row[name or ""], replace(found, chosen=None, rejected=None)
+    if chats.is_chat(value) and chats.messages_of(value)[0]["role"] != "assistant":
+        return replace(others, chat=name)
+    return replace(others, answer=name)
+
+
+def _preference(chosen: Example, rejected: Example) -> Example:
+    """Answers that both chats share are only context."""
+    if chosen == rejected:
+        raise Unusable("its chosen and rejected answers are the same")
+    for ours, theirs in zip(chosen["messages"], rejected["messages"], strict=False):
+        if ours != theirs:
+            if (ours["role"], theirs["role"]) != ("assistant", "assistant"):
+                raise Unusable("its chosen and rejected chats have different prompts")
+            break
+        if ours["role"] == "assistant":
+            ours["weight"] = theirs["weight"] = 0
+    return {**chosen, "rejected": rejected}
+
+
 def _exchange(prompt: Any, context: Any, answer: Any) -> list[Message]:
     if chats.is_chat(prompt):
         asked = chats.messages_of(prompt)
@@ -150,6 +184,7 @@ def _exchange(prompt: Any, context: Any, answer: Any) -> list[Message]:
         if not question:
             raise Unusable("the question is empty")
         asked = [{"role": "user", "content": question}]
+    answer = [answer] if chats.is_turn(answer) else answer
     return asked + (
         chats.messages_of(answer) if chats.is_chat(answer) else [{"role": "assistant", "content": text_of(answer)}]
     )

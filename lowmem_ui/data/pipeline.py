@@ -6,11 +6,11 @@ import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from lowmem_ui.data.examples import Example, Examples, size_of
+from lowmem_ui.data.examples import Example, Examples, sides_of, size_of
 from lowmem_ui.data.findings import Findings, Unusable
 from lowmem_ui.data.preview import Tally
 from lowmem_ui.errors import InputError
@@ -33,6 +33,7 @@ class Pipeline:
         self.findings, self._base, self._recipe = Findings(), base, recipe
         self.encoder: Encoder | None = _encoder(base, recipe, self.findings) if base else None
         self.characters_read = 0
+        self.method = recipe.method  # Until the first example has decided it, this may be None.
         self._has_length = recipe.max_length is not None
         self._system_prompts: set[str] = set()
 
@@ -75,6 +76,14 @@ class Pipeline:
     def _counted(self, entries: Iterator[tuple[str, Example]]) -> Iterator[tuple[str, Example]]:
         for place, example in entries:
             self.characters_read += size_of(example)
+            method: Literal["sft", "dpo"] = "dpo" if "rejected" in example else "sft"
+            self.method = self.method or method
+            if method != self.method:
+                has = "has a" if method == "dpo" else "has no"
+                raise InputError(
+                    f"{place} {has} rejected answer, unlike the rest of the run's data. A run learns either answers "
+                    "or preferences: give one kind, or add --method sft to learn the chosen answers too."
+                )
             if "messages" in example and len(self._system_prompts) < 2:
                 first = example["messages"][0]
                 self._system_prompts.add(first["content"] if first["role"] == "system" else "")
@@ -91,7 +100,7 @@ class Pipeline:
         lengths = [0]
         for example in sample:
             with contextlib.suppress(Unusable):
-                lengths += [encoder.length_of(example)] if "messages" in example else []
+                lengths += [max(map(encoder.length_of, sides_of(example)))] if "messages" in example else []
         needed = np.quantile(lengths, 0.98, method="higher")
         chosen = next((length for length in _AUTO_LENGTHS if length >= needed), _AUTO_LENGTHS[-1])
         encoder.max_length, self._has_length = min(chosen, encoder.max_length), True

@@ -7,8 +7,10 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from lowmem_ui import jobs, system
-from lowmem_ui.data.examples import Example, Examples
+from lowmem_ui.data.examples import Example, Examples, sides_of
 from lowmem_ui.data.pipeline import Pipeline, split
 from lowmem_ui.data.preview import Preview, Tally
 from lowmem_ui.data.tokens import HELD_OUT, TRAINING, Row, RowFile, write_rows
@@ -46,17 +48,18 @@ def _survey(
     tally, scale = _take(pipeline, reader, folder and folder / "examples.jsonl")
     if others:
         judged, _ = _take(pipeline, others, folder and folder / "held-out-examples.jsonl")
-        training, held_out = list(range(len(tally.lengths))), list(range(len(judged.lengths)))
+        training, held_out = list(range(len(tally.places))), list(range(len(judged.places)))
     else:
-        judged, (training, held_out) = tally, split(len(tally.lengths), recipe)
+        judged, (training, held_out) = tally, split(len(tally.places), recipe)
     trained_on = {tally.identities[number] for number in training}
     for number in held_out:
         if judged.identities[number] in trained_on:
             sentence = "Training also has {}, so the held-out loss will look better than it is."
             pipeline.findings.add(sentence, judged.places[number], "held-out example")
+    lengths = np.reshape(tally.lengths, (len(tally.places), -1))
     if folder:
-        everything = RowFile(_scratch(folder / "examples.jsonl"))
-        source = RowFile(_scratch(folder / "held-out-examples.jsonl")) if others else everything
+        everything = RowFile(_scratch(folder / "examples.jsonl"), lengths.shape[1])
+        source = RowFile(_scratch(folder / "held-out-examples.jsonl"), lengths.shape[1]) if others else everything
         write_rows(folder / TRAINING, everything.stream(training))
         write_rows(folder / HELD_OUT, source.stream(held_out))
         for scratch in folder.glob("*.scratch*"):
@@ -64,10 +67,11 @@ def _survey(
         for name, content in pipeline.companions().items():
             system.write_file(folder / name, content)
 
-    encoder, total = pipeline.encoder, round(len(tally.lengths) * scale)
+    encoder, total = pipeline.encoder, round(len(tally.places) * scale)
     preview: Preview = {
         "files": [{"name": file.name, "read_as": file.description} for file in reader.files if file.description],
         "columns": reader.used_columns(),
+        "method": pipeline.method or "sft",
         "examples": tally.shown,
         "is_estimate": scale != 1,
         "num_examples": total,
@@ -78,7 +82,7 @@ def _survey(
         "histogram": tally.histogram(scale),
         "warnings": pipeline.findings.warnings() + reader.warnings(),
     }
-    result: jobs.Message = {"preview": preview, "lengths": [tally.lengths[number] for number in training]}
+    result: jobs.Message = {"preview": preview, "lengths": lengths[training].tolist()}
     result["shared_prefix"] = len(tally.opening or [])
     result["num_training"] = total - (0 if others else preview["num_held_out"])
     result["longest"] = preview["max_length"] if scale != 1 else max(itertools.chain(tally.lengths, judged.lengths))
@@ -104,7 +108,7 @@ def _take(pipeline: Pipeline, reader: Examples, copy: Path | None) -> tuple[Tall
         return tally, 1
     is_large = sum(file.num_bytes for file in reader.files) > _WHOLE_PREVIEW_BYTES
     for _ in examples():
-        if is_large and tally.num_characters + 50 * len(tally.lengths) > _PREVIEW_CHARACTERS:
+        if is_large and tally.num_characters + 50 * len(tally.places) > _PREVIEW_CHARACTERS:
             waiting = (pipeline.characters_read - read_before) / max(tally.num_characters, 1)
             return tally, max(waiting, 1) / reader.share_read()
     return tally, 1
@@ -113,9 +117,9 @@ def _take(pipeline: Pipeline, reader: Examples, copy: Path | None) -> tuple[Tall
 def _copying(examples: Iterator[Example], copy: Path) -> Iterator[Row]:
     with system.replacing(copy) as file:
         for example in examples:
-            row = Row(example.pop("input_ids"), example.pop("labels"))
+            rows = [Row(side.pop("input_ids"), side.pop("labels")) for side in sides_of(example)]
             file.write(json.dumps(example, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
-            yield row
+            yield from rows
 
 
 def _scratch(copy: Path) -> Path:

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from lowmem_ui.data import limits
-from lowmem_ui.data.examples import Example, size_of
+from lowmem_ui.data.examples import Example, sides_of, size_of
 from lowmem_ui.data.findings import Findings
 from lowmem_ui.data.tokens import IGNORED
 from lowmem_ui.errors import InputError
@@ -35,6 +35,7 @@ class Bar(TypedDict):
 class Preview(TypedDict):
     files: list[dict[str, str]]  # Each one's name, and how it was read.
     columns: dict[str, str]  # The column of each part, such as the prompt and the answer.
+    method: str  # sft or dpo.
     examples: list[Shown]
     is_estimate: bool  # Large data is judged by its beginning, and the totals are scaled up.
     num_examples: int
@@ -49,7 +50,7 @@ class Preview(TypedDict):
 class Tally:
     def __init__(self, tokenizer: Any, findings: Findings) -> None:
         self._tokenizer, self._findings = tokenizer, findings
-        self.lengths, self.identities = array("i"), array("q")
+        self.lengths, self.identities = array("i"), array("q")  # Of each row, and of each example.
         self.places: list[str] = []
         self.shown: list[Shown] = []
         self.num_learned = self.num_characters = 0
@@ -57,23 +58,28 @@ class Tally:
         self._seen: set[int] = set()
 
     def add(self, place: str, example: Example) -> None:
-        if len(self.lengths) == limits.EXAMPLES:
+        if len(self.places) == limits.EXAMPLES:
             raise InputError(f"The data has over {limits.EXAMPLES:,} examples, which is the limit. Give a part of it.")
-        identity = hash(tuple(example["input_ids"]) if "input_ids" in example else repr(example))
+        sides = sides_of(example)
+        identity = hash(tuple(tuple(side["input_ids"]) for side in sides) if "input_ids" in example else repr(example))
         if identity in self._seen:
             self._findings.add("Found {} of an earlier example. Each copy is learned again.", place, "duplicate")
         self._seen.add(identity)
         self.identities.append(identity)
+        self.places.append(place)
+        self.num_characters += size_of(example)
+        for side, title in zip(sides, (", chosen", ", rejected") if len(sides) > 1 else ("",), strict=True):
+            self._add_row(side)
+            if len(self.places) <= _NUM_SHOWN // len(sides):
+                self.shown.append({"place": place + title, "stretches": self._stretches(side)})
+
+    def _add_row(self, example: Example) -> None:
         ids = example.get("input_ids", [])
         self.opening = ids if self.opening is None else self.opening
         while ids[: len(self.opening)] != self.opening:
             self.opening = self.opening[: min(len(self.opening) - 1, len(ids))]
-        self.places.append(place)
-        self.lengths.append(len(example["input_ids"]) if "input_ids" in example else size_of(example))
+        self.lengths.append(len(ids) if "input_ids" in example else size_of(example))
         self.num_learned += len(labels := example.get("labels", [])) - labels.count(IGNORED)
-        self.num_characters += size_of(example)
-        if len(self.shown) < _NUM_SHOWN:
-            self.shown.append({"place": place, "stretches": self._stretches(example)})
 
     def histogram(self, scale: float) -> list[Bar]:
         below = min(self.lengths) - 1

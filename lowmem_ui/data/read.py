@@ -9,7 +9,7 @@ from typing import IO, Any
 import chardet
 
 from lowmem_ui.data import limits, tables
-from lowmem_ui.data.columns import chosen_in
+from lowmem_ui.data.columns import named_in
 from lowmem_ui.data.findings import Findings
 from lowmem_ui.data.json_rows import Rows, json_rows
 from lowmem_ui.data.sources import SUFFIXES
@@ -31,7 +31,7 @@ class DataFile:
         self.description = ""  # How it was read, once it has been.
         self.share_read: Callable[[], float] = lambda: 1.0
         self._path, self._recipe, self._findings = path, recipe, findings
-        self._chosen = chosen_in(recipe)
+        self._named = named_in(recipe)
 
     def rows(self) -> Rows:
         try:
@@ -67,7 +67,7 @@ class DataFile:
                 yield from json_rows(self.name, stream, self._findings)
             elif kind == "table":
                 cells = tables.delimited_cells(self.name, stream, dialect)
-                yield from tables.table_rows(self.name, cells, "line", self._chosen, self._findings)
+                yield from tables.table_rows(self.name, cells, "line", self._named, self._findings)
             else:
                 yield "the text", stream.read()
         except UnicodeError:
@@ -76,21 +76,21 @@ class DataFile:
             ) from None
 
     def _kind(self, sample: str) -> tuple[str, tables.Dialect]:
-        dialect = tables.find_dialect(sample, self._chosen)
+        dialect = tables.find_dialect(sample, self._named)
         by_name = _KINDS.get(self._path.suffix.lower())
         if self._recipe.read_as or by_name == "text":
             return self._recipe.read_as or "text", dialect
         if _LOOKS_LIKE_JSON.match(sample):
             return "json", dialect
-        return by_name or ("table" if dialect.is_surely_a_table or len(self._chosen) > 1 else "text"), dialect
+        return by_name or ("table" if dialect.is_surely_a_table or len(self._named) > 1 else "text"), dialect
 
     def _workbook(self, file: IO[bytes]) -> Rows:
         from lowmem_ui.data import workbooks
 
-        sheet = workbooks.open_sheet(self.name, file, self._recipe.sheet, self._chosen, self._findings)
+        sheet = workbooks.open_sheet(self.name, file, self._recipe.sheet, self._named, self._findings)
         self.description = f'an Excel workbook, sheet "{sheet.title}"'
         cells = workbooks.sheet_cells(sheet)
-        rows = tables.table_rows(self.name, cells, "row", self._chosen, self._findings)
+        rows = tables.table_rows(self.name, cells, "row", self._named, self._findings)
         yield from self._counting(rows, sheet.max_row or 1)
 
     def _parquet(self, file: IO[bytes]) -> Rows:

@@ -10,7 +10,7 @@ from itertools import chain, islice
 from typing import IO, Any
 
 from lowmem_ui.data import columns, limits
-from lowmem_ui.data.columns import Chosen
+from lowmem_ui.data.columns import Named
 from lowmem_ui.data.findings import Findings
 from lowmem_ui.data.json_rows import Rows
 from lowmem_ui.errors import InputError
@@ -42,17 +42,17 @@ class Dialect:
         return self.fit >= 0.95 and self.num_rows >= (2 if self.separator == "\t" or self.num_known else 20)
 
 
-def find_dialect(sample: str, chosen: Chosen) -> Dialect:
+def find_dialect(sample: str, named: Named) -> Dialect:
     """The separator under which a header is recognised, and the rows below it are as wide as it is."""
 
     def tried(separator: str) -> Dialect:
         parsed = csv.reader(io.StringIO(sample), delimiter=separator)
         rows = list(islice(filter(_has_content, parsed), _SAMPLE_ROWS))
-        header, *below = rows[header_index(rows, chosen) :] or [[]]
+        header, *below = rows[header_index(rows, named) :] or [[]]
         fit = sum(len(row) == len(header) for row in below) / max(len(below), 1)
         skips_spaces = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
         skips_spaces &= sum(cell.startswith(" ") for row in below for cell in row[1:]) >= len(below) / 4
-        return Dialect(separator, skips_spaces, columns.count_known(header, chosen), fit, tuple(header), len(below))
+        return Dialect(separator, skips_spaces, columns.count_known(header, named), fit, tuple(header), len(below))
 
     csv.field_size_limit(limits.ROW_CHARACTERS)
     return max(
@@ -60,14 +60,14 @@ def find_dialect(sample: str, chosen: Chosen) -> Dialect:
     )
 
 
-def header_index(rows: list[Cells], chosen: Chosen) -> int:
+def header_index(rows: list[Cells], named: Named) -> int:
     """The first row with the most names that we know. With none, the first that is as full as most rows are."""
     candidates = rows[:_MOST_TITLE_ROWS]
     widths = [sum(bool(cell.strip()) for cell in row) for row in rows]
     if len(rows) > 1 and widths[0] == len(rows[0]) - 1 == widths[1] - 1 and not rows[0][0] and rows[1][0].isdecimal():
         return 0  # pandas gives its column of row numbers no name.
     usual = Counter(widths).most_common(1)[0][0] if rows else 0
-    known = [columns.count_known(row, chosen) for row in candidates]
+    known = [columns.count_known(row, named) for row in candidates]
     first_full = next((index for index in range(len(candidates)) if widths[index] >= usual), 0)
     best = max(range(len(known)), key=known.__getitem__, default=0)
     return best if known and known[best] > 1 else first_full
@@ -92,14 +92,14 @@ def delimited_cells(name: str, stream: IO[str], dialect: Dialect) -> Iterator[tu
         ) from None
 
 
-def table_rows(name: str, cells: Iterable[tuple[int, Cells]], unit: str, chosen: Chosen, findings: Findings) -> Rows:
+def table_rows(name: str, cells: Iterable[tuple[int, Cells]], unit: str, named: Named, findings: Findings) -> Rows:
     numbered = (entry for entry in cells if _has_content(entry[1]))
     sample = list(islice(numbered, _SAMPLE_ROWS))
     rows = [row for _, row in sample]
     if not rows:
         return
-    header = rows[start := header_index(rows, chosen)]
-    if chosen and all(column.isdecimal() and column not in header for _, column in chosen):
+    header = rows[start := header_index(rows, named)]
+    if named and all(column.isdecimal() and column not in header for _, column in named):
         names, header = [str(number + 1) for number in range(len(header))], []
     else:
         names, start = _column_names(header), start + 1

@@ -44,14 +44,16 @@ def write_rows(path: Path, rows: Iterable[Row]) -> None:
 
 
 class RowFile:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    """Its length is in examples, each of `rows_each` rows."""
+
+    def __init__(self, path: Path, rows_each: int = 1) -> None:
+        self._path, self.rows_each = path, rows_each
         self._copy: IO[bytes] | None = None
         self.lengths = np.fromfile(path.with_suffix(".lengths"), _LENGTH)
         self._ends = np.cumsum(self.lengths, dtype=np.int64)
 
     def __len__(self) -> int:
-        return len(self.lengths)
+        return len(self.lengths) // self.rows_each
 
     def hold_copy(self) -> None:
         """Read from a temporary copy, if one can be made, so that training can go on while the run's drive is away."""
@@ -62,7 +64,8 @@ class RowFile:
             copy.flush()
             self._copy = copy
 
-    def stream(self, numbers: Iterable[int]) -> Iterator[Row]:
+    def stream(self, examples: Iterable[int]) -> Iterator[Row]:
+        numbers = (example * self.rows_each + row for example in examples for row in range(self.rows_each))
         with contextlib.nullcontext(self._copy) if self._copy else self._path.open("rb") as file:
             for number in numbers:
                 length = int(self.lengths[number])

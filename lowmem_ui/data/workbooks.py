@@ -12,7 +12,7 @@ import openpyxl
 from openpyxl.utils.escape import unescape
 
 from lowmem_ui.data import columns, limits
-from lowmem_ui.data.columns import Chosen
+from lowmem_ui.data.columns import Named
 from lowmem_ui.data.findings import Findings
 from lowmem_ui.data.tables import Cells
 from lowmem_ui.errors import InputError
@@ -20,7 +20,7 @@ from lowmem_ui.errors import InputError
 _PLAIN_NUMBER = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%)?")
 
 
-def open_sheet(name: str, file: IO[bytes], wanted: str | None, chosen: Chosen, findings: Findings) -> Any:
+def open_sheet(name: str, file: IO[bytes], wanted: str | None, named: Named, findings: Findings) -> Any:
     try:
         limits.require_size(f"{name}, unpacked,", sum(entry.file_size for entry in zipfile.ZipFile(file).infolist()))
         with warnings.catch_warnings(action="ignore"):
@@ -35,7 +35,7 @@ def open_sheet(name: str, file: IO[bytes], wanted: str | None, chosen: Chosen, f
         sheets = [sheet for sheet in filled if columns.plain(sheet.title) == columns.plain(wanted)]
     else:
         visible = [sheet for sheet in filled if sheet.sheet_state == "visible"]
-        known = [sheet for sheet in visible if any(columns.count_known(row, chosen) > 1 for row in tops[sheet])]
+        known = [sheet for sheet in visible if any(columns.count_known(row, named) > 1 for row in tops[sheet])]
         sheets = known or visible or workbook.worksheets[:1]
     if len(sheets) != 1:
         titles = ", ".join(f'"{sheet.title}"' for sheet in sheets or filled)
@@ -54,7 +54,7 @@ def sheet_cells(sheet: Any) -> Iterator[tuple[int, Cells]]:
 def _shown(cell: Any) -> str:
     value = cell.value
     if value is None or isinstance(value, str):
-        return unescape(value or "").replace("\r\n", "\n")
+        return str(unescape(value or "")).replace("\r\n", "\n")
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, datetime.datetime):

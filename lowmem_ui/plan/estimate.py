@@ -15,7 +15,7 @@ from lowmem_ui.plan.readings import torch_has_cuda
 from lowmem_ui.plan.schedule import Schedule
 from lowmem_ui.plan.settings import Compute, Recipe
 
-Lengths = Sequence[int] | np.ndarray  # Of all the training rows, in tokens.
+Lengths = Sequence[int] | np.ndarray  # Of all the training examples, in tokens. A preference has two.
 STAGING_BYTES = 2**24  # The buffer between a file and a card.
 CUDA_CONTEXT_BYTES = 600_000_000  # Until a worker has measured it.
 HEAD_TOKENS_AT_ONCE = 2048
@@ -94,8 +94,14 @@ def heavy_steps(recipe: Recipe, lengths: Lengths, num_ranks: int) -> tuple[tuple
     """A layout's limits are taken from these. A heavier step that was not examined only takes one more wave."""
     schedule = Schedule(recipe, len(lengths))
     steps = range(1, min(schedule.total_steps, _STEPS_EXAMINED) + 1)
-    rows = ([int(lengths[i]) for i in schedule.examples(step)] for step in steps)
-    of_ranks = (tuple(own[i] for i in share) for own in rows for share in shares(own, num_ranks) if share)
+    table = np.reshape(lengths, (len(lengths), -1))
+    batches = (table[schedule.examples(step)] for step in steps)
+    of_ranks = (
+        tuple(batch[share].ravel().tolist())
+        for batch in batches
+        for share in shares(batch.sum(1).tolist(), num_ranks)
+        if share
+    )
     return tuple(heapq.nlargest(8, of_ranks, key=sum))
 
 
@@ -153,6 +159,7 @@ def _graph_bytes_per_token(work: Work, layout: Layout) -> int:
     values = sum(facts.widths) + (2 + (size < 4)) * facts.hidden_size + len(facts.widths) * work.rank
     values += facts.inner_size * (facts.is_gated + 3 * facts.spelled_out_activation)
     is_repeated = facts.eager_attention or _is_masked(work) or not can_share_key_heads(work.on_card, work.compute)
+    values += 2 * facts.experts_per_token * facts.hidden_size
     values += is_repeated * facts.shared_head_width
     values += work.gathered_values(layout.micro_batch_tokens)
     dropped = work.has_dropout * ((len(facts.widths) - 2) * facts.hidden_size + facts.inner_size) * (size + 1)
@@ -198,8 +205,8 @@ def _decoded_bytes(work: Work, num_weights: int, quantised: bool) -> int:
 
 
 def _recorded_bytes(work: Work, layout: Layout) -> int:
-    """Masks and position encodings, which each micro-batch keeps for all its layers."""
-    positions = 2 * work.facts.hidden_size // work.facts.num_heads * work.value_bytes
+    """Masks, position encodings and side inputs, which each micro-batch keeps for all its layers."""
+    positions = (2 * work.facts.hidden_size // work.facts.num_heads + work.facts.side_width) * work.value_bytes
     mask = work.longest_row * (2 * work.value_bytes if work.facts.eager_attention else _is_masked(work))
     return layout.wave_tokens * (positions + mask)
 

@@ -8,8 +8,8 @@ from typing import Any
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.base import Base
 from lowmem_ui.plan.estimate import CUDA_CONTEXT_BYTES
-from lowmem_ui.plan.facts import layer_matrices
 from lowmem_ui.plan.headers import ITEM_BYTES
+from lowmem_ui.plan.layers import for_any_expert, layer_matrices
 from lowmem_ui.plan.readings import CardReading, first_full_drive, roomiest
 from lowmem_ui.plan.settings import Export
 from lowmem_ui.words import in_words
@@ -50,6 +50,8 @@ def estimated_bytes(base: Base, settings: Export) -> int:
     """The size of a merged model's weights, from headers alone. The export itself checks again, to the byte."""
     tensors = base.tensors()
     in_layers = set(layer_matrices(tensors))
+    if settings.to != "gguf":  # transformers loads experts only as floats.
+        in_layers = {key for key in in_layers if len(tensors[key].shape) == 2 and for_any_expert(key) == key}
     floats = max((span for span in tensors.values() if "F" in span.dtype), key=lambda span: span.num_bytes)
     float_bits = 8 * ITEM_BYTES[floats.dtype]
     by_target = {"merged": float_bits, "nf4": 4.5, "int8": 8}

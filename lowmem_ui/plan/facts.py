@@ -1,17 +1,16 @@
 """What a model's config and file headers say about the memory that it needs."""
 
 import math
-import re
-from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.headers import Span
+from lowmem_ui.plan.layers import for_any_expert, is_adapted, is_beside_the_text, is_in_a_stack, is_quantised, layers_of
 from lowmem_ui.plan.settings import Quant
 
-_LAYER_KEY = re.compile(r"(.*?(?:^|\.))(\d+)\.(.+)")
+_Shape = tuple[int, int]
 _QUANTISED_BYTES_PER_WEIGHT = {"nf4": 0.5 + 4 / 64, "int8": 1.0}
 # These activations are written out in Python, so autograd keeps their intermediate results too.
 _SPELLED_OUT_ACTIVATIONS = ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_python")
@@ -28,7 +27,12 @@ class ModelFacts:
     head_bytes: int
     float_type: str  # Of unquantised weights: fp32, bf16 or fp16.
     decoded_type: str | None  # What quantised weights decode to, if there are any.
-    matrices: tuple[tuple[int, int], ...]  # The shapes of one layer's matrices.
+    matrices: tuple[_Shape, ...]  # Of one layer, apart from its experts.
+    expert_matrices: tuple[_Shape, ...]  # Of one expert.
+    experts_per_token: int
+    adapted_width: int  # The inputs and outputs of all adapted matrices, in all layers.
+    side_width: int  # The values of a token that reach layers beside the hidden state.
+    recurrent_width: int  # The values of a token that a layer of linear attention gives.
     norm_width: int  # The values of a token that one layer normalises.
     num_heads: int
     attention_width: int  # The values of a token's queries.
@@ -45,8 +49,12 @@ class ModelFacts:
 
     @cached_property
     def widths(self) -> list[int]:
-        """Of each matrix, the side that is not the hidden size."""
-        return [rows + columns - self.hidden_size for rows, columns in self.matrices]
+        """Of each matrix, the side that is not the hidden size. A token's experts count as one, so much the wider."""
+        common, of_expert = (
+            [rows + columns - self.hidden_size for rows, columns in shapes]
+            for shapes in (self.matrices, self.expert_matrices)
+        )
+        return common + [self.experts_per_token * width for width in of_expert]
 
     @cached_property
     def inner_size(self) -> int:
@@ -60,14 +68,15 @@ class ModelFacts:
 
     @cached_property
     def layer_weights(self) -> int:
-        return sum(rows * columns for rows, columns in self.matrices)
+        """Those that one token passes through."""
+        return sum(map(math.prod, self.matrices + self.experts_per_token * self.expert_matrices))
 
     @cached_property
     def largest_matrix_weights(self) -> int:
-        return max(rows * columns for rows, columns in self.matrices)
+        return max(map(math.prod, self.matrices + self.expert_matrices))
 
     def adapter_weights(self, rank: int) -> int:
-        return self.num_layers * rank * sum(rows + columns for rows, columns in self.matrices)
+        return rank * self.adapted_width
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -92,39 +101,46 @@ def stored_quantisation(config: dict[str, Any]) -> Quant | None:
     return ("int8" if options.get("load_in_8bit") else "nf4") if options else None
 
 
-def read_facts(config: dict[str, Any], tensors: dict[str, Span], quant: Quant) -> ModelFacts:
-    layers = _layers(tensors)
-    text = text_config(config)
-    tables = [span for key, span in tensors.items() if len(span.shape) == 2 and not _LAYER_KEY.fullmatch(key)]
+def read_facts(
+    config: dict[str, Any], tensors: dict[str, Span], quant: Quant, modules: str | None = None
+) -> ModelFacts:
+    layers, text = layers_of(tensors), text_config(config)
+    tables = [
+        span
+        for key, span in tensors.items()
+        if len(span.shape) == 2 and not is_in_a_stack(key) and not is_beside_the_text(key)
+    ]
     if not layers or not tables:
         raise InputError("This model has no stack of layers and embeddings. Choose a text-generation model.")
     table = max(tables, key=lambda span: (span.shape[1] > 1, span.shape[0], -span.num_bytes))
     vocab_size, hidden_size = table.shape
-    layer = max(layers, key=lambda spans: sum(span.num_bytes for span in spans.values()))
-    matrices = tuple(
-        _shape(key, layer, hidden_size) for key in layer if key.endswith("weight") and len(layer[key].shape) == 2
-    )
+    stored_quant = stored_quantisation(config)
+    to_quantise: Quant = "none" if stored_quant else quant
+    layer = max(layers, key=lambda spans: _stored_bytes(spans, to_quantise))
+    matrices, expert_matrices = _matrices(layer, hidden_size)
     if not matrices:
         raise InputError("This model's layers have no linear weights to adapt. Choose a text-generation model.")
-    stored_quant = stored_quantisation(config)
-    if quant == "none" or stored_quant:
-        layer_bytes = sum(span.num_bytes for key, span in layer.items() if len(span.shape) < 4)
-    else:
-        layer_bytes = math.ceil(sum(a * b for a, b in matrices) * _QUANTISED_BYTES_PER_WEIGHT[quant])
     num_heads = _first(text, "num_attention_heads", "n_head", "n_heads") or 8
     num_key_heads = _first(text, "num_key_value_heads") or num_heads
     head_size = _first(text, "head_dim") or hidden_size // num_heads
     norms = [span.shape[0] for key, span in layer.items() if key.endswith("weight") and len(span.shape) == 1]
     float_type = {"BF16": "bf16", "F16": "fp16"}.get(table.dtype, "fp32")
+    top_k = _first(text, "num_experts_per_tok", "top_k_experts", "experts_per_token", "moe_topk", "moe_k") or 2
+    shared_keys = 8 * num_key_heads * head_size * bool(text.get("num_kv_shared_layers"))
     return ModelFacts(
         num_layers=len(layers),
         hidden_size=hidden_size,
         vocab_size=vocab_size,
-        layer_bytes=layer_bytes,
+        layer_bytes=_stored_bytes(layer, to_quantise),
         head_bytes=table.num_bytes,
         float_type=float_type,
         decoded_type={"none": None, "nf4": float_type, "int8": "fp32"}[stored_quant or quant],
-        matrices=matrices,
+        matrices=tuple(matrices.values()),
+        expert_matrices=tuple(expert_matrices.values()),
+        experts_per_token=top_k * bool(expert_matrices),
+        adapted_width=_adapted_width(layers, hidden_size, modules, has_experts=bool(expert_matrices)),
+        side_width=len(layers) * (_first(text, "hidden_size_per_layer_input") or 0) + shared_keys,
+        recurrent_width=(_first(text, "linear_num_value_heads") or 0) * (_first(text, "linear_value_head_dim") or 0),
         norm_width=sum(width if width >= hidden_size else width * num_heads for width in norms),
         num_heads=num_heads,
         attention_width=num_heads * head_size,
@@ -137,37 +153,49 @@ def read_facts(config: dict[str, Any], tensors: dict[str, Span], quant: Quant) -
     )
 
 
-def layer_matrices(tensors: dict[str, Span]) -> list[str]:
-    """The keys of the matrices that are quantised, and that get an adapter by default."""
-    return [key for key in _stack(tensors) if key.endswith(".weight") and len(tensors[key].shape) == 2]
+def _stored_bytes(layer: dict[str, Span], quant: Quant) -> int:
+    return math.ceil(
+        sum(
+            math.prod(span.shape) * _QUANTISED_BYTES_PER_WEIGHT[quant]
+            if quant != "none" and is_quantised(name, span.shape)
+            else span.num_bytes
+            for name, span in layer.items()
+            if len(span.shape) < 4
+        )
+    )
 
 
-def stores_inputs_first(config: dict[str, Any]) -> bool:
-    """Whether the layers' matrices are inputs x outputs. An adapter's own fan_in_fan_out cannot be trusted on this."""
-    return config.get("model_type") in ("gpt2", "openai-gpt")
+def _matrices(layer: dict[str, Span], hidden_size: int) -> tuple[dict[str, _Shape], dict[str, _Shape]]:
+    """Those that every token passes through, and those of one expert."""
+    common: dict[str, _Shape] = {}
+    of_expert: dict[str, _Shape] = {}
+    for name, span in layer.items():
+        if is_quantised(name, span.shape):
+            is_common = len(span.shape) == 2 and for_any_expert(name) == name
+            (common if is_common else of_expert)[for_any_expert(name)] = _shape(name, layer, hidden_size)
+    return common, of_expert
 
 
-def _stack(tensors: dict[str, Span]) -> dict[str, re.Match[str]]:
-    """The keys of the heaviest numbered stack. A vision tower has one too, but a lighter one."""
-    matches = {key: match for key in tensors if (match := _LAYER_KEY.fullmatch(key))}
-    sizes: dict[str, int] = defaultdict(int)
-    for key, match in matches.items():
-        sizes[match[1]] += tensors[key].num_bytes
-    heaviest = max(sizes, key=sizes.__getitem__, default=None)
-    return {key: match for key, match in matches.items() if match[1] == heaviest}
+def _adapted_width(layers: list[dict[str, Span]], hidden_size: int, modules: str | None, *, has_experts: bool) -> int:
+    linears = [
+        (name.removesuffix(".weight"), shape)
+        for layer in layers
+        for name, shape in _matrices(layer, hidden_size)[0].items()
+    ]
+    names = sorted({name for name, _ in linears if is_adapted(name, "all", has_experts=has_experts)})
+    for wanted in modules.split(",") if modules else []:
+        if not any(is_adapted(name, wanted, has_experts=has_experts) for name in names):
+            raise InputError(
+                f'This model has no module "{wanted}" that can take an adapter. Set modules to all, attention or mlp, '
+                f"or to some of {', '.join(dict.fromkeys(name.rpartition('.')[2] for name in names))}."
+            )
+    return sum(sum(shape) for name, shape in linears if is_adapted(name, modules, has_experts=has_experts))
 
 
-def _layers(tensors: dict[str, Span]) -> list[dict[str, Span]]:
-    layers: dict[str, dict[str, Span]] = defaultdict(dict)
-    for key, match in _stack(tensors).items():
-        layers[match[2]][match[3]] = tensors[key]
-    return list(layers.values())
-
-
-def _shape(key: str, layer: dict[str, Span], hidden_size: int) -> tuple[int, int]:
+def _shape(key: str, layer: dict[str, Span], hidden_size: int) -> _Shape:
     if f"{key}.absmax" in layer:  # A header shows 4-bit weights as one column, but one side is the hidden size.
         return layer[key].num_bytes * 2 // hidden_size, hidden_size
-    rows, columns = layer[key].shape
+    rows, columns = layer[key].shape[-2:]
     return rows, columns
 
 

@@ -95,7 +95,7 @@ def work_of(
     base: Base, recipe: Recipe, rows: Rows, compute: Compute, on_card: bool, ranks: tuple[int, int] = (1, 1)
 ) -> Work:
     """`ranks` is how many there are in all, and how many on this machine."""
-    facts, has_dropout = read_facts(base.config, base.tensors(), recipe.quant), recipe.dropout > 0
+    facts, has_dropout = read_facts(base.config, base.tensors(), recipe.quant, recipe.modules), recipe.dropout > 0
     runtime = runtime_footprint(on_card=on_card, quantised=facts.is_quantised)
     steps = heavy_steps(recipe, rows.lengths, ranks[0])
     batching = Batching.of(facts, may_pack=rows.may_pack, shared_prefix=rows.shared_prefix, has_dropout=has_dropout)

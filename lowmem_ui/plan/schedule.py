@@ -25,11 +25,14 @@ class Schedule:
         return [int(index) for index in order[start : start + self._recipe.batch_size]]
 
     def learning_rate(self, step: int) -> float:
-        """transformers' linear schedule, so that a run can be compared with its Trainer's."""
+        """transformers' schedules, so that a run can be compared with its Trainer's."""
         warmup = self.total_steps // 20 if self._recipe.warmup is None else self._recipe.warmup
         done = step - 1
-        share = done / warmup if done < warmup else (self.total_steps - done) / (self.total_steps - warmup)
-        return self._recipe.lr * share
+        if done < warmup:
+            return self._recipe.lr * (done / warmup)
+        left = (self.total_steps - done) / (self.total_steps - warmup)
+        shares = {"linear": left, "cosine": (1 - math.cos(math.pi * left)) / 2, "constant": 1}
+        return self._recipe.lr * shares[self._recipe.schedule]
 
     def evaluates_after(self, step: int) -> bool:
         return step % steps_between_evaluations(self._recipe, self.total_steps) == 0 or step == self.total_steps

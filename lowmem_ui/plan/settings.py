@@ -34,6 +34,12 @@ def _tidy(value: Any) -> Any:
     return None if word == "auto" else word
 
 
+def _listed(value: Any) -> Any:
+    """Names, in a list or with any separators, as one text with commas."""
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else _tidy(value)
+    return ",".join(re.findall(r"[\w.]+", text.lower())) or None if isinstance(text, str) else text
+
+
 def _has_unit(size: int | None) -> int | None:
     if size is not None and 0 < size < 10**6:
         raise ValueError("give the size with its unit, such as 6GB")
@@ -77,13 +83,31 @@ class _Settings(BaseModel):
 class Recipe(_Settings):
     """What is learned. Nothing changes it once a run has begun."""
 
+    method: Annotated[Literal["sft", "dpo"] | None, _Tidy] = Field(
+        None,
+        description="sft learns the answers. dpo learns to prefer chosen answers to rejected ones. "
+        "Auto: dpo if the data has both, unless an answer column is named.",
+    )
     quant: Annotated[Quant, _Tidy] = Field(
         "none", description="Store the frozen weights as they are (none), in 4 bits (nf4, QLoRA) or in 8 (int8)."
     )
     rank: int = Field(16, ge=1, le=1024, description="The adapter's rank. Higher can learn more and takes more memory.")
     alpha: float = Field(32, gt=0, description="The adapter's output is scaled by alpha / rank.")
+    scaling: Annotated[Literal["standard", "rslora"], _Tidy] = Field(
+        "standard", description="rslora scales by alpha / sqrt(rank) instead, which suits a high rank."
+    )
+    modules: Annotated[str | None, BeforeValidator(_listed)] = Field(
+        None,
+        description="What gets an adapter: all, attention, mlp, or names such as q_proj,v_proj. "
+        "Auto: all, but only attention in a mixture of experts.",
+    )
     dropout: float = Field(0, ge=0, lt=1, description="The share of the adapter's inputs that is dropped in training.")
-    lr: float = Field(2e-4, gt=0, le=1, description="The peak learning rate. It falls in a straight line to zero.")
+    lr: float = Field(2e-4, gt=0, le=1, description="The peak learning rate.")
+    schedule: Annotated[Literal["linear", "cosine", "constant"], _Tidy] = Field(
+        "linear", description="After its peak the rate falls to zero, linear or cosine, or stays constant."
+    )
+    weight_decay: float = Field(0, ge=0, le=1, description="AdamW's pull of the adapter towards zero.")
+    dpo_beta: float = Field(0.1, gt=0, le=10, description="In dpo, how firmly the model is held to its base.")
     warmup: Annotated[int | None, _Tidy] = Field(
         None, ge=0, description="Steps over which the rate first rises. Auto: a twentieth of the run."
     )
@@ -112,6 +136,8 @@ class Recipe(_Settings):
     prompt_column: _Text = Field(None, description="The column of questions. Auto: by its name.")
     context_column: _Text = Field(None, description="A column that is added below each question. Auto: by its name.")
     answer_column: _Text = Field(None, description="The column of answers. Auto: by its name.")
+    chosen_column: _Text = Field(None, description="For dpo, the column of better answers. Auto: by its name.")
+    rejected_column: _Text = Field(None, description="For dpo, the column of worse answers. Auto: by its name.")
     text_column: _Text = Field(None, description="A column to learn as plain text, in place of questions and answers.")
     sheet: _Text = Field(None, description="The sheet of an Excel workbook. Auto: the only one with a table.")
     read_as: Annotated[Literal["text", "table", "json"] | None, _Tidy] = Field(
@@ -121,11 +147,24 @@ class Recipe(_Settings):
         None, description="The files' text encoding, such as utf-8 or cp1251. Auto: detected."
     )
 
+    @property
+    def rows_each(self) -> int:
+        """The rows of tokens that one example makes."""
+        return 2 if self.method == "dpo" else 1
 
-COLUMN_SETTINGS = ("prompt_column", "context_column", "answer_column", "text_column")
+
+COLUMN_SETTINGS = (
+    "prompt_column",
+    "context_column",
+    "answer_column",
+    "chosen_column",
+    "rejected_column",
+    "text_column",
+)
 # Those that the examples and their tokens depend on.
 DATA_SETTINGS = {
     *COLUMN_SETTINGS, "sheet", "read_as", "encoding", "system_prompt", "learn", "max_length", "eval_fraction", "seed",
+    "method",
 }  # fmt: skip
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from lowmem_ui.runs.events import Event, read_events
 from lowmem_ui.runs.folder import RunFolder
@@ -23,6 +23,13 @@ class Note(TypedDict):
     text: str
 
 
+class Evaluation(TypedDict):
+    step: int
+    loss: float
+    reward_accuracy: NotRequired[float]  # In dpo, the share of pairs in which the chosen answer has gained more.
+    reward_margin: NotRequired[float]
+
+
 class Mark(TypedDict):
     seconds: float
     text: str
@@ -34,8 +41,8 @@ class History:
     activity: str = ""
     step: int = 0
     steps: deque[Event] = field(default_factory=lambda: deque(maxlen=_RECENT_STEPS))
-    losses: list[float] = field(default_factory=list)
-    evaluations: dict[int, float] = field(default_factory=dict)
+    losses: dict[int, float] = field(default_factory=dict)  # A killed supervisor can take a few steps' events with it.
+    evaluations: dict[int, Evaluation] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
     peak_ram_bytes: int = 0
     curve: Series = field(default_factory=Series)  # Step and loss.
@@ -62,12 +69,13 @@ class History:
                 self._rewind(event["step"])
             case "step":
                 self.step = event["step"]
-                self.losses.append(event["loss"])
+                self.losses[self.step] = event["loss"]
                 self.curve.add(self.step, event["loss"])
                 self.steps.append(event)
                 self.peak_ram_bytes = max(self.peak_ram_bytes, event["peak_ram_bytes"])
             case "evaluated":
-                self.evaluations[event["step"]] = event["loss"]
+                measures = {name: event[name] for name in Evaluation.__annotations__ if name in event}
+                self.evaluations[event["step"]] = cast(Evaluation, measures)
             case "reading":
                 self.memory.add(self._seconds, event["ram_bytes"], event["vram_bytes"])
             case "saved":
@@ -79,11 +87,10 @@ class History:
     def _rewind(self, step: int) -> None:
         """The steps after a checkpoint are about to be taken again."""
         self.step = step
-        self.evaluations = {at: loss for at, loss in self.evaluations.items() if at <= step}
-        if len(self.losses) > step:
-            del self.losses[step:]
-            self.curve = Series()
-            for entry in enumerate(self.losses, 1):
+        self.evaluations = {at: found for at, found in self.evaluations.items() if at <= step}
+        if max(self.losses, default=0) > step:
+            self.losses, self.curve = {at: loss for at, loss in self.losses.items() if at <= step}, Series()
+            for entry in self.losses.items():
                 self.curve.add(*entry)
 
 

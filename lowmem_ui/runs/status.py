@@ -1,8 +1,10 @@
 """A run's status, derived from its locks and its events. No flag is stored that a crash could leave wrong."""
 
 import math
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import TypedDict
+from statistics import fmean
+from typing import Any, TypedDict
 
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.schedule import steps_between_evaluations
@@ -10,15 +12,16 @@ from lowmem_ui.plan.settings import Budget
 from lowmem_ui.runs import checkpoints
 from lowmem_ui.runs.backup import Backup, read_backup
 from lowmem_ui.runs.folder import RunFolder, all_runs
-from lowmem_ui.runs.history import History, Mark, Note, State, history_of
+from lowmem_ui.runs.history import Evaluation, History, Mark, Note, State, history_of
 
 _LIVE_STATES = ("starting", "running", "waiting")
 _RECENT_NOTES = 30
 
 
-class EvalLoss(TypedDict):
-    step: int
-    loss: float
+class Reward(TypedDict):
+    accuracy: float
+    margin: float
+    is_held_out: bool  # Or else it is of the latest training steps.
 
 
 class Status(TypedDict):
@@ -32,8 +35,9 @@ class Status(TypedDict):
     step: int
     total_steps: int
     seconds_left: float | None
-    losses: list[float]
-    eval_losses: list[EvalLoss]
+    losses: list[float | None]  # Of each step. None where a kill took the record of one.
+    eval_losses: list[Evaluation]
+    reward: Reward | None  # Of a dpo run.
     tokens_per_second: float | None
     layers: dict[str, int]
     adapter: str | None
@@ -63,7 +67,8 @@ class Overview(TypedDict):
 def read_status(run: RunFolder) -> Status:
     is_live = run.is_live()  # Before the events: a run that ends in between has written its last one.
     with history_of(run) as history:
-        return {**_status(run, history, is_live), "losses": list(history.losses), "notes": list(history.notes)}
+        losses = [history.losses.get(step) for step in range(1, history.step + 1)]
+        return {**_status(run, history, is_live), "losses": losses, "notes": list(history.notes)}
 
 
 def read_brief_status(run: RunFolder) -> Status:
@@ -115,12 +120,13 @@ def _status(run: RunFolder, history: History, is_live: bool) -> Status:
         "step": history.step,
         "total_steps": run.record.total_steps,
         "seconds_left": _seconds_left(run, history),
-        "losses": history.losses[-1:],
-        "eval_losses": [{"step": step, "loss": loss} for step, loss in sorted(history.evaluations.items())],
+        "losses": [history.losses[history.step]] if history.step in history.losses else [],
+        "eval_losses": [history.evaluations[step] for step in sorted(history.evaluations)],
+        "reward": _reward(history),
         "tokens_per_second": sum(step["tokens"] for step in history.steps) / seconds if seconds else None,
         "layers": history.last("layout", "layers") or {"vram": 0, "ram": 0, "disk": 0},
         "adapter": adapters[max(adapters)] if adapters else None,
-        "best_adapter": adapters[min(judged, key=history.evaluations.__getitem__)] if judged else None,
+        "best_adapter": adapters[min(judged, key=lambda step: history.evaluations[step]["loss"])] if judged else None,
         "checkpoints": [str(path) for path in saved],
         "save_interval_seconds": history.last("save_interval", "seconds"),
         "saved_at": history.last("saved", "time"),
@@ -140,6 +146,14 @@ def _state(reported: State, is_live: bool, has_result: bool) -> State:
     if has_result:
         return "finished"
     return reported if reported in ("stopped", "failed") else "interrupted"
+
+
+def _reward(history: History) -> Reward | None:
+    latest: Sequence[Mapping[str, Any]] = list(history.evaluations.values())[-1:] or history.steps
+    if not latest or "reward_accuracy" not in latest[0]:
+        return None
+    accuracy, margin = (fmean(each[name] for each in latest) for name in ("reward_accuracy", "reward_margin"))
+    return {"accuracy": accuracy, "margin": margin, "is_held_out": bool(history.evaluations)}
 
 
 def _seconds_left(run: RunFolder, history: History) -> float | None:

@@ -9,7 +9,7 @@ import gradio as gr
 from lowmem_ui.ui.drawing.html import heading
 from lowmem_ui.ui.wiring import Page, Values, edits_of, filled, label_of, setting_input
 
-COLUMNS = ("prompt_column", "answer_column", "context_column", "text_column")
+COLUMNS = ("prompt_column", "answer_column", "context_column", "text_column", "chosen_column", "rejected_column")
 SETTINGS = (*COLUMNS, "system_prompt", "learn", "sheet", "encoding", "read_as")
 _OF_ONE_FILE = ("sheet", "encoding", "read_as")
 _BY_NAME = "(by its name)"

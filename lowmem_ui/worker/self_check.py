@@ -3,7 +3,6 @@
 A tiny copy of its architecture takes a step through the engine and through plain PEFT, and the two must agree.
 """
 
-import copy
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,6 @@ from typing import Any
 
 import torch
 from peft import get_peft_model, set_peft_model_state_dict
-from transformers import AutoModelForCausalLM
 
 from lowmem_ui import jobs
 from lowmem_ui.data.tokens import IGNORED, Row
@@ -24,7 +22,7 @@ from lowmem_ui.plan.settings import Recipe
 from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.model.adapter import Adapter
 from lowmem_ui.worker.model.shrink import VOCAB_SIZE, WINDOW, tiny_config
-from lowmem_ui.worker.model.skeleton import Skeleton, read_config
+from lowmem_ui.worker.model.skeleton import Skeleton, model_loader, read_config
 from lowmem_ui.worker.model.streamed import StreamedModel
 from lowmem_ui.worker.train.step import Stepper
 
@@ -40,7 +38,7 @@ def check(folder: Path, keys: list[str]) -> bool:
     """
     config = read_config(folder)
     try:
-        Skeleton(config, torch.float32).keys_on_disk(keys)
+        Skeleton(config, torch.float32).place(keys)
         error, may_pack = _trial(tiny_config(config))
     except InputError:
         raise
@@ -52,16 +50,24 @@ def check(folder: Path, keys: list[str]) -> bool:
         problem = f"its gradients came out {error:.1%} off"
     raise InputError(
         f"The {config.model_type} family cannot be trained exactly here, so it is refused rather than trained wrongly "
-        f"(a trial on a tiny copy failed: {problem}). Choose a Llama, Mistral, Qwen, Gemma or GPT-2 model."
+        f"(a trial on a tiny copy failed: {problem}). Choose another; docs/models.md lists those that train."
     )
 
 
-def _trial(config: Any) -> tuple[float, bool]:
+def random_model(config: Any) -> Any:
+    """Stock transformers' plainest form of it. No weight is left at one or zero, where its absence would not show."""
     torch.manual_seed(0)
-    plain = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
+    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = model_loader(config).from_config(config, dtype=torch.float32, **options).eval()
     with torch.no_grad():
-        for weight in plain.parameters():
-            weight += torch.randn_like(weight) * 0.3 / weight.shape[-1] ** 0.5 if weight.dim() else 0
+        for weight in model.parameters():
+            if weight.numel() and weight.dim() and weight.is_floating_point():
+                weight += torch.randn_like(weight) * 0.3 / weight.shape[-1] ** 0.5
+    return model
+
+
+def _trial(config: Any) -> tuple[float, bool]:
+    plain = random_model(config)
     rows = [
         Row(ids, [IGNORED, IGNORED, *ids[2:]]) for ids in (torch.randint(VOCAB_SIZE, (n,)).tolist() for n in _LENGTHS)
     ]
@@ -71,7 +77,7 @@ def _trial(config: Any) -> tuple[float, bool]:
         may_pack = _packs_exactly(stepper)
         adapter, loss = stepper.adapter, stepper.gradients(rows)
 
-    tuned = get_peft_model(plain, copy.copy(adapter.config)).eval()
+    tuned = get_peft_model(plain, replace(adapter.config, base_model_name_or_path=None)).eval()
     set_peft_model_state_dict(tuned, adapter.named([state.weights for state in adapter.layers]))
     trained = {
         name.replace(".default", ""): weight.requires_grad_()
@@ -83,7 +89,7 @@ def _trial(config: Any) -> tuple[float, bool]:
     expected.backward()
     errors = [abs(loss / expected.item() - 1)]
     for index, state in enumerate(adapter.layers):
-        theirs = torch.cat([_gradient(trained[key]) for key in adapter.keys(index)])
+        theirs = torch.cat([torch.empty(0), *(_gradient(trained[key]) for key in adapter.keys(index))])
         errors.append(((state.gradients - theirs).norm() / theirs.norm().clamp_min(1e-12)).item())
     return float(torch.tensor(errors).nan_to_num(nan=1.0).max()), may_pack
 

@@ -60,7 +60,7 @@ def _ours(case: Case, folder: Path, steps: list[Rows], device: Device, options: 
     for number, rows in enumerate(steps, 1):
         started = time.perf_counter()
         loss = stepper.gradients([Row(row["input_ids"], row["labels"]) for row in rows])
-        optimizer.update(adapter, number, _RATE, optimizer.gradient_norm(adapter), 1)
+        optimizer.update(adapter, number, _RATE, 0, optimizer.gradient_norm(adapter), 1)
         yield loss, _since(started)
 
 

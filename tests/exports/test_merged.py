@@ -82,7 +82,7 @@ OPTIONS = {
     "some layers": ("llama", {"target_modules": Q, "layers_to_transform": [1]}),
     "saved modules": ("llama", {"modules_to_save": [*BOTH, "input_layernorm"]}),
     "saved biases": ("gpt2", {"bias": "all"}),
-    "lora bias": ("qwen2", {"target_modules": Q, "lora_bias": True, "bias": "lora_only"}),
+    "lora bias": ("qwen2", {"target_modules": Q, "lora_bias": True, "bias": "all"}),
     "transposed dora": ("gpt2", {"use_dora": True}),
     "transposed and not": ("gpt2", {"target_modules": ["c_proj", "wpe", "lm_head"]}),
     "embedding": ("llama", {"target_modules": BOTH}),

@@ -39,7 +39,7 @@ def _job(module, request, device):
 
 def our_adapter(model, folder, quant="none"):
     stepper = build_stepper(model, Recipe(rank=4, alpha=8, quant=quant), Device())
-    State.of(stepper.adapter, Progress(base=find_base(str(model)), quant=quant, compute="fp32"), {}).write(folder)
+    State.of(stepper.adapter, {}, Progress(base=find_base(str(model)), quant=quant, compute="fp32"), {}).write(folder)
     return folder
 
 

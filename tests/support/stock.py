@@ -50,9 +50,14 @@ def loss(model, rows):
     ).loss
 
 
+def summed_loss(model, row):
+    logits = model(input_ids=torch.tensor([row.input_ids]), use_cache=False).logits[0, :-1]
+    return torch.nn.functional.cross_entropy(logits, torch.tensor(row.labels[1:]), reduction="sum")
+
+
 def gradients(tuned):
     return {
-        name.replace(".default", ""): weight.grad for name, weight in tuned.named_parameters() if weight.requires_grad
+        name.replace(".default", ""): torch.zeros_like(weight) if weight.grad is None else weight.grad for name, weight in tuned.named_parameters() if weight.requires_grad
     }
 
 

@@ -94,16 +94,16 @@ def test_changed_tokens_never_pass_silently(new_run):
 
 def poison(monkeypatch, what, calls):
     """Spoil the loss or a gradient in these calls of the step."""
-    real, count = Stepper.summed_loss, iter(range(1, 99))
+    real, count = Stepper.losses, iter(range(1, 99))
 
-    def summed_loss(self, rows, *for_gradients):
-        loss = real(self, rows, *for_gradients)
-        if not for_gradients or next(count) not in calls:
+    def losses(self, rows, seed, weight):
+        loss = real(self, rows, seed, weight)
+        if weight is None or next(count) not in calls:
             return loss
         self.adapter.layers[1].gradients[5:6].fill_(math.nan if what == "loss" else math.inf)
-        return math.nan if what == "loss" else loss
+        return loss * math.nan if what == "loss" else loss
 
-    monkeypatch.setattr(Stepper, "summed_loss", summed_loss)
+    monkeypatch.setattr(Stepper, "losses", losses)
 
 
 @pytest.mark.parametrize("what", ["loss", "gradient"])

@@ -54,7 +54,7 @@ def test_ram_that_runs_out_halfway_through_a_step_changes_nothing(new_run, undis
 
 
 def test_when_even_the_leanest_step_fails_the_run_saves_and_waits(new_run, undisturbed, card, monkeypatch):
-    expected, run, real, is_full = undisturbed(), new_run(), Stepper.summed_loss, []
+    expected, run, real, is_full = undisturbed(), new_run(), Stepper.losses, []
 
     def gradients(*args, **options):
         if is_full:
@@ -68,7 +68,7 @@ def test_when_even_the_leanest_step_fails_the_run_saves_and_waits(new_run, undis
             assert (run.checkpoints / "step-000002").exists()
             is_full.clear()
 
-    monkeypatch.setattr(Stepper, "summed_loss", gradients)
+    monkeypatch.setattr(Stepper, "losses", gradients)
     assert "The run waits" in notes_of(work(run, card, fill_then_free))
     assert distance_of_b(run, expected) < 1e-3
 
@@ -77,7 +77,7 @@ def test_a_fresh_process_is_asked_for_before_concluding_that_ram_is_too_small(ne
     def no_ram(*_, **__):
         raise MemoryError
 
-    monkeypatch.setattr(Stepper, "summed_loss", no_ram)
+    monkeypatch.setattr(Stepper, "losses", no_ram)
     assert work_on(new_run(), Device(), {}, lambda kind, **fields: None, lambda: False) == OUT_OF_MEMORY_EXIT
 
 
@@ -177,7 +177,7 @@ def test_planned_vram_is_never_below_the_peak_nor_far_above(
     stepper = build_stepper(folder, recipe, card, layout, DTYPES[compute])
     card.peak_bytes = 0
     stepper.gradients([dataclasses.replace(row, labels=row.input_ids) for row in random_rows(lengths)])
-    optimizer.update(stepper.adapter, 1, 1e-3, optimizer.gradient_norm(stepper.adapter), 1)
+    optimizer.update(stepper.adapter, 1, 1e-3, 0, optimizer.gradient_norm(stepper.adapter), 1)
     assert 1 <= peak(job, layout).vram_bytes / card.peak_bytes <= 1.15
 
 

@@ -30,7 +30,7 @@ def stock_step(folder, recipe, stepper, rows, dtype=torch.float32):
 
 
 def mean_loss(stepper, rows):
-    return stepper.summed_loss(rows) / sum(row.num_learned for row in rows)
+    return stepper.losses(rows).sum().item() / sum(row.num_learned for row in rows)
 
 
 def assert_step_equals(stepper, rows, loss, gradients):
@@ -164,7 +164,7 @@ def test_updates_equal_torch_adamw_with_clipping(adapter_home, device, tiny_mode
         adamw.step()
         adamw.zero_grad()
         stepper.gradients(rows, scale=64)
-        optimizer.update(stepper.adapter, step, 1e-3, optimizer.gradient_norm(stepper.adapter), scale=64)
+        optimizer.update(stepper.adapter, step, 1e-3, 0, optimizer.gradient_norm(stepper.adapter), scale=64)
     moved = ({key: side[key].detach() - start[key] for key in start} for side in (weights_of(stepper), trained))
     assert stock.distance(*moved) < 1e-3
 

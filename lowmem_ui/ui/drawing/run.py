@@ -7,7 +7,7 @@ from typing import Any
 
 from lowmem_ui.ui.drawing.chart import Chart, Points
 from lowmem_ui.ui.drawing.html import bar, card, figures, layers, message, quiet
-from lowmem_ui.words import ago_in_words, backup_in_words, duration_in_words
+from lowmem_ui.words import ago_in_words, backup_in_words, duration_in_words, reward_in_words
 
 _NUM_NOTES, _NUM_RUNS = 8, 30
 _NEXT = {
@@ -32,8 +32,9 @@ def status(run: dict[str, Any]) -> str:
         "Time left": seconds_left and duration_in_words(seconds_left),
         "Finishes at": seconds_left and _clock_after(seconds_left),
         "Saved": ago_in_words(run["saved_at"]) if run["saved_at"] else "not yet",
-        "Loss": run["losses"] and f"{run['losses'][-1]:.3f}",
+        "Loss": any(run["losses"][-1:]) and f"{run['losses'][-1]:.3f}",
         "Held-out loss": evaluations and f"{evaluations[-1]['loss']:.3f}",
+        **reward_in_words(run["reward"]),
         "Speed": run["tokens_per_second"] and f"{run['tokens_per_second']:,.0f} tokens/s",
     }
     detail = _NEXT.get(run["state"], run["activity"])

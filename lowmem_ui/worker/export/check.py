@@ -53,7 +53,7 @@ def measure(order: Order, device: Device, on_progress: Callable[[int, int], None
 
 def _model(config: Any, weights: Mapping[str, Weight], device: Device) -> FileModel:
     model = FileModel(config, device, torch.float32)
-    model.install({name: weights[key] for name, key in model.skeleton.keys_on_disk(weights).items()})
+    model.install(model.skeleton.place(weights).weights(weights))
     return model
 
 
@@ -71,8 +71,8 @@ def _with_adapter(trained: Trained, merged: Merged, strength: float, device: Dev
         raise InputError("PEFT cannot run this kind of adapter at another strength, so there is nothing to compare")
     weights = {key: weight.start for key, weight in merged.weights.items()}
     model = FileModel(read_config(trained.base.folder, merged.config_changes), device, torch.float32)
-    keys = model.skeleton.keys_on_disk(weights)
-    model.install({name: weights[key] for name, key in keys.items()})
+    placement = model.skeleton.place(weights)
+    model.install(placement.weights(weights))
     spans = read_header(trained.adapter / ADAPTER_WEIGHTS)
     state = {key.removeprefix("base_model.model."): files.read(span) for key, span in spans.items() if ".lora_" in key}
     config = peft.LoraConfig.from_pretrained(str(trained.adapter))
@@ -84,7 +84,7 @@ def _with_adapter(trained: Trained, merged: Merged, strength: float, device: Dev
     tokens = {}
     model.module.config.get_text_config().tie_word_embeddings = model.module.config.tie_word_embeddings = False
     for name in model.skeleton.table_names:
-        if (change := merged.weights[keys[name]].change) and change.new_rows:
+        if (change := merged.weights[placement.keys[name]].change) and change.new_rows:
             module_name = name.removesuffix(".weight")
             tokens[module_name] = list(change.row_numbers)
             state[f"{module_name}.token_adapter.trainable_tokens_delta"] = files.read(change.new_rows)
@@ -116,12 +116,12 @@ def _predict(model: FileModel, rows: list[Row], on_layer: Callable[[int], None])
     place, passes = model.device.torch_device, Passes(model)
     input_ids = pad_sequence([torch.tensor(row.input_ids) for row in rows], batch_first=True).to(place)
     labels = pad_sequence([torch.tensor([*row.labels[1:], IGNORED]) for row in rows], True, IGNORED).flatten()
-    hidden, calls = passes.before_layers(input_ids)
+    flow, calls = passes.before_layers(input_ids)
     for call in calls:
-        hidden = call(hidden)
+        flow = call(flow)
         on_layer(len(calls))
     positions = (labels != IGNORED).nonzero()[:, 0]
-    hidden = passes.after_layers(input_ids, hidden).flatten(0, 1).index_select(0, positions.to(place))
+    hidden = passes.after_layers(input_ids, flow.hidden).flatten(0, 1).index_select(0, positions.to(place))
     at_once = max(_LOGITS_AT_ONCE // model.module.config.get_text_config().vocab_size, 1)
     result: Predictions = {"losses": [], "likeliest": []}
     for states, targets in zip(hidden.split(at_once), labels[positions].split(at_once), strict=True):

@@ -8,8 +8,8 @@ import torch
 
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.base import Base
-from lowmem_ui.plan.facts import layer_matrices, stores_inputs_first
 from lowmem_ui.plan.headers import Span
+from lowmem_ui.plan.layers import layer_matrices, stores_inputs_first
 from lowmem_ui.plan.settings import Quant
 from lowmem_ui.runs.trained import Trained
 from lowmem_ui.worker.export.changes import Change, read_changes
@@ -142,8 +142,9 @@ def place_changes(base: Base, changes: dict[str, Change]) -> tuple[dict[str, Cha
     from lowmem_ui.worker.model.skeleton import Skeleton, read_config
 
     skeleton = Skeleton(read_config(base.folder), torch.float32)
-    keys = skeleton.keys_on_disk(tensors)
-    _require_names(changes, keys, base)
+    placement = skeleton.place(tensors)
+    keys = placement.keys
+    _require_names(changes, keys | placement.joined, base)
     embedding, head = skeleton.table_names
     copies = {}
     is_tied = skeleton.module.get_parameter(embedding) is skeleton.module.get_parameter(head)
@@ -157,7 +158,20 @@ def place_changes(base: Base, changes: dict[str, Change]) -> tuple[dict[str, Cha
             added = embedding if keys[head] == head else head
             copies[added], keys[added] = keys[added], added
     tables = [keys[embedding], keys[head]] if embedding in changes or head in changes else []
-    return {keys[name]: change for name, change in changes.items()}, copies, tables
+    by_key = {keys[name]: change for name, change in changes.items() if name in keys}
+    for name in changes.keys() & placement.joined:
+        by_key |= _parted(changes[name], {key: tensors[key].shape[0] for key in placement.joined[name]})
+    return by_key, copies, tables
+
+
+def _parted(change: Change, num_rows: dict[str, int]) -> dict[str, Change]:
+    """The change to a matrix whose rows are stored under several keys."""
+    parts, start = {}, 0
+    for key, count in num_rows.items():
+        spans = {name: getattr(change, name) for name in ("replacement", "b", "offset", "magnitude")}
+        parts[key] = replace(change, **{name: span and span.rows(start, start + count) for name, span in spans.items()})
+        start += count
+    return parts
 
 
 def _seen_through_tie(own: Change, other: Change) -> Change:

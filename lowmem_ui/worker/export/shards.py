@@ -4,12 +4,14 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from lowmem_ui.plan.base import INDEX, Base
 from lowmem_ui.plan.headers import ITEM_BYTES
+from lowmem_ui.plan.layers import layer_matrices
 from lowmem_ui.plan.settings import Quant
 from lowmem_ui.worker.export.merged import Merged, MergedWeight
 from lowmem_ui.worker.export.pipe import Pipe
@@ -53,12 +55,7 @@ def _quantised(key: str, weight: MergedWeight, quant: Quant, pipe: Pipe) -> _Gro
     packing = Packing(key, shape, files.TORCH_TYPES[weight.dtype], quant)
 
     def chunks() -> Iterator[memoryview]:
-        all_scales = []
-        blocks = weight.blocks(pipe, lambda block: quantise_block(block, quant), GROUP_SIZE, outputs_first=True)
-        for codes, scales in blocks:
-            all_scales.append(scales)
-            yield files.raw_bytes(codes)
-        yield from map(files.raw_bytes, [*all_scales, *packing.description().values()])
+        return packing.chunks(weight.blocks(pipe, partial(quantise_block, quant=quant), GROUP_SIZE, outputs_first=True))
 
     return _Group(packing.contents(), Piece(_size(packing.contents()), chunks))
 
@@ -70,19 +67,20 @@ def _quantisation(base: Base, merged: Merged, quant: Quant) -> tuple[set[str], d
     from lowmem_ui.worker.model.skeleton import Skeleton, read_config
 
     skeleton = Skeleton(read_config(base.folder, merged.config_changes), torch.float32)
-    keys = skeleton.keys_on_disk(merged.weights)
-    linears = {keys[f"{name}.weight"] for name in skeleton.linears}
+    keys, quantised = skeleton.place(merged.weights).keys, set(layer_matrices(base.tensors()))
+    # transformers quantises only linear modules, so experts stay floats.
+    linears = {name: key for name in skeleton.linears if (key := keys.get(f"{name}.weight", "")) in quantised}
     modules = skeleton.module.named_modules()
     options = BitsAndBytesConfig(
         load_in_8bit=quant == "int8",
         load_in_4bit=quant == "nf4",
         bnb_4bit_quant_type="nf4",
-        bnb_4bit_compute_dtype=files.TORCH_TYPES[merged.weights[min(linears)].dtype],
+        bnb_4bit_compute_dtype=files.TORCH_TYPES[merged.weights[min(linears.values())].dtype],
         llm_int8_skip_modules=[
-            name for name, module in modules if isinstance(module, torch.nn.Linear) and name not in skeleton.linears
+            name for name, module in modules if isinstance(module, torch.nn.Linear) and name not in linears
         ],
     )
-    return linears, options.to_dict()
+    return set(linears.values()), options.to_dict()
 
 
 def _sharded(groups: list[_Group], shard_bytes: int) -> dict[str, list[Piece]]:

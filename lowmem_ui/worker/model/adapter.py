@@ -1,9 +1,11 @@
 """The adapter: PEFT's LoRA modules, whose values live in one flat tensor a layer, in VRAM or in RAM."""
 
+import contextlib
 import copy
 import math
 import re
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
@@ -13,9 +15,13 @@ import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
+from lowmem_ui.errors import InputError
+from lowmem_ui.plan.layers import is_adapted
 from lowmem_ui.plan.settings import Recipe
 from lowmem_ui.worker.device import HOST
+from lowmem_ui.worker.model.skeleton import Skeleton
 from lowmem_ui.worker.model.streamed import StreamedModel
 
 
@@ -31,15 +37,16 @@ class LayerState:
 
 class Adapter:
     def __init__(self, model: StreamedModel, recipe: Recipe, base_name: str, device: torch.device = HOST) -> None:
-        self._model = model
-        linears = model.skeleton.linears
+        self._model, self._is_off = model, False
+        linears = _adapted(model.skeleton, recipe)
         config = LoraConfig(
             task_type="CAUSAL_LM",
             r=recipe.rank,
             lora_alpha=int(recipe.alpha) if recipe.alpha == int(recipe.alpha) else recipe.alpha,
             lora_dropout=recipe.dropout,
-            target_modules=_target_modules(model),
-            fan_in_fan_out=any(linears.values()),
+            use_rslora=recipe.scaling == "rslora",
+            target_modules=_target_modules(model.skeleton, linears),
+            fan_in_fan_out=any(model.skeleton.linears.values()),
         )
         self._peft_model = get_peft_model(model.module, config, low_cpu_mem_usage=True).eval()
         self.config = copy.deepcopy(self._peft_model.peft_config["default"])
@@ -48,7 +55,8 @@ class Adapter:
         self._dropout_keys = _DropoutKeys()
         for name in linears:
             lora = model.module.get_submodule(name)
-            lora.forward = partial(_forward, lora)
+            if type(lora.base_layer) in (nn.Linear, Conv1D):
+                lora.forward = partial(_forward, lora)
             if recipe.dropout:
                 lora.lora_dropout["default"] = _Dropout(recipe.dropout, name, lora.in_features, self._dropout_keys)
 
@@ -59,6 +67,7 @@ class Adapter:
             for layer in model.layers
         ]
         self._shapes = [{key: module.weight.shape for key, module in layer.items()} for layer in self._matrices]
+        self.first_layer = next(index for index, shapes in enumerate(self._shapes) if shapes)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(recipe.seed)
             self.layers = [self._new_state(index, device) for index in range(len(model.layers))]
@@ -76,6 +85,20 @@ class Adapter:
 
     def keys(self, index: int) -> list[str]:
         return list(self._shapes[index])
+
+    def values(self, index: int) -> torch.Tensor:
+        """A layer's weights where and as the model computes, to `bind`."""
+        values = self.layers[index].weights.to(self._model.device.torch_device).to(self._model.dtype)
+        return torch.zeros_like(values) if self._is_off else values
+
+    @contextlib.contextmanager
+    def turned_off(self) -> Iterator[None]:
+        """Meanwhile the model is the base."""
+        self._is_off = True
+        try:
+            yield
+        finally:
+            self._is_off = False
 
     def bind(self, index: int, flat: torch.Tensor) -> None:
         """Have a layer's LoRA modules compute with `flat`, so that its gradient is theirs."""
@@ -99,7 +122,7 @@ class Adapter:
 
     def _views(self, index: int, flat: torch.Tensor) -> dict[str, torch.Tensor]:
         shapes = self._shapes[index]
-        pieces = flat.split([math.prod(shape) for shape in shapes.values()])
+        pieces = flat.split([math.prod(shape) for shape in shapes.values()]) if shapes else ()
         return {key: piece.view(shape) for (key, shape), piece in zip(shapes.items(), pieces, strict=True)}
 
     def _new_state(self, index: int, device: torch.device) -> LayerState:
@@ -125,14 +148,29 @@ def _is_matrix(module_name: str) -> bool:
     return module_name.endswith(("lora_A.default", "lora_B.default"))
 
 
-def _target_modules(model: StreamedModel) -> list[str] | str:
-    """Short names, which other tools expect, unless they would also match modules outside the layers."""
-    linears = model.skeleton.linears
-    short = sorted({name.rpartition(".")[2] for name in linears})
-    if all(name in linears for name, _ in model.module.named_modules() if name.rpartition(".")[2] in short):
+def _adapted(skeleton: Skeleton, recipe: Recipe) -> dict[str, str]:
+    """The modules that get an adapter, each with its name within its layer."""
+    within = {name: place[1] for name in skeleton.linears if (place := skeleton.place_in_stack(name))}
+    adapted = {
+        name: short
+        for name, short in within.items()
+        if is_adapted(short, recipe.modules, has_experts=skeleton.has_experts)
+    }
+    if not adapted:
+        raise InputError(f"None of this model's modules can take an adapter with modules = {recipe.modules or 'auto'}.")
+    return adapted
+
+
+def _target_modules(skeleton: Skeleton, adapted: dict[str, str]) -> list[str] | str:
+    """Short names, which other tools expect, unless PEFT would take them for other modules too, or for experts."""
+    short = sorted({name.rpartition(".")[2] for name in adapted})
+    names = [name for name, _ in skeleton.module.named_modules()]
+    names += [name for name, _ in skeleton.module.named_parameters()]
+    if all(name in adapted for name in names if name.rpartition(".")[2] in short):
         return short
-    within_layer = sorted({name.removeprefix(f"{model.skeleton.stack_name}.").partition(".")[2] for name in linears})
-    return rf"{re.escape(model.skeleton.stack_name)}\.\d+\.({'|'.join(map(re.escape, within_layer))})"
+    if skeleton.has_experts:  # Here PEFT would turn a pattern into short names.
+        return sorted(adapted)
+    return rf"{re.escape(skeleton.stack_name)}\.\d+\.({'|'.join(map(re.escape, sorted(set(adapted.values()))))})"
 
 
 def dropout_keys(seed: list[int], count: int) -> torch.Tensor:

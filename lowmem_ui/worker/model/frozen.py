@@ -4,8 +4,9 @@ A model's own code uses it like any weight. Products and look-ups are caught and
 module is replaced and no family needs code of ours.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
 from lowmem_ui.worker.device import has_quicker_product, quicker_product
+from lowmem_ui.worker.weights.assembled import Experts, Joined
 from lowmem_ui.worker.weights.homes import Bundle, Homes
 from lowmem_ui.worker.weights.stored import Blocks, Stored, Weight
 
@@ -24,29 +26,32 @@ class Supply:
     homes: Homes
     device: torch.device
     dtype: torch.dtype
+    bundles: dict[Stored, Bundle] = field(default_factory=dict)  # A weight that has none stays in its file.
     block_weights: int = 2**20
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """A stored matrix, as slices of its rows and the bundle that carries each. One with no bundle stays in its file."""
-
     stored: Weight
-    slices: Sequence[tuple[Stored, Bundle]]
     supply: Supply
 
     def blocks(self, max_weights: int | None = None) -> Blocks:
         """Blocks of rows in the compute type. Each is good only until the next is asked for."""
-        supply = self.supply
+        supply, first_row = self.supply, 0
         max_weights = max_weights or supply.block_weights
-        if not self.slices:
-            for start, block in self.stored.read_blocks(max_weights):
-                yield start, block.to(supply.device, supply.dtype)
-        first_row = 0
-        for stored, bundle in self.slices:
-            for start, block in stored.blocks(supply.homes.parts(bundle, stored), max_weights):
-                yield first_row + start, block.to(supply.dtype)
-            first_row += stored.shape[0]
+        for piece in self.stored.pieces if isinstance(self.stored, Joined) else [self.stored]:
+            if isinstance(piece, Stored) and piece in supply.bundles:
+                blocks = piece.blocks(supply.homes.parts(supply.bundles[piece], piece), max_weights)
+            else:
+                blocks = piece.read_blocks(max_weights)
+            for start, block in blocks:
+                yield first_row + start, block.to(supply.device, supply.dtype)
+            first_row += piece.shape[0]
+
+    @cached_property
+    def experts(self) -> list["Matrix"]:
+        """None, unless it holds a matrix for each."""
+        return [Matrix(piece, self.supply) for piece in self.stored.pieces] if isinstance(self.stored, Experts) else []
 
     def product(self, left: torch.Tensor, *, transposed: bool) -> torch.Tensor:
         """`left` times this matrix or its transpose."""
@@ -75,6 +80,8 @@ class Matrix:
         return table.to(self.supply.device, self.supply.dtype)[positions.to(self.supply.device)]
 
     def whole(self) -> torch.Tensor:
+        if self.experts:
+            return torch.stack([expert.whole() for expert in self.experts])
         return torch.cat([block.clone() for _, block in self.blocks()])
 
 
@@ -145,8 +152,21 @@ def _matmul(left: torch.Tensor, weight: torch.Tensor) -> Any:
     return _times(left, weight, None, turn=False)
 
 
-def _turned(weight: FrozenWeight) -> FrozenWeight:
-    return FrozenWeight(weight.matrix, not weight.transposed)
+def _bmm(left: torch.Tensor, weight: torch.Tensor) -> Any:
+    if not isinstance(weight, FrozenWeight) or not weight.matrix.experts:
+        return NotImplemented
+    return torch.stack([rows @ weight[number] for number, rows in enumerate(left)])
+
+
+def _item(weight: torch.Tensor, index: Any) -> Any:
+    is_number = isinstance(index, int) or (isinstance(index, torch.Tensor) and index.dim() == 0)
+    if not isinstance(weight, FrozenWeight) or not is_number or not weight.matrix.experts:
+        return NotImplemented
+    return FrozenWeight(weight.matrix.experts[int(index)])
+
+
+def _turned(weight: FrozenWeight) -> Any:
+    return FrozenWeight(weight.matrix, not weight.transposed) if weight.dim() == 2 else NotImplemented
 
 
 def _embedding(input: torch.Tensor, weight: FrozenWeight, **options: Any) -> Any:
@@ -157,6 +177,9 @@ _CAUGHT: dict[Any, Callable[..., Any]] = {
     F.linear: _linear,
     F.embedding: _embedding,
     torch.addmm: _addmm,
+    torch.bmm: _bmm,
+    torch.Tensor.__getitem__: _item,
+    torch.Tensor.t: _turned,
     torch.matmul: _matmul,
     torch.Tensor.matmul: _matmul,
     torch.Tensor.__matmul__: _matmul,

@@ -5,16 +5,47 @@ caps are right for any family, with no copy of them here.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+import copy
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lowmem_ui.worker.model.packing import Packing, allow_packing
 from lowmem_ui.worker.model.streamed import FileModel
+
+
+@dataclass(frozen=True)
+class Flow:
+    """What passes from one layer to the next."""
+
+    hidden: torch.Tensor
+    # Some layers hand on more: in further outputs, or in a mapping that they all get, as Gemma 4 shares its keys.
+    outputs: tuple[Any, ...] = ()
+    shared: dict[str | int, dict[Any, Any]] = field(default_factory=dict)  # By argument.
+
+    def tensors(self) -> list[torch.Tensor]:
+        """Those that can have a gradient."""
+        return [each for each in tree_leaves((self.hidden, self.outputs, self.shared)) if _is_float(each)]
+
+    def detached(self, *, requires_grad: bool = False) -> "Flow":
+        parts = (self.hidden, self.outputs, self.shared)
+        return Flow(*tree_map_only(_is_float, lambda each: each.detach().requires_grad_(requires_grad), parts))
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+class _Output:
+    """Stands for one of the last layer's further outputs, while the calls are recorded."""
+
+    def __init__(self, place: int) -> None:
+        self.place = place
 
 
 @dataclass(frozen=True)
@@ -22,12 +53,23 @@ class LayerCall:
     """What the model passes to one layer beside the hidden states."""
 
     layer: nn.Module
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    arguments: dict[str | int, Any]  # By position or by name.
+    hands_on: bool = False  # Whether the next layer takes any of its further outputs.
 
-    def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
-        output = self.layer(hidden, *self.args, **self.kwargs)
-        return output if isinstance(output, torch.Tensor) else output[0]
+    def __call__(self, flow: Flow) -> Flow:
+        arguments, mappings = dict(self.arguments), {}
+        for name, value in arguments.items():
+            if isinstance(value, _Output):
+                arguments[name] = flow.outputs[value.place]
+            elif isinstance(value, MutableMapping) and not value:
+                arguments[name] = mappings[name] = copy.copy(value)
+                mappings[name].update(flow.shared.get(name, {}))
+        by_position = [value for name, value in arguments.items() if isinstance(name, int)]
+        by_name = {name: value for name, value in arguments.items() if isinstance(name, str)}
+        output = self.layer(flow.hidden, *by_position, **by_name)
+        hidden, *others = [output] if isinstance(output, torch.Tensor) else output
+        shared = flow.shared | {name: dict(mapping) for name, mapping in mappings.items()}
+        return Flow(hidden, tuple(others) if self.hands_on else (), shared)
 
 
 class _EarlyExit(Exception):
@@ -53,21 +95,25 @@ class Passes:
             logits = torch.linspace(-200, 200, 64).view(2, -1).to(model.device.torch_device)
             self.changes_logits = not torch.equal(self.after_head(logits.clone()), logits)
 
-    def before_layers(
-        self, input_ids: torch.Tensor, packing: Packing | None = None
-    ) -> tuple[torch.Tensor, list[LayerCall]]:
+    def before_layers(self, input_ids: torch.Tensor, packing: Packing | None = None) -> tuple[Flow, list[LayerCall]]:
         """The first layer's input, and the call to make for each layer."""
         calls: list[LayerCall] = []
         inputs: list[torch.Tensor] = []
 
         def record(layer: nn.Module, hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            calls.append(LayerCall(layer, args, {**kwargs, "packing": packing} if packing else kwargs))
+            arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs, **({"packing": packing} if packing else {})}
+            if any(isinstance(value, _Output) for value in arguments.values()):
+                calls[-1] = replace(calls[-1], hands_on=True)
+            calls.append(LayerCall(layer, arguments))
             inputs.append(hidden)
-            return _exit_with(inputs[0]) if len(calls) == len(self._model.layers) else self._as_layer_output(hidden)
+            if len(calls) == len(self._model.layers):
+                _exit_with(inputs[0])
+            return self._as_layer_output(hidden, _Output)
 
         stubs: list[Any] = [(layer, partial(record, layer)) for layer in self._model.layers]
         with torch.no_grad():
-            return self._run(input_ids, stubs, **({"position_ids": packing.position_ids} if packing else {})), calls
+            hidden = self._run(input_ids, stubs, **({"position_ids": packing.position_ids} if packing else {}))
+        return Flow(hidden), calls
 
     def after_layers(self, input_ids: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
         """The head's input, given the last layer's output."""
@@ -82,8 +128,8 @@ class Passes:
         ]
         return self._run(self._probe, stubs).logits[0]  # type: ignore[no-any-return]
 
-    def _as_layer_output(self, hidden: torch.Tensor) -> Any:
-        return hidden if self._num_extra_outputs is None else (hidden, *[None] * self._num_extra_outputs)
+    def _as_layer_output(self, hidden: torch.Tensor, other: Callable[[int], Any] = lambda place: None) -> Any:
+        return hidden if self._num_extra_outputs is None else (hidden, *map(other, range(self._num_extra_outputs)))
 
     def _output_of(self, module: nn.Module, stubs: list[Any]) -> Any:
         with module.register_forward_hook(lambda _module, _inputs, output: _exit_with(output)):

@@ -17,6 +17,12 @@ _MOST_WEIGHTS = 60_000_000
 _HIDDEN = ("hidden_size", "n_embd", "d_model")
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "attention_heads", "decoder_attention_heads")
 _KEY_HEADS = ("num_key_value_heads", "num_kv_heads")
+# Mamba's heads must add up to a multiple of the hidden size.
+_MAMBA_WIDTHS = (
+    ("mamba_n_heads", "mamba_d_head", "mamba_expand"),
+    ("mamba_num_heads", "mamba_head_dim", "expand"),
+    ("num_heads", "head_dim", "expand"),
+)
 # The most that a setting may be, by how its name ends.
 _CAPS = {
     ("intermediate_size", "intermediate_size_mlp", "n_inner", "ffn_dim", "ffn_hidden_size", "d_ff"): 48,
@@ -25,8 +31,13 @@ _CAPS = {
     ("original_max_position_embeddings",): 2 * WINDOW + 2,
     ("max_position_embeddings", "n_positions"): 256,
     ("hidden_size_per_layer_input",): 16,
-    ("num_experts", "num_local_experts", "n_routed_experts"): 8,
-    ("num_experts_per_tok",): 2,
+    ("num_experts", "num_local_experts", "n_routed_experts", "zero_expert_num"): 8,
+    ("num_experts_per_tok", "experts_per_token", "top_k_experts", "moe_k", "moe_topk", "n_group"): 2,
+    ("topk_group", "mamba_n_groups", "n_groups"): 1,
+    ("lora_rank", "lru_width", "laurel_rank"): 32,
+    ("linear_num_key_heads", "index_n_heads"): 2,
+    ("linear_num_value_heads",): 4,
+    ("linear_key_head_dim", "linear_value_head_dim", "state_size", "d_state", "chunk_size", "index_topk"): 16,
     ("logit_softcapping",): 2.0,
 }
 
@@ -50,20 +61,29 @@ def _shrunk(settings: dict[str, Any], narrow: bool) -> dict[str, Any]:
     hidden, heads = (
         next((name for name in names if isinstance(settings.get(name), int)), None) for names in (_HIDDEN, _HEADS)
     )
+    if hidden and not heads:
+        result[hidden] = min(settings[hidden], 64)
     if hidden and heads:
-        result[heads] = 2
-        result[hidden] = 64 if narrow and settings.get("head_dim") else 2 * (settings[hidden] // settings[heads])
+        result[heads], states_head_size = 2, settings.get("head_dim") or settings.get("v_head_dim")
+        result[hidden] = 64 if narrow and states_head_size else 2 * (settings[hidden] // settings[heads])
         for name in _KEY_HEADS:
             if isinstance(settings.get(name), int):
                 result[name] = 2 if settings[name] == settings[heads] else 1
         if settings.get("word_embed_proj_dim") == settings[hidden]:
             result["word_embed_proj_dim"] = result[hidden]
+    for num_heads, head_size, growth in _MAMBA_WIDTHS:
+        if hidden and all(isinstance(settings.get(name), int) for name in (num_heads, head_size, growth)):
+            result[num_heads], result[head_size] = 4, settings[growth] * result[hidden] // 4
+            if settings.get("mamba_d_ssm"):
+                result["mamba_d_ssm"] = settings[growth] * result[hidden]
     return result
 
 
 def _shrunk_value(name: Any, value: Any, narrow: bool) -> Any:
     if isinstance(value, dict):
         return _shrunk(value, narrow)
+    if isinstance(value, list):
+        return [_shrunk_value(name, each, narrow) for each in value]
     if isinstance(value, bool) or not isinstance(value, int | float):
         return value
     if name == "pad_token_id":

@@ -14,11 +14,10 @@ from lowmem_ui.plan.settings import Quant
 from lowmem_ui.worker.device import DTYPES, Device
 from lowmem_ui.worker.model.frozen import FrozenWeight, Matrix, Supply
 from lowmem_ui.worker.model.skeleton import Skeleton, allow_shared_key_heads, read_config
+from lowmem_ui.worker.weights.assembled import Joined, leaves
 from lowmem_ui.worker.weights.homes import Bundle, Homes
-from lowmem_ui.worker.weights.quantise import quantised
-from lowmem_ui.worker.weights.stored import Plain, Stored, Weight, find_stored
-
-_Slices = list[tuple[Stored, Bundle]]
+from lowmem_ui.worker.weights.quantise import as_trained, fill_cache
+from lowmem_ui.worker.weights.stored import Plain, Stored, Weight
 
 
 class FileModel:
@@ -32,15 +31,15 @@ class FileModel:
         self.module, self.layers = self.skeleton.module, self.skeleton.layers
         self._supply = Supply(Homes(device), device.torch_device, dtype)
 
-    def install(self, weights: Mapping[str, Weight], slices: Mapping[str, _Slices] | None = None) -> None:
+    def install(self, weights: Mapping[str, Weight]) -> None:
         """`weights` go by the model's own names. Matrices become handles; the rest is small, and is read now."""
         for name, weight in weights.items():
-            self._install(name, weight, (slices or {}).get(name, []))
+            self._install(name, weight)
         for module in self.module.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 module._buffers[name] = buffer.to(self.device.torch_device)
 
-    def _install(self, name: str, weight: Weight, slices: _Slices) -> None:
+    def _install(self, name: str, weight: Weight) -> None:
         owner_name, _, attribute = name.rpartition(".")
         owner = self.module.get_submodule(owner_name)
         expected = getattr(owner, attribute)
@@ -48,7 +47,7 @@ class FileModel:
         value: Any
         if is_parameter and len(weight.shape) > 1:
             transposed = weight.is_quantised and self.skeleton.linears.get(owner_name, False)
-            value = FrozenWeight(Matrix(weight, slices, self._supply), transposed)
+            value = FrozenWeight(Matrix(weight, self._supply), transposed)
         else:
             value = weight.read_whole().to(self.device.torch_device, expected.dtype)
         if value.shape != expected.shape:
@@ -71,18 +70,18 @@ class StreamedModel(FileModel):
         on_quantising: Callable[[int, int], None] = lambda done, total: None,
     ) -> None:
         super().__init__(read_config(base.folder), device, dtype)
-        weights = self._weights_by_name(base, quant, on_quantising)
-        matrices = {name: stored for name, stored in weights.items() if len(stored.shape) > 1}
-        slices: dict[str, _Slices] = {}
-        self._layer_bundles: list[Bundle] = []
-        for index in range(len(self.layers)):
-            names = [name for name in matrices if name.startswith(f"{self.skeleton.stack_name}.{index}.")]
-            self._layer_bundles.append(Bundle(matrices[name] for name in names))
-            slices |= {name: [(matrices[name], self._layer_bundles[-1])] for name in names}
+        fill_cache(base, quant, device.torch_device, on_quantising)
+        by_key = as_trained(base, quant)
+        weights = self.skeleton.place(by_key).weights(by_key)
+        in_layers: list[list[Weight]] = [[] for _ in self.layers]
+        for name, weight in weights.items():
+            if len(weight.shape) > 1 and (place := self.skeleton.place_in_stack(name)):
+                in_layers[place[0]] += leaves(weight)
+        self._layer_bundles = [self._bundle(pieces) for pieces in in_layers]
         head_name = self.skeleton.weight_name(self.skeleton.head)
-        slices[head_name] = self._slice_head(matrices[head_name])
-        self._head_bundles = [bundle for _, bundle in slices[head_name]]
-        self.install(weights, slices)
+        weights[head_name] = self._sliced(weights[head_name])
+        self._head_bundles = [self._bundle([piece]) for piece in leaves(weights[head_name])]
+        self.install(weights)
         self.head: Matrix = self.skeleton.head.weight.matrix
 
     def arrange(self, layout: Layout) -> None:
@@ -99,21 +98,17 @@ class StreamedModel(FileModel):
     def expect_generation(self) -> None:
         self._supply.homes.expect(itertools.cycle([*self._layer_bundles, *self._head_bundles]))
 
-    def _weights_by_name(self, base: Base, quant: Quant, on_progress: Callable[[int, int], None]) -> dict[str, Stored]:
-        on_disk = find_stored(base.tensors())
-        keys = self.skeleton.keys_on_disk(on_disk)
-        linears = {keys[f"{name}.weight"]: transposed for name, transposed in self.skeleton.linears.items()}
-        on_disk = quantised(
-            on_disk, linears, quant, base.quantised_folder(quant), self.device.torch_device, on_progress
-        )
-        return {name: on_disk[key] for name, key in keys.items()}
+    def _bundle(self, weights: list[Weight]) -> Bundle:
+        stored = [weight for weight in weights if isinstance(weight, Stored)]
+        bundle = Bundle(stored)
+        self._supply.bundles |= dict.fromkeys(stored, bundle)
+        return bundle
 
-    def _slice_head(self, head: Stored) -> _Slices:
+    def _sliced(self, head: Weight) -> Weight:
         """The head can outweigh many layers, so it travels in slices that fit a layer's buffer."""
         if not isinstance(head, Plain):
-            return [(head, Bundle([head]))]
+            return head
         span = head.spans["weight"]
         layer_bytes = max(bundle.num_bytes for bundle in self._layer_bundles)
         step = max(layer_bytes * span.shape[0] // span.num_bytes // 64, 1) * 64
-        pieces = [Plain.at(span.rows(start, start + step)) for start in range(0, span.shape[0], step)]
-        return [(piece, Bundle([piece])) for piece in pieces]
+        return Joined.of([Plain.at(span.rows(start, start + step)) for start in range(0, span.shape[0], step)])

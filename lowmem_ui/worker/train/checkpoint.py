@@ -13,20 +13,22 @@ from lowmem_ui.worker.device import HOST
 from lowmem_ui.worker.model.adapter import Adapter
 from lowmem_ui.worker.weights import files
 
+Tensors = dict[str, torch.Tensor]
+
 
 @dataclass(frozen=True)
 class State:
     """Views of the live tensors, or after `snapshot` copies that training cannot change."""
 
-    weights: dict[str, torch.Tensor]
-    moments: dict[str, torch.Tensor]
+    weights: Tensors
+    moments: Tensors  # And whatever else only further training needs.
     texts: dict[str, bytes]
 
     @classmethod
-    def of(cls, adapter: Adapter, progress: Progress, extra_files: dict[str, bytes]) -> "State":
+    def of(cls, adapter: Adapter, others: Tensors, progress: Progress, extra_files: dict[str, bytes]) -> "State":
         config = json.dumps(adapter.config.to_dict(), indent=2, sort_keys=True, default=sorted)
         texts = {ADAPTER_CONFIG: config.encode(), PROGRESS: progress.model_dump_json(indent=2).encode(), **extra_files}
-        return cls(*_live_tensors(adapter), texts)
+        return cls(*_live_tensors(adapter, others), texts)
 
     def snapshot(self) -> "State":
         weights, moments = (
@@ -44,16 +46,16 @@ class State:
         checkpoints.commit(folder, contents)
 
 
-def restore(adapter: Adapter, checkpoint: Path) -> None:
-    for name, tensors in zip((ADAPTER_WEIGHTS, OPTIMIZER), _live_tensors(adapter), strict=True):
+def restore(adapter: Adapter, others: Tensors, checkpoint: Path) -> None:
+    for name, tensors in zip((ADAPTER_WEIGHTS, OPTIMIZER), _live_tensors(adapter, others), strict=True):
         spans = read_header(checkpoint / name)
         for key, tensor in tensors.items():
             tensor.copy_(files.read(spans[key]))
 
 
-def _live_tensors(adapter: Adapter) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+def _live_tensors(adapter: Adapter, others: Tensors) -> tuple[Tensors, Tensors]:
     first = adapter.named([state.first_moments for state in adapter.layers])
     second = adapter.named([state.second_moments for state in adapter.layers])
     moments = {f"{key}.exp_avg": value for key, value in first.items()}
     moments |= {f"{key}.exp_avg_sq": value for key, value in second.items()}
-    return adapter.named([state.weights for state in adapter.layers]), moments
+    return adapter.named([state.weights for state in adapter.layers]), moments | others

@@ -16,7 +16,8 @@ from lowmem_ui.worker.device import DTYPES, Device
 from lowmem_ui.worker.model.adapter import Adapter
 from lowmem_ui.worker.model.streamed import StreamedModel
 from lowmem_ui.worker.train import optimizer
-from lowmem_ui.worker.train.checkpoint import State, restore
+from lowmem_ui.worker.train.checkpoint import State, Tensors, restore
+from lowmem_ui.worker.train.objective import Crew, Objective, Preference, Totals
 from lowmem_ui.worker.train.saver import NoSaver, Saver
 from lowmem_ui.worker.train.start import Start, progress_reporter
 from lowmem_ui.worker.train.step import Stepper
@@ -51,16 +52,14 @@ class Training:
     ) -> None:
         self._run, self._device, self._start, self._report, self._must_end = run, device, start, report, must_end
         self._team, self._recipe, self._progress = team, run.record.recipe, start.progress
-        self._rows, self._held_out = RowFile(run.data / TRAINING), RowFile(run.data / HELD_OUT)
-        self._rows.hold_copy()
-        self._held_out.hold_copy()
-        self._schedule = Schedule(self._recipe, len(self._rows))
         self._stepper: Stepper | None = None
         self._reported_interval = 0.0
         self.saver = (Saver if team.leads else NoSaver)(
             run, report, self._live_state, self.step, start.work.state_bytes
         )
         self.steward = Steward(run, device, start.work, report, self)
+        self._training, self._held_out = self._objective(TRAINING), self._objective(HELD_OUT)
+        self._schedule = Schedule(self._recipe, len(self._training.examples))
 
     @property
     def step(self) -> int:
@@ -68,12 +67,11 @@ class Training:
 
     def run(self) -> None:
         stepper = self._stepper = self.steward.attempt(self._load)
-        self._team.follow_leader(
-            (tensor for state in stepper.adapter.layers for tensor in vars(state).values()), self.check_requests
-        )
+        of_adapter = (tensor for state in stepper.adapter.layers for tensor in vars(state).values())
+        self._team.follow_leader([*of_adapter, *self._objective_state().values()], self.check_requests)
         self._report("activity", state="running", text="Training")
         while True:
-            if len(self._held_out) and self._schedule.evaluates_after(self.step):
+            if len(self._held_out.examples) and self._schedule.evaluates_after(self.step):
                 self._evaluate(stepper)
             if self.step == self._schedule.total_steps:
                 break
@@ -82,20 +80,33 @@ class Training:
         self._team.disband()
         self._hold_until(self.saver.save_result)
 
+    def _objective(self, file_name: str) -> Objective:
+        examples = RowFile(self._run.data / file_name, self._recipe.rows_each)
+        examples.hold_copy()
+        crew = Crew(self._team, self.steward.attempt, self.check_requests)
+        is_preference = self._recipe.method == "dpo"
+        return Preference(examples, crew, self._recipe.dpo_beta) if is_preference else Objective(examples, crew)
+
+    def _objective_state(self) -> Tensors:
+        objectives = {"training": self._training, "held_out": self._held_out}
+        return {f"{part}.{name}": value for part, each in objectives.items() for name, value in each.state().items()}
+
     def _load(self) -> Stepper:
         base, layout = self._run.record.base, self.steward.layout
         on_quantising = progress_reporter(self._report, self.check_requests, "Quantising")
         model = StreamedModel(base, self._recipe.quant, self._device, DTYPES[self._progress.compute], on_quantising)
         adapter = Adapter(model, self._recipe, base.name, self._device.place(layout.adapter_home))
         if self._start.checkpoint:
-            restore(adapter, self._start.checkpoint)
+            restore(adapter, self._objective_state(), self._start.checkpoint)
         return Stepper(model, adapter, layout, self._start.work.batching, self.steward.watch)
 
     def _take_step(self, stepper: Stepper, step: int) -> None:
-        loss, norm, num_tokens, seconds = self._finite_gradients(stepper, step)
+        totals, norm = self._finite_gradients(stepper, step)
         scale, started = self._progress.loss_scale, time.monotonic()
         # A failure in here may leave some weights updated, so nothing catches it: the run restarts from a checkpoint.
-        optimizer.update(stepper.adapter, step, self._schedule.learning_rate(step), norm, scale)
+        optimizer.update(
+            stepper.adapter, step, self._schedule.learning_rate(step), self._recipe.weight_decay, norm, scale
+        )
         self._progress.step = step
         self.steward.took_step()
         self._progress.steps_since_overflow += 1
@@ -104,31 +115,22 @@ class Training:
         self._report(
             "step",
             step=step,
-            loss=loss,
-            tokens=num_tokens,
-            seconds=round(seconds + time.monotonic() - started, 4),
+            **totals.means(),
+            tokens=totals.num_tokens,
+            seconds=round(totals.seconds + time.monotonic() - started, 4),
             peak_ram_bytes=system.peak_resident_bytes(),
         )
 
-    def _finite_gradients(self, stepper: Stepper, step: int) -> tuple[float, float, int, float]:
-        """Leaves finite gradients in the adapter. Returns the loss, their norm, the tokens and the seconds taken."""
-
-        rows = list(self._rows.stream(self._schedule.examples(step)))
-        share, num_learned = self._team.share(rows), sum(row.num_learned for row in rows)
-        seed = [self._recipe.seed, step] if self._recipe.dropout else None
-
-        def compute() -> tuple[float, float]:
-            started = time.monotonic()
-            return stepper.summed_loss(share, seed, self._progress.loss_scale / num_learned), started
-
+    def _finite_gradients(self, stepper: Stepper, step: int) -> tuple[Totals, float]:
+        """Leaves finite gradients in the adapter. Returns what was measured, and their norm."""
+        examples, seed = self._schedule.examples(step), [self._recipe.seed, step] if self._recipe.dropout else None
         tries = 0
         while True:
-            own_loss, started = self.steward.attempt(compute)
-            gradients = (state.gradients for state in stepper.adapter.layers)
-            loss = self._team.add_up(own_loss, gradients, self.check_requests) / num_learned
-            norm = self.steward.attempt(partial(optimizer.gradient_norm, stepper.adapter))
+            totals = Totals()
+            self._training.add_to(totals, stepper, examples, dropout_seed=seed, scale=self._progress.loss_scale)
+            loss, norm = totals.sums["loss"], self.steward.attempt(partial(optimizer.gradient_norm, stepper.adapter))
             if math.isfinite(loss) and math.isfinite(norm):
-                return loss, norm, sum(len(row.input_ids) for row in rows), time.monotonic() - started
+                return totals, norm
             if self._progress.compute == "fp16" and math.isfinite(loss) and self._progress.loss_scale > 1:
                 self._progress.loss_scale, self._progress.steps_since_overflow = self._progress.loss_scale / 2, 0
                 continue
@@ -150,14 +152,11 @@ class Training:
         self._report("note", step=self.step, text=text)
 
     def _evaluate(self, stepper: Stepper) -> None:
-        started, total, num_learned = time.monotonic(), 0.0, 0
-        for first in range(0, len(self._held_out), _HELD_OUT_ROWS_AT_ONCE):
-            rows = list(self._held_out.stream(range(first, len(self._held_out))[:_HELD_OUT_ROWS_AT_ONCE]))
-            total += self.steward.attempt(partial(stepper.summed_loss, self._team.share(rows)))
-            num_learned += sum(row.num_learned for row in rows)
-        total = self._team.add_up(total, [], self.check_requests)
-        if math.isfinite(total):
-            self._report("evaluated", step=self.step, loss=total / num_learned, seconds=time.monotonic() - started)
+        totals, numbers = Totals(), range(len(self._held_out.examples))
+        for first in numbers[::_HELD_OUT_ROWS_AT_ONCE]:
+            self._held_out.add_to(totals, stepper, numbers[first : first + _HELD_OUT_ROWS_AT_ONCE])
+        if math.isfinite(totals.sums["loss"]):
+            self._report("evaluated", step=self.step, **totals.means(), seconds=totals.seconds)
         elif self._progress.compute == "fp16":
             self._after_non_finite("loss", 1)
         else:
@@ -177,7 +176,7 @@ class Training:
 
     def _live_state(self) -> State:
         assert self._stepper is not None
-        return State.of(self._stepper.adapter, self._progress, self._start.extra_files)
+        return State.of(self._stepper.adapter, self._objective_state(), self._progress, self._start.extra_files)
 
     # What the steward asks of us.
 

@@ -18,6 +18,7 @@ class Tokens:
     input_ids: torch.Tensor
     positions: torch.Tensor  # Flat positions that predict a learned token.
     targets: torch.Tensor
+    num_learned: list[int]  # Of the targets, how many are each row's.
     dropout_keys: torch.Tensor | None
     packing: Packing | None
 
@@ -41,6 +42,7 @@ class Tokens:
             joined([torch.tensor(row.input_ids, dtype=torch.long) for row in rows]),
             torch.cat(places)[is_learned].to(device),
             labels[is_learned].to(device),
+            [row.num_learned for row in rows],
             joined([dropout_keys([*dropout_seed, row.number], len(row.input_ids)) for row in rows])
             if dropout_seed
             else None,

@@ -16,7 +16,7 @@ def gradient_norm(adapter: Adapter) -> float:
 
 
 @torch.no_grad()
-def update(adapter: Adapter, step: int, learning_rate: float, norm: float, scale: float) -> None:
+def update(adapter: Adapter, step: int, learning_rate: float, weight_decay: float, norm: float, scale: float) -> None:
     """Apply gradients that are `scale` times too large and whose norm is `norm`."""
     factor = min(1.0, _MAX_GRADIENT_NORM / (norm / scale + 1e-6)) / scale
     # The fused kernel allocates nothing, so once these counters exist the update cannot run out of memory halfway.
@@ -34,7 +34,7 @@ def update(adapter: Adapter, step: int, learning_rate: float, norm: float, scale
             beta1=0.9,
             beta2=0.999,
             lr=learning_rate,
-            weight_decay=0.0,
+            weight_decay=weight_decay,
             eps=1e-8,
             maximize=False,
         )

@@ -105,6 +105,6 @@ def _work(run: RunFolder, device: Device, team: Team, compute: Compute) -> Work:
     lengths, held_out = (RowFile(run.data / name).lengths for name in (TRAINING, HELD_OUT))
     longest = int(max(lengths.max(), held_out.max(initial=0)))
     record = run.record
-    rows = Rows(lengths, longest, record.shared_prefix, record.may_pack)
+    rows = Rows(lengths.reshape(-1, record.recipe.rows_each), longest, record.shared_prefix, record.may_pack)
     work = work_of(record.base, record.recipe, rows, compute, device.home == "vram", (team.size, team.size_here))
     return dataclasses.replace(work, runtime=device.runtime_footprint(work.runtime))

@@ -35,16 +35,21 @@ class Team:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def share(self, rows: Sequence[Row]) -> list[Row]:
-        return [rows[place] for place in shares([len(row.input_ids) for row in rows], self.size)[self.rank]]
+    def share(self, rows: Sequence[Row], rows_each: int) -> list[Row]:
+        """This rank's rows. Those of one example stay together."""
+        examples = [rows[start : start + rows_each] for start in range(0, len(rows), rows_each)]
+        lengths = [sum(len(row.input_ids) for row in example) for example in examples]
+        return [row for place in shares(lengths, self.size)[self.rank] for row in examples[place]]
 
     def gather(self, value: _T) -> list[_T]:
         """Each rank's value, the leader's first."""
         return [value]
 
-    def add_up(self, value: float, tensors: Iterable[torch.Tensor], while_waiting: Callable[[], None]) -> float:
-        """Wait for all, sum `tensors` over the ranks in place, and return the sum of `value`."""
-        return value
+    def add_up(
+        self, values: list[float], tensors: Iterable[torch.Tensor], while_waiting: Callable[[], None]
+    ) -> list[float]:
+        """Wait for all, sum `tensors` over the ranks in place, and return the sums of `values`."""
+        return values
 
     def follow_leader(self, tensors: Iterable[torch.Tensor], while_waiting: Callable[[], None]) -> None:
         """Give `tensors` the leader's values."""
@@ -72,8 +77,10 @@ class Group(Team):
             dist.all_gather_object(values, value)
         return values
 
-    def add_up(self, value: float, tensors: Iterable[torch.Tensor], while_waiting: Callable[[], None]) -> float:
-        total = torch.tensor(value, dtype=torch.float64)
+    def add_up(
+        self, values: list[float], tensors: Iterable[torch.Tensor], while_waiting: Callable[[], None]
+    ) -> list[float]:
+        total = torch.tensor(values, dtype=torch.float64)
         with _noticing_loss():
             work = dist.all_reduce(total, async_op=True)
         while not work.is_completed():
@@ -82,10 +89,10 @@ class Group(Team):
         with _noticing_loss():
             work.wait()
         _through_ram(tensors, dist.all_reduce)
-        return total.item()
+        return total.tolist()
 
     def follow_leader(self, tensors: Iterable[torch.Tensor], while_waiting: Callable[[], None]) -> None:
-        self.add_up(0, [], while_waiting)
+        self.add_up([0], [], while_waiting)
         _through_ram(tensors, lambda tensor: dist.broadcast(tensor, 0))
 
     def disband(self) -> None:

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,14 +12,17 @@ import torch
 
 from lowmem_ui import system
 from lowmem_ui.plan.base import Base
-from lowmem_ui.plan.facts import layer_matrices, stored_quantisation, stores_inputs_first
+from lowmem_ui.plan.facts import stored_quantisation
 from lowmem_ui.plan.headers import read_header
+from lowmem_ui.plan.layers import experts_in, for_any_expert, holds_experts, layer_matrices, stores_inputs_first
 from lowmem_ui.plan.settings import Quant
 from lowmem_ui.worker.weights import files
-from lowmem_ui.worker.weights.stored import Blocks, FourBit, Int8, Stored, Turned, Weight, find_stored
+from lowmem_ui.worker.weights.assembled import Experts
+from lowmem_ui.worker.weights.stored import Blocks, FourBit, Int8, Plain, Turned, Weight, find_stored
 
 GROUP_SIZE = 64  # Blocks with a multiple of this many rows quantise as the whole matrix would.
 _BLOCK_WEIGHTS = 2**20
+_Group = dict[str, tuple[Weight, torch.dtype]]
 
 
 def quantise_block(block: torch.Tensor, quant: Quant) -> tuple[torch.Tensor, torch.Tensor]:
@@ -42,17 +46,25 @@ class Packing:
     quant: Quant
 
     def contents(self) -> files.Contents:
-        """Its codes, then its scales, then its `description`."""
+        """Its codes, then its scales, then what says how to read them."""
         if self.quant == "int8":
             return {self.key: ("I8", self.shape), f"{self.key.removesuffix('.weight')}.SCB": ("F32", self.shape[:1])}
         count = math.prod(self.shape)
         return {
             self.key: ("U8", (math.ceil(count / 2), 1)),
             f"{self.key}.absmax": ("F32", (math.ceil(count / GROUP_SIZE),)),
-            **{key: (files.TYPE_NAMES[part.dtype], tuple(part.shape)) for key, part in self.description().items()},
+            **{key: (files.TYPE_NAMES[part.dtype], tuple(part.shape)) for key, part in self._description().items()},
         }
 
-    def description(self) -> dict[str, torch.Tensor]:
+    def chunks(self, blocks: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> Iterator[memoryview]:
+        """The bytes of its `contents`, given what `quantise_block` made of each block."""
+        all_scales = []
+        for codes, scales in blocks:
+            all_scales.append(scales)
+            yield files.raw_bytes(codes)
+        yield from map(files.raw_bytes, [*all_scales, *self._description().values()])
+
+    def _description(self) -> dict[str, torch.Tensor]:
         if self.quant == "int8":
             return {}
         from bitsandbytes.functional import get_4bit_type
@@ -66,59 +78,59 @@ class Packing:
         }
 
 
-def quantised(
-    weights: Mapping[str, Stored],
-    transposed: Mapping[str, bool],
-    quant: Quant,
-    cache: Path,
-    device: torch.device,
-    on_progress: Callable[[int, int], None],
-) -> dict[str, Stored]:
-    """`weights`, with those named in `transposed` quantised. True there marks one stored as inputs x outputs.
-
-    Each has a file of its own in `cache`, so an interrupted pass goes on where it stopped.
-    """
-    result = dict(weights)
-    if quant == "none" or any(stored.is_quantised for stored in weights.values()):
-        return result
-    cache.mkdir(parents=True, exist_ok=True)
-    for done, (key, is_transposed) in enumerate(transposed.items()):
-        path = cache / f"{key}.safetensors"
+def fill_cache(base: Base, quant: Quant, device: torch.device, on_progress: Callable[[int, int], None]) -> None:
+    """Quantise what the cache lacks. It is many files, so an interrupted pass goes on where it stopped."""
+    groups = _by_cache_file(base, quant)
+    for done, (path, group) in enumerate(groups.items()):
         if not path.exists():
-            on_progress(done, len(transposed))
-            with filelock.FileLock(cache / "writing.lock"):  # Another rank may be at the same matrix.
+            on_progress(done, len(groups))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with filelock.FileLock(path.parent / "writing.lock"):  # Another rank may be at the same file.
                 if not path.exists():
-                    _write(path, key, weights[key], is_transposed, quant, device)
-        result |= find_stored(read_header(path))
-    return result
-
-
-def _write(path: Path, key: str, stored: Stored, is_transposed: bool, quant: Quant, device: torch.device) -> None:
-    weight = Turned.of(stored) if is_transposed else stored
-    packing = Packing(key, weight.shape, files.TORCH_TYPES[stored.spans["weight"].dtype], quant)
-    all_scales = []
-    with system.replacing(path) as file:
-        file.write(files.header_bytes(packing.contents()))
-        for _, block in weight.read_blocks(_BLOCK_WEIGHTS, GROUP_SIZE):
-            codes, scales = quantise_block(block.to(device), quant)
-            file.write(files.raw_bytes(codes))
-            all_scales.append(scales)
-        file.writelines(map(files.raw_bytes, [*all_scales, *packing.description().values()]))
+                    _write(path, group, quant, device)
 
 
 def as_trained(base: Base, quant: Quant) -> dict[str, Weight]:
     """The base's weights as a run with `quant` sees them. What the cache lacks is worked out as it is read."""
-    tensors = base.tensors()
-    weights: dict[str, Weight] = {**find_stored(tensors)}
-    if quant == "none" or stored_quantisation(base.config):
-        return weights
-    for key in layer_matrices(tensors):
-        if (cached := base.quantised_folder(quant) / f"{key}.safetensors").exists():
-            weights |= find_stored(read_header(cached))
+    found: dict[str, Weight] = {}
+    for path, group in _by_cache_file(base, quant).items():
+        unwritten = {key: _RoundTrip(weight.shape, weight, quant) for key, (weight, _) in group.items()}
+        found |= find_stored(read_header(path)) if path.exists() else unwritten
+    weights: dict[str, Weight] = {}
+    for key, stored in find_stored(base.tensors()).items():
+        if _expert_key(key, 0) in found:
+            weights[key] = Experts.of([found[_expert_key(key, number)] for number in range(stored.shape[0])])
         else:
-            source = Turned.of(weights[key]) if stores_inputs_first(base.config) else weights[key]
-            weights[key] = _RoundTrip(source.shape, source, quant)
+            weights[key] = found.get(key, stored)
     return weights
+
+
+def _by_cache_file(base: Base, quant: Quant) -> dict[Path, _Group]:
+    """The matrices to quantise. Each has a file of its own, except that a layer's experts share."""
+    groups: dict[Path, _Group] = defaultdict(dict)
+    tensors, folder = base.tensors(), base.quantised_folder(quant)
+    for key in [] if quant == "none" or stored_quantisation(base.config) else layer_matrices(tensors):
+        span = tensors[key]
+        spans = {key: span}
+        if holds_experts(span.shape):
+            spans = {_expert_key(key, number): each for number, each in enumerate(experts_in(span))}
+        for name, each in spans.items():
+            weight = Turned.of(Plain.at(each)) if stores_inputs_first(base.config) else Plain.at(each)
+            groups[folder / f"{for_any_expert(key)}.safetensors"][name] = weight, files.TORCH_TYPES[span.dtype]
+    return groups
+
+
+def _expert_key(key: str, number: int) -> str:
+    return f"{key.removesuffix('.weight')}.expert_{number}.weight"
+
+
+def _write(path: Path, group: _Group, quant: Quant, device: torch.device) -> None:
+    packings = [Packing(key, weight.shape, dtype, quant) for key, (weight, dtype) in group.items()]
+    with system.replacing(path) as file:
+        file.write(files.header_bytes({key: entry for each in packings for key, entry in each.contents().items()}))
+        for packing in packings:
+            blocks = group[packing.key][0].read_blocks(_BLOCK_WEIGHTS, GROUP_SIZE)
+            file.writelines(packing.chunks(quantise_block(block.to(device), quant) for _, block in blocks))
 
 
 @dataclass(frozen=True, eq=False)

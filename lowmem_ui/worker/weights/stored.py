@@ -8,7 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
@@ -24,7 +24,11 @@ class Weight(ABC):
     """A weight that can be read a block at a time."""
 
     shape: tuple[int, ...]
-    is_quantised: ClassVar[bool] = False  # If so it is outputs x inputs, whatever its layer's own habit.
+
+    @property
+    def is_quantised(self) -> bool:
+        """If so a linear module's is outputs x inputs, whatever the module's own habit."""
+        return False
 
     @abstractmethod
     def read_blocks(self, max_weights: int, multiple: int = 1) -> Blocks:

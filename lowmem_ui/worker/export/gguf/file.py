@@ -109,7 +109,7 @@ class _Written(Weight):
 
 def _plan(order: Order, merged: Merged) -> tuple[Architecture, dict[str, _Tensor]]:
     architecture = Architecture(read_config(order.trained.base.folder, merged.config_changes))
-    forms = architecture.forms(architecture.skeleton.keys_on_disk(merged.weights))
+    forms = architecture.forms(architecture.skeleton.place(merged.weights).keys)
     head = "output.weight" if Form("output.weight") in forms.values() else "token_embd.weight"
     mix, num_layers = order.settings.gguf_type, architecture.config.num_hidden_layers
     tensors = {}

@@ -1,0 +1,84 @@
+"""Where each of a model's tensors lies in a checkpoint, by transformers' own rules for renaming and joining them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from lowmem_ui.errors import InputError
+from lowmem_ui.worker.weights.assembled import Experts, Joined, with_experts_apart
+from lowmem_ui.worker.weights.stored import Weight
+
+# The conversions that need no weight read, as their operations' names and dimensions.
+_JOINING = [("Concatenate", 0)]
+_STACKING = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Each goes by the model's own names."""
+
+    keys: dict[str, str]  # Of the tensors that are stored as they are used.
+    joined: dict[str, list[str]]  # Of those whose rows are stored under several keys.
+    stacked: dict[str, list[list[str]]]  # The same, for each of a layer's experts.
+
+    @classmethod
+    def of(cls, model: Any, keys: Iterable[str]) -> "Placement":
+        """Refuses a checkpoint that lacks one of the model's tensors."""
+        state = model.state_dict(keep_vars=True)
+        transforms = get_model_conversion_mapping(model)
+        renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
+        converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
+        found: dict[str, str] = {}
+        sources: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for key in keys:
+            name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+            if pattern is not None and name in state:
+                sources[name][pattern].append(key)
+            else:
+                found[name if name in state else key] = key
+
+        placement = cls({}, {}, {})
+        for name, by_pattern in sources.items():
+            placement._add(
+                name, by_pattern, next(each for each in converters if min(by_pattern) in each.source_patterns)
+            )
+        tied = {id(state[name]): key for name, key in found.items() if name in state}
+        for name, tensor in state.items():
+            if name in found or id(tensor) in tied:
+                placement.keys[name] = found.get(name) or tied[id(tensor)]
+            elif name not in sources and tensor.is_meta:
+                raise _lacking(name)
+        return placement
+
+    def weights(self, by_key: Mapping[str, Weight]) -> dict[str, Weight]:
+        def joined(keys: list[str]) -> Weight:
+            return Joined.of([by_key[key] for key in keys])
+
+        return {
+            **{name: with_experts_apart(by_key[key]) for name, key in self.keys.items()},
+            **{name: joined(keys) for name, keys in self.joined.items()},
+            **{name: Experts.of([joined(keys) for keys in experts]) for name, experts in self.stacked.items()},
+        }
+
+    def _add(self, name: str, by_pattern: Mapping[str, list[str]], converter: Any) -> None:
+        operations = [(type(each).__name__, getattr(each, "dim", None)) for each in converter.operations]
+        if operations != _JOINING and operations not in _STACKING:
+            raise InputError(
+                f"This model's files store {name} in a form that must be reworked whole before use "
+                f"({operations[0][0]}), so it cannot be streamed. Choose another model."
+            )
+        parts = [sorted(by_pattern.get(each, []), key=loading.dot_natural_key) for each in converter.source_patterns]
+        if len({len(keys) for keys in parts}) > 1:
+            raise _lacking(f"a part of {name}")
+        if operations == _JOINING:
+            self.joined[name] = [key for keys in parts for key in keys]
+        else:
+            self.stacked[name] = [list(keys) for keys in zip(*parts, strict=True)]
+
+
+def _lacking(what: str) -> InputError:
+    return InputError(f"The model's files lack {what}, which its config.json calls for. Download it again.")
