@@ -88,7 +88,13 @@ def test_plan_gives_the_time_once_the_model_has_taken_a_step(undisturbed, tiny_m
 def test_limit_changes_only_what_is_named(new_run):
     run = new_run({"save_every": 7, "vram": "3GB"})
     lowmem("limit", run.path, "--ram", "2GB", "--vram", "auto")
-    assert api.status(run.path)["budget"] == {"ram": 2 * 10**9, "vram": None, "keep_free": None, "devices": None, "save_every": 7}
+    assert api.status(run.path)["budget"] == {
+        "ram": 2 * 10**9,
+        "vram": None,
+        "keep_free": None,
+        "devices": None,
+        "save_every": 7,
+    }
 
 
 def with_config(model, folder, **changes):

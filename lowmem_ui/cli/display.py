@@ -15,13 +15,13 @@ from lowmem_ui.exports.pipeline import Phase
 from lowmem_ui.plan.forecast import Plan
 from lowmem_ui.runs.status import Status
 from lowmem_ui.words import (
-    reward_in_words,
     backup_in_words,
     columns_in_words,
     counted,
     duration_in_words,
     in_words,
     phase_in_words,
+    reward_in_words,
     split_in_words,
     totals_in_words,
 )

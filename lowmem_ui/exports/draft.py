@@ -17,7 +17,9 @@ RECORD = "export.json"
 def is_export(folder: Path) -> bool:
     """By its record's content, since a user's own folder may well hold a file of that name."""
     try:
-        return {"to", "size_bytes", "device", "notes", "check"} <= set(json.loads((folder / RECORD).read_bytes()).keys())
+        return {"to", "size_bytes", "device", "notes", "check"} <= set(
+            json.loads((folder / RECORD).read_bytes()).keys()
+        )
     except (OSError, ValueError, AttributeError):
         return False
 

@@ -43,7 +43,9 @@ def copy_run(template, path, budget=None, **recipe):
     run = RunFolder(shutil.copytree(template.path, path))
     changed = template.record.recipe.model_copy(update=recipe)
     total_steps = Schedule(changed, NUM_TRAINING_ROWS).total_steps
-    run.write_record(template.record.model_copy(update={"recipe": changed, "total_steps": total_steps, "created": time.time()}))
+    run.write_record(
+        template.record.model_copy(update={"recipe": changed, "total_steps": total_steps, "created": time.time()})
+    )
     run.write_budget(Budget(**budget or {}))
     return run
 

@@ -57,7 +57,9 @@ def summed_loss(model, row):
 
 def gradients(tuned):
     return {
-        name.replace(".default", ""): torch.zeros_like(weight) if weight.grad is None else weight.grad for name, weight in tuned.named_parameters() if weight.requires_grad
+        name.replace(".default", ""): torch.zeros_like(weight) if weight.grad is None else weight.grad
+        for name, weight in tuned.named_parameters()
+        if weight.requires_grad
     }
 
 
