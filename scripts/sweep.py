@@ -114,8 +114,10 @@ def _errors(folder: Path, batching: Batching) -> dict[str, float]:
     loss = stepper.gradients(rows)
     State.of(adapter, {}, Progress(base=base, quant="none", compute="fp32"), {}).write(folder.with_name("adapter"))
 
-    tuned = peft.PeftModel.from_pretrained(_load(folder), str(folder.with_name("adapter")), is_trainable=True).eval()
-    expected = sum(stock.summed_loss(tuned, row) for row in rows) / sum(row.num_learned for row in rows)
+    saved = str(folder.with_name("adapter"))
+    tuned = peft.PeftModel.from_pretrained(_load(folder), saved, is_trainable=True, torch_device="cpu").eval()
+    summed: Any = sum(stock.summed_loss(tuned, row) for row in rows)
+    expected = summed / sum(row.num_learned for row in rows)
     expected.backward()
     merged = _load(exports.export(folder.with_name("adapter"), folder.with_name("merged")))
     with torch.no_grad():

@@ -27,6 +27,7 @@ _SPLITS = {
     "smollm": [r"\p{N}", _GPT2],
     "llama-bpe": [rf"{_WORDS}|\p{{N}}{{1,3}}|{_MARKS}[\r\n]*|{_SPACES}"],
     "qwen2": [rf"{_WORDS}|\p{{N}}|{_MARKS}[\r\n]*|{_SPACES}"],
+    "qwen35": [rf"{_ENDINGS}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"],
     "tekken": [rf"{_CASED_WORDS}|\p{{N}}|{_MARKS}[\r\n/]*|{_SPACES}"],
     "gpt-4o": [rf"{_CASED_WORDS}{_ENDINGS}?|\p{{N}}{{1,3}}|{_MARKS}[\r\n/]*|{_SPACES}"],
 }

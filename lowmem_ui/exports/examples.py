@@ -26,8 +26,10 @@ def rows_to_check(trained: Trained) -> list[Row]:
 
 def _candidates(trained: Trained) -> list[Row]:
     if trained.run:
-        file = RowFile(RunFolder(trained.run).data / TRAINING)
-        return list(file.stream(range(0, len(file), max(len(file) // _NUM_CANDIDATES, 1))))
+        run = RunFolder(trained.run)
+        file = RowFile(run.data / TRAINING, run.record.recipe.rows_each)
+        rows = list(file.stream(range(0, len(file), max(len(file) // _NUM_CANDIDATES, 1))))
+        return rows[:: file.rows_each]  # Of a preference, the chosen side.
     length = min(context_length(trained.base.config) or _MOST_PADDED_TOKENS, _MOST_PADDED_TOKENS)
     encoder = Encoder(tokenizer_of(trained), trained.generation_settings(), length, Findings())
     examples = islice(Examples([folders.SAMPLE_DATA], Recipe(), Findings()), _NUM_CANDIDATES)

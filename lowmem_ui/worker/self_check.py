@@ -16,7 +16,7 @@ from lowmem_ui.data.tokens import IGNORED, Row
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.base import find_base
 from lowmem_ui.plan.batching import Batching
-from lowmem_ui.plan.facts import rope_threshold
+from lowmem_ui.plan.facts import ModelFacts, read_facts, rope_threshold
 from lowmem_ui.plan.layout import Layout, spread_homes
 from lowmem_ui.plan.settings import Recipe
 from lowmem_ui.worker.device import Device
@@ -74,7 +74,8 @@ def _trial(config: Any) -> tuple[float, bool]:
     with tempfile.TemporaryDirectory() as folder:
         plain.save_pretrained(folder)
         stepper = _stepper(folder)
-        may_pack = _packs_exactly(stepper)
+        base = find_base(folder)
+        may_pack = _packs_exactly(stepper, read_facts(base.config, base.tensors(), "none"))
         adapter, loss = stepper.adapter, stepper.gradients(rows)
 
     tuned = get_peft_model(plain, replace(adapter.config, base_model_name_or_path=None)).eval()
@@ -94,13 +95,17 @@ def _trial(config: Any) -> tuple[float, bool]:
     return float(torch.tensor(errors).nan_to_num(nan=1.0).max()), may_pack
 
 
-def _packs_exactly(stepper: Stepper) -> bool:
-    """Not where anything but attention mixes tokens, as recurrent layers do."""
-    opening = torch.randint(VOCAB_SIZE, (2,)).tolist()
-    rows = [Row(ids, ids) for ids in (opening + torch.randint(VOCAB_SIZE, (n,)).tolist() for n in (WINDOW - 3, 4, 2))]
+def _packs_exactly(stepper: Stepper, facts: ModelFacts) -> bool:
+    """Not where anything but attention mixes tokens, nor where attention picks among them by a rule of its own."""
+    packed = Batching.of(facts, may_pack=True, shared_prefix=0, has_dropout=False)
+    if not packed.packs_up_to:
+        return False
+    longest, opening = min(packed.packs_up_to, 4 * WINDOW), torch.randint(VOCAB_SIZE, (2,)).tolist()
+    endings = (torch.randint(VOCAB_SIZE, (n,)).tolist() for n in (longest - 2, longest - 3, longest // 3))
+    rows = [Row(opening + ending, opening + ending) for ending in endings]
     padded, gradients = stepper.batching, []
     try:
-        for stepper.batching in (padded, replace(padded, packs_up_to=WINDOW - 1)):
+        for stepper.batching in (padded, packed):
             stepper.gradients(rows)
             gradients.append(torch.cat([state.gradients for state in stepper.adapter.layers]))
     except Exception:

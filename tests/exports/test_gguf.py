@@ -15,7 +15,7 @@ from lowmem_ui.worker.export.gguf import encoding
 from tests.support import programs, stock, vocabularies
 from tests.support.commands import lowmem
 from tests.support.exports import export, foreign_adapter, our_adapter
-from tests.support.models import save_model
+from tests.support.models import LARGE_GEMMA4, save_model
 from tests.support.programs import needs_llama_cpp, needs_ollama
 from tests.support.runs import prepare_run, work, write_data
 from tests.support.templates import STYLES
@@ -41,6 +41,11 @@ MODELS = {
     "gemma3": ("gemma3_text", {"rope_parameters": GEMMA3, "query_pre_attn_scalar": 40}),
     "phi3": ("phi3", {}),
     "phi3 long": ("phi3", {"rope_parameters": LONG, "original_max_position_embeddings": 32}),
+    "qwen3 moe": ("qwen3_moe", {}),
+    "qwen3.5": ("qwen3_5_text", {}),
+    "qwen3.5 moe": ("qwen3_5_moe_text", {}),
+    "gemma4": ("gemma4_text", {}),
+    "gemma4 moe": ("gemma4_text", LARGE_GEMMA4),
 }
 
 
@@ -60,9 +65,10 @@ def distance_in_llama_cpp(path, tuned):
 def test_llama_cpp_predicts_as_peft_does(case, tmp_path):
     family, changes = MODELS[case]
     base = save_model(tmp_path / "base", family, vocabulary="qwen", **changes)
-    tuned = foreign_adapter(base, tmp_path / "adapter")
+    targets = {"target_modules": r".*_attn\.\w*proj\w*"} if "moe" in case else {}
+    tuned = foreign_adapter(base, tmp_path / "adapter", **targets)
     path = gguf_of(tmp_path / "adapter", tmp_path / "out")
-    assert distance_in_llama_cpp(path, tuned) < 0.005
+    assert distance_in_llama_cpp(path, tuned) < (0.01 if "3.5" in case else 0.005)  # A recurrence adds up rounding.
     assert distance_in_llama_cpp(path, stock.load_base(base)) > 0.05
 
 
@@ -133,9 +139,10 @@ def test_a_tokenizer_larger_than_the_embedding_is_cut_to_it(tmp_path):
     assert distance_in_llama_cpp(gguf_of(tmp_path / "adapter", tmp_path / "out"), tuned) < 0.005
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma2", "gemma3_text"])
-def test_a_gguf_is_read_back_by_the_check(family, tiny_model, tmp_path):
-    adapter = our_adapter(tiny_model(family, vocabulary="qwen"), tmp_path / "adapter")
+@pytest.mark.parametrize("case", ["llama", "qwen2", "gemma2", "gemma3", "qwen3 moe", "qwen3.5 moe", "gemma4"])
+def test_a_gguf_is_read_back_by_the_check(case, tmp_path):
+    family, changes = MODELS[case]
+    adapter = our_adapter(save_model(tmp_path / "base", family, vocabulary="qwen", **changes), tmp_path / "adapter")
     check = export(adapter, tmp_path / "out", to="gguf", gguf_type="f16", check=True)["check"]
     assert check["verdict"] == "same"
     assert check["effect_kept"] == pytest.approx(1, abs=0.01)

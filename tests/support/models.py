@@ -34,10 +34,50 @@ FAMILIES = {
     "gemma3_text": {"head_dim": 16, "sliding_window": 8, "layer_types": _MIXED},
     "gpt2": {},
 }
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_LINEAR_ATTENTION = {
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_NEWER = {
+    "qwen3_moe": {**_EXPERTS, "norm_topk_prob": True, "head_dim": 32},
+    "mixtral": {"num_local_experts": 4},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_5_text": _LINEAR_ATTENTION,
+    "qwen3_5_moe_text": {**_LINEAR_ATTENTION, **_EXPERTS, "shared_expert_intermediate_size": 32},
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "head_dim": 16,
+        "global_head_dim": 32,
+        "sliding_window": 8,
+        "hidden_size_per_layer_input": 32,
+        "final_logit_softcapping": 3.0,
+    },
+}
+# Gemma 4's larger models have experts in place of shared keys and inputs for each layer.
+LARGE_GEMMA4 = {
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+}
 
 
 def tiny_config(family, **changes):
-    sizes = {**_SIZES, **FAMILIES.get(family, {}), **changes}
+    sizes = {**_SIZES, **(FAMILIES | _NEWER).get(family, {}), **changes}
+    if family == "gemma4_text":
+        sizes["vocab_size_per_layer_input"] = sizes["vocab_size"]
     if family == "gpt2":
         sizes["n_inner"] = sizes.pop("intermediate_size")
         del sizes["num_key_value_heads"]
@@ -52,7 +92,7 @@ def save_model(
         changes = {"vocab_size": vocabularies.SIZE, **changes}
     model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **changes))
     with torch.no_grad():  # Norms of one and biases of zero would hide their being left out.
-        for weight in model.parameters():
+        for weight in model.state_dict().values():
             if weight.dim() == 1:
                 weight += 0.1 * torch.randn_like(weight)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)

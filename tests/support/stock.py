@@ -7,15 +7,19 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 from transformers.pytorch_utils import Conv1D
 
+_UNQUANTISED = ("lm_head", "router.proj", "shared_expert_gate", "per_layer_model_projection")
+
 
 def load_base(folder, quant="none", dtype=torch.float32):
     """The model, with the weights that bitsandbytes gives back after quantising them whole."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
-    for module in model.modules():
-        if quant != "none" and isinstance(module, torch.nn.Linear | Conv1D) and module is not model.lm_head:
+    for name, module in model.named_modules():
+        if quant != "none" and isinstance(module, torch.nn.Linear | Conv1D) and not name.endswith(_UNQUANTISED):
             turn = (lambda weight: weight.T.contiguous()) if isinstance(module, Conv1D) else (lambda weight: weight)
             module.weight.data = turn(_round_trip(turn(module.weight.data), quant))
-    for weight in model.parameters():
+    for name, weight in model.named_parameters():
+        if quant != "none" and ".experts." in name:
+            weight.data = torch.stack([_round_trip(expert, quant) for expert in weight.data])
         weight.data = weight.data.to(dtype)
     return model.eval()
 
@@ -31,8 +35,9 @@ def load_tuned(folder, adapter, quant="none"):
     return peft.PeftModel.from_pretrained(load_base(folder, quant), str(adapter), torch_device="cpu").eval()
 
 
-def with_lora(model, recipe, weights):
-    config = peft.LoraConfig(r=recipe.rank, lora_alpha=recipe.alpha, target_modules="all-linear", task_type="CAUSAL_LM")
+def with_lora(model, recipe, weights, targets="all-linear"):
+    options = {"r": recipe.rank, "lora_alpha": recipe.alpha, "use_rslora": recipe.scaling == "rslora"}
+    config = peft.LoraConfig(**options, target_modules=targets, task_type="CAUSAL_LM")
     tuned = peft.get_peft_model(model, config).eval()
     assert peft.get_peft_model_state_dict(tuned).keys() == weights.keys()
     peft.set_peft_model_state_dict(tuned, {key: value.cpu() for key, value in weights.items()})

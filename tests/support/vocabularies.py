@@ -10,7 +10,7 @@ from lowmem_ui.folders import SAMPLE_DATA
 SIZE = 768
 AWKWARD = (
     "Hello  world!\n\n\nIt's 1234567 o'clock, I'LL say: naïve café…\t\ttabs   and spaces \r\n"
-    "模型です 🙂👍🏽 Привет, camelCaseWord 3.14159 </b> the captain's ship\n"
+    "नमस्ते 模型です 🙂👍🏽 Привет, camelCaseWord 3.14159 </b> the captain's ship\n"
 )
 _SPECIALS = ["<|bos|>", "<|end|>", "<|start|>", "<|header|>", "<|turn|>"]
 _CORPUS = [AWKWARD.replace("🙂👍🏽", "")] * 40 + SAMPLE_DATA.read_text(encoding="utf-8").splitlines()
@@ -23,8 +23,10 @@ _TEKKEN = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
     r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-_PATTERNS = {"llama3": _LLAMA3, "qwen": _LLAMA3.replace("{1,3}", ""), "tekken": _TEKKEN, "unknown": r"\w+|\W"}
-KINDS = ["gpt2", "digits", "llama3", "qwen", "tekken", "sentencepiece", "sentencepiece-unspaced"]
+_QWEN = _LLAMA3.replace("{1,3}", "")
+_QWEN35 = _QWEN.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+_PATTERNS = {"llama3": _LLAMA3, "qwen": _QWEN, "qwen3.5": _QWEN35, "tekken": _TEKKEN, "unknown": r"\w+|\W"}
+KINDS = ["gpt2", "digits", "llama3", "qwen", "qwen3.5", "tekken", "sentencepiece", "sentencepiece-unspaced"]
 
 
 def trained_tokenizer(kind, template=None):

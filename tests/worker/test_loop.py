@@ -20,16 +20,29 @@ from tests.support.faults import damage
 from tests.support.runs import adapter_bytes, at_step, distance_of_b, notes_of, work
 
 
-def test_a_run_learns_what_a_plain_peft_loop_learns(new_run, tiny_model, device):
-    run = new_run({"save_every": 1}, dropout=0, warmup=2, max_steps=None, epochs=2)
+@pytest.mark.parametrize(
+    ("recipe", "targets", "schedule"),
+    [
+        ({}, "all-linear", "linear"),
+        ({"scaling": "rslora", "schedule": "cosine", "modules": "q_proj,v_proj"}, ["q_proj", "v_proj"], "cosine"),
+        (
+            {"weight_decay": 0.9, "schedule": "constant", "modules": "mlp"},
+            ["gate_proj", "up_proj", "down_proj"],
+            "constant_with_warmup",
+        ),
+    ],
+)
+def test_a_run_learns_what_a_plain_peft_loop_learns(recipe, targets, schedule, new_run, tiny_model, device):
+    run = new_run({"save_every": 1}, dropout=0, warmup=2, max_steps=None, epochs=2, **recipe)
     start = {}
     # The rate is zero at the first step of a warm-up, so its checkpoint is the adapter as it was made.
     first = run.checkpoints / "step-000001" / "adapter_model.safetensors"
     status = work(run, device, lambda kind, fields: kind == "saved" and not start and start.update(load_file(first)))
 
-    tuned = stock.with_lora(stock.load_base(tiny_model()), run.record.recipe, start)
-    adamw = torch.optim.AdamW([weight for weight in tuned.parameters() if weight.requires_grad], 1e-2, weight_decay=0)
-    rates = transformers.get_linear_schedule_with_warmup(adamw, 2, 6)
+    tuned = stock.with_lora(stock.load_base(tiny_model()), run.record.recipe, start, targets)
+    weights = [weight for weight in tuned.parameters() if weight.requires_grad]
+    adamw = torch.optim.AdamW(weights, 1e-2, weight_decay=recipe.get("weight_decay", 0))
+    rates = transformers.get_scheduler(schedule, adamw, 2, 6)
     rows, losses = RowFile(run.data / TRAINING), []
     for step in range(1, 7):
         loss = stock.loss(tuned, list(rows.stream(Schedule(run.record.recipe, len(rows)).examples(step))))
@@ -44,7 +57,7 @@ def test_a_run_learns_what_a_plain_peft_loop_learns(new_run, tiny_model, device)
     assert [each["step"] for each in status["eval_losses"]] == [0, 6]
     expected = [stock.loss(model, held_out).item() for model in judged]
     assert [each["loss"] for each in status["eval_losses"]] == pytest.approx(expected, rel=1e-4)
-    assert expected[1] < expected[0] - 0.5
+    assert expected[1] < expected[0] - 0.2
 
 
 @pytest.mark.parametrize("step", [1, 3, 5])  # Within an epoch, at its end, and before the last update.

@@ -7,7 +7,7 @@ import transformers
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.base import find_base
 from lowmem_ui.worker import self_check
-from lowmem_ui.worker.model.passes import Passes
+from lowmem_ui.worker.model.passes import Flow, Passes
 
 
 def check_full_size(folder, family, **changes):
@@ -27,9 +27,12 @@ def test_these_families_pass(family, tmp_path):
     assert check_full_size(tmp_path, family) is None
 
 
-def test_a_family_whose_layers_share_keys_is_refused_and_not_trained_wrongly(tmp_path):
+def test_the_check_catches_shared_keys_that_get_no_gradient(tmp_path, monkeypatch):
+    changes = {"num_hidden_layers": 12, "num_kv_shared_layers": 4}
+    check_full_size(tmp_path, "gemma4_text", **changes)
+    monkeypatch.setattr(Flow, "tensors", lambda self: [self.hidden])
     with pytest.raises(InputError, match="gemma4_text family cannot be trained exactly"):
-        check_full_size(tmp_path, "gemma4_text", num_hidden_layers=12, num_kv_shared_layers=4)
+        check_full_size(tmp_path, "gemma4_text", **changes)
 
 
 def test_the_check_catches_a_soft_cap_that_is_left_out(tmp_path, monkeypatch):

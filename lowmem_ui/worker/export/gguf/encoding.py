@@ -25,17 +25,17 @@ _K_QUANTS = {Type.Q4_K: kquants.q4_k, Type.Q5_K: kquants.q5_k, Type.Q6_K: kquant
 
 def type_of(name: str, shape: tuple[int, ...], mix: GgufType, num_layers: int, *, is_head: bool) -> Type:
     """llama.cpp's mixes: the head, and some layers' most sensitive matrices, get more bits."""
-    if len(shape) == 1:
+    if len(shape) == 1 or ".ffn_gate_inp" in name or ".ssm_conv1d." in name:
         return Type.F32
     chosen = _MAIN_TYPES[mix]
     if mix.endswith("_m") and (is_head or _is_sensitive(name, num_layers)):
         chosen = Type.Q6_K
     candidates = (chosen, _FALLBACKS.get(chosen, Type.F16), Type.F16)
-    return next(kind for kind in candidates if shape[1] % gguf.GGML_QUANT_SIZES[kind][0] == 0)
+    return next(kind for kind in candidates if shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] == 0)
 
 
 def _is_sensitive(name: str, num_layers: int) -> bool:
-    if not name.endswith((".attn_v.weight", ".attn_qkv.weight", ".ffn_down.weight")):
+    if not name.endswith((".attn_v.weight", ".attn_qkv.weight", ".ffn_down.weight", ".ffn_down_exps.weight")):
         return False
     layer, eighth = int(name.split(".")[1]), num_layers // 8
     return layer < eighth or layer >= 7 * num_layers // 8 or (layer - eighth) % 3 == 2
