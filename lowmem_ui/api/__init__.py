@@ -18,7 +18,7 @@ from lowmem_ui.api.exporting import (
 )
 from lowmem_ui.api.machine import doctor, gauge
 from lowmem_ui.api.preparing import plan, train, trial
-from lowmem_ui.api.reading import columns, examples, preview, sample_data
+from lowmem_ui.api.reading import columns, examples, preview, sample_data, speakers
 from lowmem_ui.api.running import delete, follow, limit, pause, restore, resume, runs, status, stop, wait
 from lowmem_ui.errors import InputError, JobError
 
@@ -49,6 +49,7 @@ __all__ = [
     "runs",
     "sample_data",
     "save_preset",
+    "speakers",
     "start_export",
     "status",
     "stop",

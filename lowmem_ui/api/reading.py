@@ -61,6 +61,14 @@ def columns(data: Data, **settings: Any) -> list[str]:
     return list(message["columns"])
 
 
+def speakers(data: Data, **settings: Any) -> dict[str, int]:
+    """Who writes in a chat history and how many messages, to choose `speaker` from. Empty for other data."""
+    (message,) = _run(
+        Reading(data, None, parse_settings(None, {**settings, "speaker": None})[0]).request("columns", None)
+    )
+    return dict(message["speakers"])
+
+
 class Reading:
     """Data whose files have been found."""
 

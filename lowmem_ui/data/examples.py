@@ -1,6 +1,7 @@
 """From rows in the usual shapes to examples: a chat, or a piece of text."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from lowmem_ui.data import chats, columns, limits
 from lowmem_ui.data.chats import Message, text_of
 from lowmem_ui.data.columns import Columns, UnclearColumns
 from lowmem_ui.data.findings import Findings, Unusable
+from lowmem_ui.data.histories import require_speaker
 from lowmem_ui.data.read import DataFile
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.settings import Recipe
@@ -58,6 +60,10 @@ class Examples:
         """The column of each part, such as the prompt and the answer."""
         return {part: name for found in sorted(self._used, key=repr) for part, name in vars(found).items() if name}
 
+    def speakers(self) -> Counter[str]:
+        """Of the chat histories read so far, with how many messages each wrote."""
+        return sum((file.speakers for file in self.files), Counter())
+
     def warnings(self) -> list[str]:
         used = {name for found in self._used for name in vars(found).values()}
         unused = [f'"{name}"' for name in self.columns if name not in used]
@@ -70,7 +76,13 @@ class Examples:
                 found = True
                 yield entry
             self._num_done += 1
+        if speakers := self.speakers():
+            require_speaker(self._recipe.speaker, speakers)
         if not found:
+            if speakers:
+                raise InputError(
+                    f"{self._recipe.speaker} never answers anyone in this history. Choose another speaker."
+                )
             if self._findings.first_skip:
                 raise InputError(f"No row can be learned from. The first is {self._findings.first_skip}.")
             raise InputError(f"{self.files[0].name} is empty. Give a file with at least one example.")

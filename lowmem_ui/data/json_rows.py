@@ -1,4 +1,4 @@
-"""The rows of a JSON file, one at a time: an array, JSON Lines, or a list wrapped in an object."""
+"""The rows of a JSON file, one at a time: an array, JSON Lines, a list wrapped in an object, or a history."""
 
 import json
 import re
@@ -8,6 +8,7 @@ from typing import IO, Any
 from lowmem_ui.data import columns, limits
 from lowmem_ui.data.chats import Number, is_chat, is_turn
 from lowmem_ui.data.findings import Findings
+from lowmem_ui.data.messengers import history_in
 from lowmem_ui.errors import InputError
 
 Rows = Iterator[tuple[str, Any]]
@@ -27,7 +28,9 @@ def json_rows(name: str, stream: IO[str], findings: Findings) -> Rows:
             yield from _array(cursor, line)
         else:
             value = cursor.value(may_be_everything=is_first)
-            if is_first and not cursor.peek() and (wrapped := _wrapped(name, value, findings)) is not None:
+            if is_first and (history := history_in(name, value)):
+                yield line, history
+            elif is_first and not cursor.peek() and (wrapped := _wrapped(name, value, findings)) is not None:
                 yield from ((f"row {number}", row) for number, row in enumerate(wrapped, 1))
             else:
                 yield line, value

@@ -30,7 +30,7 @@ def _job(request: jobs.Message, send: jobs.Send) -> None:
     if request["task"] == "columns":
         with contextlib.suppress(InputError):
             list(itertools.islice(reader, 100))
-        send({"columns": list(reader.columns)})
+        send({"columns": list(reader.columns), "speakers": dict(reader.speakers().most_common())})
     elif request["task"] == "examples":
         for _, example in pipeline.examples(reader):
             send({"example": example})

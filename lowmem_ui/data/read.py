@@ -2,15 +2,17 @@
 
 import io
 import re
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
 import chardet
 
-from lowmem_ui.data import limits, tables
+from lowmem_ui.data import limits, tables, whatsapp
 from lowmem_ui.data.columns import named_in
 from lowmem_ui.data.findings import Findings
+from lowmem_ui.data.histories import History
 from lowmem_ui.data.json_rows import Rows, json_rows
 from lowmem_ui.data.sources import SUFFIXES
 from lowmem_ui.errors import InputError
@@ -29,6 +31,7 @@ class DataFile:
     def __init__(self, path: Path, name: str, recipe: Recipe, findings: Findings) -> None:
         self.name, self.num_bytes = name, path.stat().st_size
         self.description = ""  # How it was read, once it has been.
+        self.speakers: Counter[str] = Counter()  # Of a chat history.
         self.share_read: Callable[[], float] = lambda: 1.0
         self._path, self._recipe, self._findings = path, recipe, findings
         self._named = named_in(recipe)
@@ -38,10 +41,11 @@ class DataFile:
             with self._path.open("rb") as file:
                 start, suffix = file.peek(4)[:4], self._path.suffix.lower()
                 if suffix not in (*SUFFIXES, "") and not self._recipe.read_as:
-                    raise InputError(
-                        f"{self.name} is not a kind of file that is read. Save it as one of {' '.join(SUFFIXES)}"
-                    )
-                if start == b"PK\x03\x04" or suffix == ".xlsx":
+                    remedy = "Unpack it first." if suffix == ".zip" else f"Save it as one of {' '.join(SUFFIXES)}"
+                    raise InputError(f"{self.name} is not a kind of file that is read. {remedy}")
+                if suffix == ".epub":
+                    yield from self._book()
+                elif start == b"PK\x03\x04" or suffix == ".xlsx":
                     yield from self._workbook(file)
                 elif start == b"PAR1" or suffix == ".parquet":
                     yield from self._parquet(file)
@@ -64,7 +68,10 @@ class DataFile:
             table = f"a table with {tables.SEPARATORS[dialect.separator]}"
             self.description = f"{ {'json': 'JSON', 'table': table}.get(kind, 'plain text') }, in {encoding}"
             if kind == "json":
-                yield from json_rows(self.name, stream, self._findings)
+                for spot, row in json_rows(self.name, stream, self._findings):
+                    yield from self._history(row) if isinstance(row, History) else [(spot, row)]
+            elif not self._recipe.read_as and (phone := whatsapp.phone_of(sample)):
+                yield from self._history(whatsapp.history_of(self.name, phone, stream))
             elif kind == "table":
                 cells = tables.delimited_cells(self.name, stream, dialect)
                 yield from tables.table_rows(self.name, cells, "line", self._named, self._findings)
@@ -83,6 +90,19 @@ class DataFile:
         if _LOOKS_LIKE_JSON.match(sample):
             return "json", dialect
         return by_name or ("table" if dialect.is_surely_a_table or len(self._named) > 1 else "text"), dialect
+
+    def _history(self, history: History) -> Rows:
+        self.description, self.speakers = f"a {history.messenger} history", history.speakers()
+        if self._recipe.speaker:
+            chats = list(history.chats(self._recipe.speaker, self.name, self._findings))
+            yield from self._counting(iter(chats), len(chats))
+
+    def _book(self) -> Rows:
+        from lowmem_ui.data import books
+
+        chapters = books.chapters(self.name, self._path)
+        self.description = "an EPUB book"
+        yield from self._counting(iter(chapters), len(chapters))
 
     def _workbook(self, file: IO[bytes]) -> Rows:
         from lowmem_ui.data import workbooks
@@ -110,7 +130,7 @@ class DataFile:
 
     def _counting(self, rows: Rows, total: int) -> Rows:
         done = 0
-        self.share_read = lambda: min(done / total, 1)
+        self.share_read = lambda: min(done / max(total, 1), 1)
         for row in rows:
             done += 1
             yield row

@@ -27,6 +27,7 @@ SUFFIXES = (
     ".text",
     ".md",
     ".markdown",
+    ".epub",
 )
 _ABOUT_THE_DATA = re.compile(r"(?i)(readme|licen[cs]e|dataset_infos?|dataset_dict)\.\w+")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?:/(.+))?", re.ASCII)

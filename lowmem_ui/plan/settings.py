@@ -139,6 +139,7 @@ class Recipe(_Settings):
     chosen_column: _Text = Field(None, description="For dpo, the column of better answers. Auto: by its name.")
     rejected_column: _Text = Field(None, description="For dpo, the column of worse answers. Auto: by its name.")
     text_column: _Text = Field(None, description="A column to learn as plain text, in place of questions and answers.")
+    speaker: _Text = Field(None, description="In a chat history, whose messages are learned as the answers.")
     sheet: _Text = Field(None, description="The sheet of an Excel workbook. Auto: the only one with a table.")
     read_as: Annotated[Literal["text", "table", "json"] | None, _Tidy] = Field(
         None, description="Read the files as text, table or json. Auto: by their names and content."
@@ -164,7 +165,7 @@ COLUMN_SETTINGS = (
 # Those that the examples and their tokens depend on.
 DATA_SETTINGS = {
     *COLUMN_SETTINGS, "sheet", "read_as", "encoding", "system_prompt", "learn", "max_length", "eval_fraction", "seed",
-    "method",
+    "method", "speaker",
 }  # fmt: skip
 
 

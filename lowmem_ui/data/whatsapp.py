@@ -1,0 +1,111 @@
+"""WhatsApp's exported text, whose dates and notices follow the phone's language and region."""
+
+import itertools
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import date
+
+from lowmem_ui.data.histories import History, Said
+from lowmem_ui.errors import InputError
+
+_LEFT_MARK, _RIGHT_MARK = "\u200e", "\u200f"
+_INVISIBLE = re.compile("[\u200e\u200f\u202a-\u202e\u2066-\u2069\ufeff]")
+_HEADS = {
+    "iOS": re.compile(r"(?P<mark>[\u200e\u200f]?)\[(?P<stamp>[^\]]{9,50})\] (?P<rest>.*)"),
+    "Android": re.compile(r"(?P<mark>)(?P<stamp>[^\[\]]{9,50}?) [-\u2013] (?P<rest>.*)"),
+}
+_DATE = re.compile(r"(?<![\d:])(\d{1,4})[./-] ?(\d{1,2})[./-] ?(\d{1,4})")
+_TIME = re.compile(r"(\d{1,2})[:.](\d\d)(?:[:.]\d\d)?")
+_BEFORE_NOON = re.compile("am|vorm|morgens|nachts|πμ|öö|上午|凌晨|清晨|早上|午前|오전|ص")
+_AFTER_NOON = re.compile("pm|nachm|mittags|abends|μμ|ös|下午|中午|傍晚|晚上|午後|오후|م")
+_ORDERS = [(2, 1, 0), (2, 0, 1), (0, 1, 2)]  # Where the year, the month and the day stand.
+_SENDER = re.compile(r'([^"\u201c\u201e\u00ab]{1,60}?):(?: |$)(.*)')
+_STUB = re.compile(
+    r"<[^<>]+>|.*-WA\d{4}\.\w+ \(.+\)|.+ \(file attached\)|(.+: )?https://(maps\.google\.com/\?q=|foursquare\.com/v/)\S+"
+)
+_EDITED = re.compile(r" \u200e?<[^<> ]+ [^<>]{6,50}>$")
+# Android marks these in no way, so they are known only in the commonest languages.
+_NOTICES = re.compile(
+    r"null|POLL:|live location shared|Waiting for this message|Missed (group )?(voice|video) call|"
+    r"This message was deleted|You deleted this message|"
+    r"Diese Nachricht wurde gelöscht|Du hast diese Nachricht gelöscht|"
+    r"Se eliminó este mensaje|Eliminaste este mensaje|Mensagem apagada|Você apagou esta mensagem|"
+    r"Ce message a été supprimé|Vous avez supprimé ce message|"
+    r"Questo messaggio è stato eliminato|Hai eliminato questo messaggio|"
+    r"Данное сообщение удалено|Вы удалили данное сообщение"
+)
+
+
+@dataclass
+class _Entry:
+    line: int
+    numbers: tuple[int, ...]  # Of the date, in the file's order.
+    minutes: int
+    speaker: str | None  # None for a notice.
+    lines: list[str]
+
+
+def phone_of(sample: str) -> str | None:
+    """Which kind of phone exported this text, if any did."""
+    lines = [line for line in sample.split("\n", 50)[:50] if line.strip()]
+    for phone in _HEADS:
+        entries = [_entry(phone, 0, line) for line in lines]
+        if any(entries[:3]) and any(entry and entry.speaker for entry in entries):
+            return phone
+    return None
+
+
+def history_of(name: str, phone: str, lines: Iterable[str]) -> History:
+    entries: list[_Entry] = []
+    for number, line in enumerate(lines, 1):
+        if entry := _entry(phone, number, line.rstrip("\n")):
+            entries.append(entry)
+        elif entries:
+            entries[-1].lines.append(line.rstrip("\n"))
+    thread = [
+        Said(f"line {entry.line}", 60 * minutes, entry.speaker, text)
+        for entry, minutes in zip(entries, _minutes(name, entries), strict=True)
+        if entry.speaker and (text := _words(entry.lines))
+    ]
+    return History("WhatsApp", [thread], len(entries) - len(thread))
+
+
+def _entry(phone: str, number: int, line: str) -> _Entry | None:
+    head = _HEADS[phone].match(line)
+    stamp = _INVISIBLE.sub("", head["stamp"]) if head else ""
+    day = _DATE.search(stamp)
+    clock = day and _TIME.search(rest := stamp.replace(day[0], " "))
+    if not (head and day and clock) or len(word := re.sub(r"\W", "", rest.replace(clock[0], "")).casefold()) > 12:
+        return None
+    hour = int(clock[1])
+    if hour <= 12 and ((is_late := _AFTER_NOON.search(word)) or _BEFORE_NOON.search(word)):
+        hour = hour % 12 + 12 * bool(is_late)
+    entry = _Entry(number, tuple(map(int, day.groups())), 60 * hour + int(clock[2]), None, [])
+    # An iPhone begins whatever it wrote itself with an invisible mark of its language's direction.
+    mark = _RIGHT_MARK if _RIGHT_MARK in head["stamp"] else _LEFT_MARK
+    if (sent := _SENDER.match(head["rest"])) and not (phone == "iOS" and (head["mark"] or sent[2].startswith(mark))):
+        entry.speaker, entry.lines = " ".join(_INVISIBLE.sub("", sent[1]).split()), [sent[2]]
+    return entry
+
+
+def _words(lines: list[str]) -> str:
+    """What follows an attachment's line is its caption."""
+    first = _INVISIBLE.sub("", lines[0]).strip()
+    if _NOTICES.fullmatch(first.rstrip(".")):
+        return ""
+    is_stub = _STUB.fullmatch(first) or (lines[0].startswith(_LEFT_MARK) and first.endswith(")"))
+    return _INVISIBLE.sub("", _EDITED.sub("", "\n".join(lines[bool(is_stub) :]).strip())).strip()
+
+
+def _minutes(name: str, entries: list[_Entry]) -> list[int]:
+    """The dates are read in the order of day, month and year that makes time pass most evenly."""
+    readings = []
+    for order in _ORDERS:
+        days = [[entry.numbers[place] for place in order] for entry in entries]
+        if all(year < 9999 and 1 <= month <= 12 and day <= 31 for year, month, day in days):
+            counts = (date(year or 2000, month, 1).toordinal() + day for year, month, day in days)
+            readings.append([1440 * count + entry.minutes for count, entry in zip(counts, entries, strict=True)])
+    if not readings:
+        raise InputError(f"The dates in {name} are not all written in one way. Give each export as a file of its own.")
+    return min(readings, key=lambda times: sum(abs(late - early) for early, late in itertools.pairwise(times)))
