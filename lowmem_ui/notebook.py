@@ -21,6 +21,7 @@ from lowmem_ui.words import phase_in_words
 
 __all__ = ["chat", "export", "train", "watch"]
 
+_NOT_SETTINGS = ("preset", "eval_data", "backup_minutes", "start_from")
 _DRAW_SECONDS = 1
 _LAST_COPY_SECONDS = 600
 # What Gradio's theme gives the page's styles. Greys that are partly clear suit a light notebook and a dark one.
@@ -41,11 +42,9 @@ def train(model: PathLike, data: Data, name: str = "my-run", *, backup: PathLike
     earlier = next((run for run in (RunFolder(path), copy) if run and is_run(run.path)), None)
     if earlier is None:
         return api.train(model, data, path, backup=backup, **options)
-    settings = {key: value for key, value in options.items() if key not in ("preset", "eval_data", "backup_minutes")}
+    settings = {key: value for key, value in options.items() if key not in _NOT_SETTINGS}
     recipe, budget = parse_settings(options.get("preset"), settings)
-    _require_same(
-        earlier, model, data, recipe.model_dump(exclude={"max_length"} if recipe.max_length is None else None)
-    )
+    _require_same(earlier, model, data, recipe.model_dump(exclude_none=True, exclude_unset=True))
     if earlier is copy:
         api.restore(earlier.path, path, backup_minutes=options.get("backup_minutes", 10))
     elif copy and not ((known := backups.read_backup(earlier)) and known["folder"] == str(copy.path)):
@@ -81,6 +80,7 @@ def watch(run: PathLike) -> dict[str, Any]:
             machine.gauge(gauge),
             drawing.status(status),
             drawing.charts(overview),
+            drawing.samples(status["samples"]),
             drawing.notes(status["notes"]),
             footer,
         )

@@ -5,6 +5,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+OTHER_DATA = "These runs have different data or tokens, so a lower loss need not mean a better model."
+
 
 def in_words(num_bytes: float) -> str:
     """GB is 10^9 bytes here, as in the settings."""
@@ -69,3 +71,17 @@ def reward_in_words(reward: Mapping[str, Any] | None) -> dict[str, str]:
         return {}
     kind = "Held-out reward" if reward["is_held_out"] else "Reward"
     return {f"{kind} accuracy": f"{reward['accuracy']:.0%}", f"{kind} margin": f"{reward['margin']:.2f}"}
+
+
+def comparison_in_words(comparison: Mapping[str, Any]) -> dict[str, list[str]]:
+    """Rows of a table with a column for each run."""
+    runs = comparison["runs"]
+    lowest = [min(run["eval_losses"], key=lambda each: each["loss"], default=None) for run in runs]
+    return {
+        "Last loss": [f"{run['curve'][-1][1]:.3f}" if run["curve"] else "" for run in runs],
+        "Lowest held-out loss": [f"{each['loss']:.3f} at step {each['step']:,}" if each else "" for each in lowest],
+        **{
+            name: ["-" if each is None else str(each) for each in row]
+            for name, row in comparison["differences"].items()
+        },
+    }

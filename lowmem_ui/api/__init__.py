@@ -19,7 +19,21 @@ from lowmem_ui.api.exporting import (
 from lowmem_ui.api.machine import doctor, gauge
 from lowmem_ui.api.preparing import plan, train, trial
 from lowmem_ui.api.reading import columns, examples, preview, sample_data, speakers
-from lowmem_ui.api.running import delete, follow, limit, pause, restore, resume, runs, status, stop, wait
+from lowmem_ui.api.running import (
+    compare,
+    delete,
+    finish,
+    follow,
+    keep,
+    limit,
+    pause,
+    restore,
+    resume,
+    runs,
+    status,
+    stop,
+    wait,
+)
 from lowmem_ui.errors import InputError, JobError
 
 __all__ = [
@@ -30,14 +44,17 @@ __all__ = [
     "cancel_export",
     "chat",
     "columns",
+    "compare",
     "delete",
     "doctor",
     "examples",
     "export",
     "export_plan",
     "exports",
+    "finish",
     "follow",
     "gauge",
+    "keep",
     "limit",
     "pause",
     "plan",

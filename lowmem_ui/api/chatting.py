@@ -8,9 +8,10 @@ from typing import Any, TypedDict
 from lowmem_ui import jobs
 from lowmem_ui.errors import InputError
 from lowmem_ui.folders import PathLike
-from lowmem_ui.plan.settings import Budget, parse
+from lowmem_ui.plan.settings import Budget, Export, parse
+from lowmem_ui.runs.checkpoints import ADAPTER_WEIGHTS
 from lowmem_ui.runs.folder import RunFolder
-from lowmem_ui.runs.trained import ADAPTER_WEIGHTS, Trained, find_trained
+from lowmem_ui.runs.trained import Trained, find_trained
 
 _IDLE_SECONDS = 120
 
@@ -18,6 +19,7 @@ _IDLE_SECONDS = 120
 class Reply(TypedDict):
     tuned: str  # The answer so far.
     base: str
+    beside: str
     activity: str  # Until the first token: what is happening.
     tokens_per_second: float | None
     advice: str
@@ -28,6 +30,8 @@ def chat(
     messages: str | Sequence[dict[str, str]],
     *,
     with_base: bool = False,
+    beside: PathLike | None = None,
+    strength: float = 1,
     base: str | None = None,
     max_tokens: int = 256,
     temperature: float = 0,
@@ -36,16 +40,21 @@ def chat(
     """The answer as it grows, to a prompt or to a list of messages. `source` is a run, a checkpoint or a PEFT folder.
 
     A temperature of 0 gives the likeliest answer. The budget is the run's own, except for what is given here.
-    With `with_base`, an earlier answer's `base` field is what the base takes itself to have said.
+    `beside` is a second adapter of the same model, which answers too. `strength` scales the first, as in an export.
+    An earlier answer's `base` and `beside` fields are what those two take themselves to have said.
     """
     messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
     if not messages or not messages[-1]["content"].strip() or max_tokens < 1 or temperature < 0:
         raise InputError("Give a prompt, max_tokens of at least 1 and a temperature of at least 0.")
     trained = find_trained(source, base)
+    other = find_trained(beside, base) if beside else None
+    if other and (other.base.revision, other.quant) != (trained.base.revision, trained.quant):
+        raise InputError(f"{trained.name} and {other.name} were trained on different weights. Chat with each in turn.")
     own = (RunFolder(trained.run).read_budget() if trained.run else None) or Budget()
     limits = parse(Budget, own.model_dump() | {name: value for name, value in budget.items() if value is not None})
     request = {"messages": messages, "with_base": with_base, "max_tokens": max_tokens, "temperature": temperature}
-    return loaded.replies(trained, limits, request)
+    request["strength"] = parse(Export, {"strength": strength}).strength
+    return loaded.replies([trained, other] if other else [trained], limits, request)
 
 
 class _Loaded:
@@ -57,14 +66,15 @@ class _Loaded:
         self._turn = threading.Lock()
         self._idle: threading.Timer | None = None
 
-    def replies(self, trained: Trained, budget: Budget, request: jobs.Message) -> Iterator[Reply]:
-        reply = Reply(tuned="", base="", activity="Waiting for another answer", tokens_per_second=None, advice="")
+    def replies(self, adapters: list[Trained], budget: Budget, request: jobs.Message) -> Iterator[Reply]:
+        waiting = "Waiting for another answer"
+        reply = Reply(tuned="", base="", beside="", activity=waiting, tokens_per_second=None, advice="")
         while not self._turn.acquire(timeout=0.5):
             yield reply
         try:
-            subject = (trained, budget, (trained.adapter / ADAPTER_WEIGHTS).stat().st_mtime_ns)
+            subject = (adapters, budget, [(each.adapter / ADAPTER_WEIGHTS).stat().st_mtime_ns for each in adapters])
             if subject != self._subject or not (self.process and self.process.is_alive()):
-                for activity in self._load(trained, budget):
+                for activity in self._load(adapters, budget):
                     yield {**reply, "activity": activity}
                 self._subject = subject
             assert self.process
@@ -85,12 +95,13 @@ class _Loaded:
             self._close()
             self._turn.release()
 
-    def _load(self, trained: Trained, budget: Budget) -> Iterator[str]:
+    def _load(self, adapters: list[Trained], budget: Budget) -> Iterator[str]:
         self._close()
         yield "Loading the model"
         self.process = jobs.Process("lowmem_ui.worker.chat", "The chat")
-        with trained.held() as held:
-            request = {"trained": held.model_dump(mode="json"), "budget": budget.model_dump()}
+        with contextlib.ExitStack() as stack:
+            held = [stack.enter_context(each.held()).model_dump(mode="json") for each in adapters]
+            request = {"adapters": held, "budget": budget.model_dump()}
             yield from (f"{each['title']}: {each['done'] / each['total']:.0%}" for each in self.process.ask(request))
 
     def _wait_idly(self) -> None:

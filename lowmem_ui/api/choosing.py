@@ -1,14 +1,17 @@
 """What a user chooses before a run: a preset, settings and a model."""
 
 import os
+from dataclasses import dataclass
 from typing import Any
 
+from lowmem_ui.data.sources import Data, lasting_names
 from lowmem_ui.errors import InputError
 from lowmem_ui.folders import PathLike
 from lowmem_ui.plan import presets as preset_files
 from lowmem_ui.plan.base import Base, find_base
 from lowmem_ui.plan.facts import context_length, stored_quantisation
 from lowmem_ui.plan.settings import Budget, Recipe, parse_both
+from lowmem_ui.runs.origin import Origin
 
 
 def presets() -> dict[str, dict[str, Any]]:
@@ -30,8 +33,61 @@ def _together(preset: str | None, given: dict[str, Any]) -> dict[str, Any]:
     return {**(preset_files.load(preset) if preset else {}), **chosen}
 
 
+@dataclass(frozen=True)
+class Choices:
+    """All that a run is made from. What the user leaves out comes from the adapter that it starts from, if any."""
+
+    model: PathLike
+    data: Data
+    eval_data: Data | None
+    recipe: Recipe
+    budget: Budget
+    origin: Origin | None = None
+
+    @classmethod
+    def of(
+        cls,
+        model: PathLike | None,
+        data: Data | None,
+        eval_data: Data | None,
+        preset: str | None,
+        start_from: PathLike | None,
+        given: dict[str, Any],
+    ) -> "Choices":
+        if not start_from:
+            if model is None or data is None:
+                raise InputError("Give a model and data, or an adapter to go on from with --start-from.")
+            return cls(model, data, eval_data, *parse_settings(preset, given))
+        origin, given = Origin.of(start_from, os.fspath(model) if model else None), _together(None, given)
+        record, chosen, shape = origin.record, _together(preset, given), origin.shape()
+        if not data and not record:
+            raise InputError(
+                f"{origin.trained.adapter} does not say what it was trained on. Give the data with --data."
+            )
+        is_same = not data or bool(record and lasting_names(data) == record.data)
+        if record and is_same:
+            data, eval_data = record.data, eval_data or record.eval_data
+        defaults = origin.defaults(with_same_data=is_same) | ({"max_steps": None} if "epochs" in chosen else {})
+        recipe, budget = parse_both(defaults | chosen | shape)
+        asked = parse_both(shape | given)[0]
+        if changed := [name for name in shape if getattr(asked, name) != getattr(recipe, name)]:
+            raise InputError(
+                f"The adapter's {changed[0]} is {shape[changed[0]] or 'auto'}, and cannot change. Leave it out."
+            )
+        return cls(origin.trained.base.name, data or [], eval_data, recipe, budget, origin)
+
+    def base(self) -> Base:
+        if self.origin is None:
+            return base_for(self.model, self.recipe)
+        self.origin.require_fit(self.origin.trained.base)
+        return _suiting(self.origin.trained.base, self.recipe)
+
+
 def base_for(model: PathLike, recipe: Recipe) -> Base:
-    base = find_base(os.fspath(model))
+    return _suiting(find_base(os.fspath(model)), recipe)
+
+
+def _suiting(base: Base, recipe: Recipe) -> Base:
     context = context_length(base.config)
     if context and recipe.max_length and recipe.max_length > context:
         raise InputError(f"{base.name} reads at most {context} tokens at a time. Set max_length to that or less.")

@@ -1,6 +1,7 @@
 """Exporting what was trained, and taking the export where it will be used."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ from lowmem_ui.exports.draft import Draft
 from lowmem_ui.exports.pipeline import Exported, ExportPlan, OnProgress
 from lowmem_ui.folders import PathLike
 from lowmem_ui.plan.settings import Export, parse
-from lowmem_ui.runs.trained import find_trained
+from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.runs.status import read_brief_status
+from lowmem_ui.runs.trained import Trained, find_trained
 
 _NOT_SETTINGS = ("program", "base", "check", "overwrite", "push", "public", "token", "ollama")
 
@@ -60,6 +63,7 @@ def export(
     if push:
         pipeline.push(None, push, token, public=public, on_progress=on_progress)
     result = pipeline.export(request.trained, request.settings, request.draft, check=check, on_progress=on_progress)
+    result["notes"] += _advice(request.trained)
     if program and not ollama and not push and not out:
         result["notes"].append(request.hint)
     if ollama:
@@ -115,6 +119,14 @@ def add_to_ollama(folder: PathLike, name: str | None = None) -> str:
 def archive(folder: PathLike) -> Iterator[bytes]:
     """An export as a zip file, a megabyte at a time."""
     return zipped(_export_folder(folder))
+
+
+def _advice(trained: Trained) -> list[str]:
+    with suppress(InputError):  # A run whose record is damaged can still be exported.
+        status = read_brief_status(RunFolder(trained.run)) if trained.run else None
+        if status and status["advice"] and status["adapter"] == str(trained.adapter):
+            return [f"This is the run's latest adapter. {status['advice']} It is in {status['best_adapter']}"]
+    return []
 
 
 def _export_folder(folder: PathLike) -> Path:

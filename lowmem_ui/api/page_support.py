@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from lowmem_ui import folders, preferences, system
+from lowmem_ui.api.choosing import parse_settings
 from lowmem_ui.errors import InputError
 from lowmem_ui.exports import background, ollama
 from lowmem_ui.exports.destinations import PROGRAMS
@@ -23,6 +24,10 @@ from lowmem_ui.runs.folder import all_runs, find_run
 from lowmem_ui.runs.status import Overview, read_brief_status, read_overview
 
 _LOG_BYTES = 6000
+_IN_A_SUMMARY = (
+    "name", "folder", "model", "state", "is_live", "is_paused", "step", "total_steps",
+    "adapter", "best_adapter", "advice", "checkpoints", "milestones",
+)  # fmt: skip
 
 
 def fields() -> dict[str, dict[str, Any]]:
@@ -113,20 +118,18 @@ def summaries() -> list[dict[str, Any]]:
             status = read_brief_status(run)
         except (InputError, OSError):
             continue
-        names = (
-            "name",
-            "folder",
-            "model",
-            "state",
-            "is_live",
-            "is_paused",
-            "step",
-            "total_steps",
-            "adapter",
-            "checkpoints",
-        )
-        result.append({name: status[name] for name in names})  # type: ignore[literal-required]
+        result.append({name: status[name] for name in _IN_A_SUMMARY})  # type: ignore[literal-required]
     return result
+
+
+def to_train_more(run: str, preset: str) -> tuple[str, list[str], dict[str, str]]:
+    """The model, the data and the settings that go on from a run, in a form whose goal is `preset`."""
+    folder = find_run(run)
+    status, record, shown = read_brief_status(folder), folder.record, parse_settings(preset, {})[0]
+    recipe = record.recipe.model_dump(exclude={"method", "max_length"})  # These two follow from the data.
+    settings = {name: str(value) for name, value in recipe.items() if value not in (getattr(shown, name), None)}
+    start = str(status["best_adapter"]) if status["advice"] else run
+    return record.base.name, record.data, {**settings, "preset": preset, "start_from": start}
 
 
 def overview(run: str) -> Overview:

@@ -13,14 +13,14 @@ import numpy as np
 
 from lowmem_ui import folders, jobs, system
 from lowmem_ui.api import chatting, running
-from lowmem_ui.api.choosing import base_for, parse_settings
+from lowmem_ui.api.choosing import Choices
 from lowmem_ui.api.reading import Reading
-from lowmem_ui.data.sources import Data, data_name, names_in
+from lowmem_ui.data.sources import Data, data_name, lasting_names, names_in
 from lowmem_ui.data.tokens import data_hash
 from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.folders import PathLike
 from lowmem_ui.plan.base import Base, read_json
-from lowmem_ui.plan.forecast import Machine, Plan, Rows, forecast, this_machine
+from lowmem_ui.plan.forecast import Holding, Machine, Plan, Rows, forecast, this_machine
 from lowmem_ui.plan.settings import Budget, Recipe, parse_size
 from lowmem_ui.runs import backup as backups
 from lowmem_ui.runs import supervisor
@@ -28,7 +28,7 @@ from lowmem_ui.runs.doctor import library_versions
 from lowmem_ui.runs.events import EventLog
 from lowmem_ui.runs.folder import RunFolder, RunRecord, all_runs, creating, unused_path
 from lowmem_ui.runs.history import history_of
-from lowmem_ui.runs.status import read_status
+from lowmem_ui.runs.status import live_statuses, read_status
 
 _TRIAL_STEPS = 3
 
@@ -40,9 +40,10 @@ class Trial(TypedDict):
 
 
 def plan(
-    model: PathLike,
-    data: Data,
+    model: PathLike | None = None,
+    data: Data | None = None,
     *,
+    start_from: PathLike | None = None,
     eval_data: Data | None = None,
     preset: str | None = None,
     assume_ram: str | int | None = None,
@@ -53,11 +54,12 @@ def plan(
 
     `assume_vram` may list several cards, as in "24GB,24GB", to plan for a run on all of them.
     """
-    recipe, budget = parse_settings(preset, settings)
+    chosen = Choices.of(model, data, eval_data, preset, start_from, settings)
+    recipe, budget = chosen.recipe, chosen.budget
     cards = None if assume_vram is None else [parse_size("assume_vram", size) for size in str(assume_vram).split(",")]
     ram = None if assume_ram is None else parse_size("assume_ram", assume_ram)
-    machine = this_machine(budget, ram, cards)
-    reading, base = Reading(data, eval_data, recipe), base_for(model, recipe)
+    machine = this_machine(budget, ram, cards, _holdings())
+    reading, base = Reading(chosen.data, chosen.eval_data, recipe), chosen.base()
     result = _forecast(base, recipe, budget, machine, reading.survey(base), folders.runs())
     if machine.is_real and (speed := _measured_speed(base, recipe)):
         result["seconds"] = result["total_tokens"] / speed
@@ -65,10 +67,11 @@ def plan(
 
 
 def train(
-    model: PathLike,
-    data: Data,
+    model: PathLike | None = None,
+    data: Data | None = None,
     run: PathLike | None = None,
     *,
+    start_from: PathLike | None = None,
     eval_data: Data | None = None,
     preset: str | None = None,
     backup: PathLike | None = None,
@@ -80,19 +83,24 @@ def train(
 
     Without `run`, the folder is made in the runs folder and named after the model and the data. `backup` is a new
     folder, best on another drive, that gets a copy every `backup_minutes`; `restore` goes on from it.
+    `start_from` is a run, a checkpoint or a PEFT folder to train further. Its model, data and settings are the
+    defaults. A run waits its turn if another has the device.
     Without `start` the run is only prepared, for `resume` or for `accelerate launch`.
     """
-    recipe, budget = parse_settings(preset, settings)
-    reading = Reading(data, eval_data, recipe)
+    chosen = Choices.of(model, data, eval_data, preset, start_from, settings)
+    recipe, budget, data = chosen.recipe, chosen.budget, chosen.data
+    reading = Reading(data, chosen.eval_data, recipe)
     chatting.loaded.release()
-    path = folders.typed_path(run) if run else unused_path(os.fspath(model), names_in(data)[0])
+    path = folders.typed_path(run) if run else unused_path(os.fspath(chosen.model), names_in(data)[0])
     with creating(path) as draft:
-        base = base_for(model, recipe)
+        base = chosen.base()
         survey = reading.survey(base, store_in=draft.data)
         recipe = recipe.model_copy(update={name: survey["preview"][name] for name in ("max_length", "method")})
-        result = _forecast(base, recipe, budget, this_machine(budget), survey, path)
+        result = _forecast(base, recipe, budget, this_machine(budget, ahead=_holdings()), survey, path)
         if not result["fits"]:
             raise InputError(result["advice"])
+        if chosen.origin:
+            chosen.origin.copy_into(draft.data)
         draft.write_budget(budget)
         draft.write_record(
             RunRecord(
@@ -100,7 +108,10 @@ def train(
                 base=base,
                 recipe=recipe,
                 data_name=data_name(data),
+                data=lasting_names(data),
+                eval_data=lasting_names(chosen.eval_data),
                 data_hash=data_hash(draft.data),
+                start_from=str(chosen.origin.trained.adapter) if chosen.origin else None,
                 total_steps=result["total_steps"],
                 may_pack=bool(_self_check(base)["may_pack"]),
                 shared_prefix=survey["shared_prefix"],
@@ -124,6 +135,7 @@ def trial(model: PathLike, data: Data, **options: Any) -> Iterator[Trial]:
     """
     folder = folders.unused(folders.trials(), "trial")
     options |= {"max_steps": _TRIAL_STEPS, "eval_fraction": 0, "eval_data": None}
+    options |= {"samples": 0, "sample_prompts": "", "early_stop": "never"}
     run = RunFolder(Path(train(model, data, folder, **options)))
     try:
         for status in running.follow(folder):
@@ -146,6 +158,10 @@ def trial(model: PathLike, data: Data, **options: Any) -> Iterator[Trial]:
         running.delete(folder)
 
 
+def _holdings() -> list[Holding]:
+    return [Holding(run["worker_pid"], run["card"], run["vram_bytes"]) for run in live_statuses() if run["worker_pid"]]
+
+
 def _speed_file(base: Base, recipe: Recipe) -> Path:
     return folders.trials() / f"{base.revision}-{recipe.quant}.json"
 
@@ -153,6 +169,8 @@ def _speed_file(base: Base, recipe: Recipe) -> Path:
 def _forecast(
     base: Base, recipe: Recipe, budget: Budget, machine: Machine, survey: jobs.Message, run_path: Path
 ) -> Plan:
+    if recipe.early_stop == "held-out" and not survey["preview"]["num_held_out"]:
+        raise InputError("early_stop has no held-out examples to go by. Set eval_fraction, or make it smoothed.")
     # Large data is taken to go on as it began.
     lengths = np.resize(survey["lengths"], (survey["num_training"], len(survey["lengths"][0])))
     rows = Rows(lengths, survey["longest"], survey["shared_prefix"], may_pack=True)

@@ -2,19 +2,22 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lowmem_ui import folders
 from lowmem_ui.api import chatting
 from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.folders import PathLike
-from lowmem_ui.plan.base import find_base
+from lowmem_ui.plan.base import find_base, read_json
 from lowmem_ui.plan.devices import require_devices
 from lowmem_ui.plan.settings import Budget, parse
-from lowmem_ui.runs import backup, checkpoints, storage, supervisor
+from lowmem_ui.runs import backup, checkpoints, comparing, milestones, storage, supervisor
+from lowmem_ui.runs.checkpoints import PROGRESS
+from lowmem_ui.runs.comparing import Comparison
 from lowmem_ui.runs.folder import RunFolder, all_runs, find_run, is_run
 from lowmem_ui.runs.status import Status, read_status
+from lowmem_ui.runs.trained import find_trained
 
 _POLL_SECONDS = 0.2
 
@@ -70,6 +73,36 @@ def pause(run: PathLike) -> Status:
             raise JobError("The run was not paused. If it cannot save, free some space on its disk and try again.")
         time.sleep(_POLL_SECONDS)
     return latest
+
+
+def finish(run: PathLike) -> Status:
+    """End a run for good where it stands. What it has learned becomes its result."""
+    folder = find_run(run)
+    stop(folder.path)
+    if not checkpoints.is_whole(folder.adapter):
+        milestones.copy_adapter(find_trained(folder.path).adapter, folder.adapter)
+        backup.start(folder)
+    return read_status(folder)
+
+
+def keep(source: PathLike) -> str:
+    """Keep the adapter of a checkpoint, or of a run's newest, from ever being pruned. Returns where it is kept."""
+    trained = find_trained(source)
+    if trained.run is None:
+        raise InputError(f"{trained.adapter} is not in a run, so nothing prunes it.")
+    target = checkpoints.path_of(RunFolder(trained.run).milestones, read_json(trained.adapter / PROGRESS)["step"])
+    milestones.mark(target)
+    if not checkpoints.is_whole(target):
+        with trained.held() as held:
+            milestones.copy_adapter(held.adapter, target)
+    return str(target)
+
+
+def compare(runs: Sequence[PathLike]) -> Comparison:
+    """The curves of several runs, and the settings in which they differ."""
+    if isinstance(runs, str) or len(runs) < 2:
+        raise InputError("Give at least two runs to compare.")
+    return comparing.compare([find_run(run) for run in runs])
 
 
 def delete(run: PathLike) -> int:

@@ -22,9 +22,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Model = Annotated[str, typer.Option(help="A Hub name or a folder.")]
-_DATA_HELP = "A file (JSON, a table, Parquet or text), a folder, or a data set on the Hub."
-Data = Annotated[list[str], typer.Option(help=f"{_DATA_HELP} May be repeated.")]
+Model = Annotated[str | None, typer.Option(help="A Hub name or a folder.")]
+StartFrom = Annotated[str | None, typer.Option(help="A run, a checkpoint or a PEFT LoRA folder to train further.")]
+_DATA_HELP = "A file (JSON, a table, text, a book or a chat history), a folder, or a data set on the Hub."
+Data = Annotated[list[str] | None, typer.Option(help=f"{_DATA_HELP} May be repeated.")]
 EvalData = Annotated[list[str] | None, typer.Option(help="Other data, to judge the run by.")]
 Preset = Annotated[str | None, typer.Option(help=f"{', '.join(presets.paths())}, or a TOML file. Flags override it.")]
 Run = Annotated[str, typer.Argument(help="A run's folder or name.")]
@@ -59,8 +60,9 @@ def ui(
 @app.command()
 @with_settings(Recipe, Budget)
 def plan(
-    model: Model,
-    data: Data,
+    model: Model = None,
+    data: Data = None,
+    start_from: StartFrom = None,
     eval_data: EvalData = None,
     preset: Preset = None,
     assume_vram: Annotated[str | None, typer.Option(help="Plan for such cards: 8GB, or 24GB,24GB.")] = None,
@@ -69,17 +71,17 @@ def plan(
     **settings: Any,
 ) -> None:
     """Say whether a run fits and what it takes, without downloading weights."""
-    result = api.plan(
-        model, data, eval_data=eval_data, preset=preset, assume_ram=assume_ram, assume_vram=assume_vram, **settings
-    )
+    settings |= {"start_from": start_from, "eval_data": eval_data, "preset": preset}
+    result = api.plan(model, data, assume_ram=assume_ram, assume_vram=assume_vram, **settings)
     print(json.dumps(result) if as_json else display.describe_plan(result))
 
 
 @app.command()
 @with_settings(Recipe, Budget)
 def train(
-    model: Model,
-    data: Data,
+    model: Model = None,
+    data: Data = None,
+    start_from: StartFrom = None,
     run: Annotated[str | None, typer.Option(help="A new folder for the run. Default: one in the runs folder.")] = None,
     eval_data: EvalData = None,
     preset: Preset = None,
@@ -92,7 +94,7 @@ def train(
     """Train an adapter."""
     print("Checking the model and the data...", file=sys.stderr)
     options = {"eval_data": eval_data, "preset": preset, "backup": backup, "backup_minutes": backup_minutes, **settings}
-    _attend(api.train(model, data, run, start=not no_start, **options), detach or no_start)
+    _attend(api.train(model, data, run, start_from=start_from, start=not no_start, **options), detach or no_start)
 
 
 @app.command()
@@ -100,7 +102,11 @@ def status(run: Run, as_json: Json = False) -> None:
     """Show how a run is doing."""
     result = api.status(run)
     notes = [f"Step {note['step']}: {note['text']}" for note in result["notes"][-10:]]
-    print(json.dumps(result) if as_json else "\n".join([display.describe_status(result), *notes]))
+    print(
+        json.dumps(result)
+        if as_json
+        else "\n".join([display.describe_status(result), *display.samples_of(result), *notes])
+    )
 
 
 @app.command()
@@ -116,6 +122,25 @@ def stop(
 def pause(run: Run) -> None:
     """Save a run and free its memory until it is resumed."""
     print(display.describe_status(api.pause(run)))
+
+
+@app.command()
+def finish(run: Run) -> None:
+    """End a run for good, with what it has learned so far as its result."""
+    print(display.describe_status(api.finish(run)))
+
+
+@app.command()
+def keep(source: Annotated[str, typer.Argument(help="A checkpoint, or a run for its newest.")]) -> None:
+    """Keep a checkpoint's adapter from being pruned."""
+    print(api.keep(source))
+
+
+@app.command()
+def compare(runs: Annotated[list[str], typer.Argument(help="Runs' folders or names.")], as_json: Json = False) -> None:
+    """Show the losses of several runs, and the settings that differ."""
+    result = api.compare(runs)
+    print(json.dumps(result)) if as_json else display.show_comparison(result)
 
 
 @app.command()
@@ -170,19 +195,24 @@ def data(
 def chat(
     source: Source,
     prompt: Annotated[str | None, typer.Option(help="Ask this and leave. Without it, the chat goes on.")] = None,
-    compare: Annotated[bool, typer.Option("--compare", help="Show the base model's answer too.")] = False,
+    with_base: Annotated[bool, typer.Option("--with-base", help="Show the base model's answer too.")] = False,
+    beside: Annotated[str | None, typer.Option(help="A second adapter of the same model, to answer too.")] = None,
+    strength: Annotated[float, typer.Option(help="Scales the adapter: 0 is the base, 1 as trained.")] = 1,
     base: OtherBase = None,
     max_tokens: Annotated[int, typer.Option(help="The longest answer.")] = 256,
     temperature: Annotated[float, typer.Option(help="0 gives the likeliest answer; 0.7 varies it.")] = 0,
     **settings: Any,
 ) -> None:
     """Talk to what was trained."""
-    options = {"with_base": compare, "base": base, "max_tokens": max_tokens, "temperature": temperature, **settings}
+    options = {"with_base": with_base, "beside": beside, "strength": strength, "base": base, **settings}
+    options |= {"max_tokens": max_tokens, "temperature": temperature}
     messages = []
     for question in display.questions() if prompt is None else [prompt]:
         messages.append({"role": "user", "content": question})
         reply = display.show_reply(api.chat(source, messages, **options))
-        messages.append({"role": "assistant", "content": reply["tuned"], "base": reply["base"]})
+        messages.append(
+            {"role": "assistant", "content": reply["tuned"], "base": reply["base"], "beside": reply["beside"]}
+        )
 
 
 @app.command()
@@ -258,6 +288,6 @@ def _attend(folder: str, detach: bool) -> None:
     except KeyboardInterrupt:
         print(f'The run goes on in the background. To stop it: lowmem stop "{folder}"', file=sys.stderr)
         raise typer.Exit(130) from None
-    print(display.describe_status(result))
+    print("\n".join([*display.samples_of(result), display.describe_status(result)]))
     if result["state"] not in ("finished", "stopped"):
         raise typer.Exit(1)

@@ -8,15 +8,19 @@ from collections.abc import Callable, Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+from rich.table import Table
 
 from lowmem_ui.api.chatting import Reply
 from lowmem_ui.data.preview import Preview
 from lowmem_ui.exports.pipeline import Phase
 from lowmem_ui.plan.forecast import Plan
+from lowmem_ui.runs.comparing import Comparison
 from lowmem_ui.runs.status import Status
 from lowmem_ui.words import (
+    OTHER_DATA,
     backup_in_words,
     columns_in_words,
+    comparison_in_words,
     counted,
     duration_in_words,
     in_words,
@@ -88,8 +92,9 @@ def show_reply(replies: Iterator[Reply]) -> Reply:
         print(_CONTROL.sub("\ufffd", settled[shown:]), end="", flush=True)
         shown = len(settled)
     print(reply["tuned"][shown:])
-    if reply["base"]:
-        print(_CONTROL.sub("\ufffd", f"The base model: {reply['base']}"))
+    for title, answer in (("Beside it", reply["beside"]), ("The base model", reply["base"])):
+        if answer:
+            print(_CONTROL.sub("\ufffd", f"{title}: {answer}"))
     if reply["tokens_per_second"]:
         print(f"({reply['tokens_per_second']:.1f} tokens/s) {reply['advice']}".strip(), file=sys.stderr)
     return reply
@@ -107,9 +112,26 @@ def describe_status(status: Status) -> str:
         lines.append(backup_in_words(status["backup"]))
     if status["adapter"]:
         lines.append(f"Adapter: {status['adapter']}")
+    if status["advice"]:
+        lines += [status["advice"], f'Export it with: lowmem export "{status["best_adapter"]}"']
     if status["state"] in ("stopped", "interrupted", "failed"):
         lines.append(f'Continue with: lowmem resume "{status["folder"]}"')
     return "\n".join(filter(None, lines))
+
+
+def samples_of(status: Status) -> list[str]:
+    lines = []
+    for sample in status["samples"]:
+        answers = {"Prompt": sample["prompt"], "  Base": sample["base"], f"  Step {sample['step']}": sample["latest"]}
+        lines += [f"{title}: {' '.join(text.split())}" for title, text in answers.items() if text is not None]
+    return [_CONTROL.sub("\ufffd", line) for line in lines]
+
+
+def show_comparison(comparison: Comparison) -> None:
+    table = Table("", *(run["name"] for run in comparison["runs"]), box=None)
+    for title, values in comparison_in_words(comparison).items():
+        table.add_row(title, *(_CONTROL.sub("\ufffd", value) for value in values))
+    Console(markup=False, highlight=False, emoji=False).print(table, "" if comparison["have_same_data"] else OTHER_DATA)
 
 
 def describe_plan(plan: Plan) -> str:

@@ -48,7 +48,8 @@ def _from_telegram(message: dict[str, Any]) -> tuple[str, Said] | None:
         return None
     parts = message["text"] if isinstance(message["text"], list) else [message["text"]]
     text = "".join(part if isinstance(part, str) else part["text"] for part in parts)
-    return _said(message, message["date"], message.get("from_id"), message.get("from") or "Deleted account", text)
+    date = message.get("date") or datetime.fromtimestamp(int(message["date_unixtime"]), UTC).isoformat()
+    return _said(message, date, message.get("from_id"), message.get("from") or "Deleted account", text)
 
 
 def _from_discord(message: dict[str, Any]) -> tuple[str, Said] | None:

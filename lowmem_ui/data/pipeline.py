@@ -59,17 +59,25 @@ class Pipeline:
         if not found:
             raise InputError(f"Nothing is left to learn. The first row is {self.findings.first_skip or 'too short'}.")
 
+    @property
+    def has_chats(self) -> bool:
+        return bool(self._system_prompts)
+
+    @property
+    def shared_system_prompt(self) -> str | None:
+        return min(self._system_prompts) if len(self._system_prompts) == 1 else None
+
     def companions(self) -> dict[str, bytes]:
         """The files that must travel with the adapter, for it to be prompted and stopped as it was trained."""
         assert self.encoder and self._base
         files = {}
         if template := self.encoder.template.to_export(self._recipe.system_prompt):
             files[CHAT_TEMPLATE] = template
-        if len(self._system_prompts) == 1 and (shared := min(self._system_prompts)):
-            files[SYSTEM_PROMPT] = shared
+        if self.shared_system_prompt:
+            files[SYSTEM_PROMPT] = self.shared_system_prompt
         generation = _generation_settings(self._base)
         stated = generation.get("eos_token_id", [])
-        if self._system_prompts and not set(self.encoder.end_tokens) <= set(np.atleast_1d(stated).tolist()):
+        if self.has_chats and not set(self.encoder.end_tokens) <= set(np.atleast_1d(stated).tolist()):
             files[GENERATION_CONFIG] = json.dumps({**generation, "eos_token_id": self.encoder.end_tokens}, indent=2)
         return {name: text.encode() for name, text in files.items()}
 

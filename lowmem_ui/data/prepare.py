@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from lowmem_ui import jobs, system
+from lowmem_ui.data import samples
 from lowmem_ui.data.examples import Example, Examples, sides_of
 from lowmem_ui.data.pipeline import Pipeline, split
 from lowmem_ui.data.preview import Preview, Tally
@@ -20,6 +21,7 @@ from lowmem_ui.plan.settings import Recipe
 
 _WHOLE_PREVIEW_BYTES = 3_000_000  # Above this, a preview reads only the beginning.
 _PREVIEW_CHARACTERS = 300_000
+_SAMPLE_CANDIDATES = 32
 
 
 def _job(request: jobs.Message, send: jobs.Send) -> None:
@@ -62,6 +64,8 @@ def _survey(
         source = RowFile(_scratch(folder / "held-out-examples.jsonl"), lengths.shape[1]) if others else everything
         write_rows(folder / TRAINING, everything.stream(training))
         write_rows(folder / HELD_OUT, source.stream(held_out))
+        shown = (source, "held-out-examples.jsonl" if others else "examples.jsonl", held_out)
+        _store_prompts(pipeline, recipe, folder, *(shown if held_out else (everything, "examples.jsonl", training)))
         for scratch in folder.glob("*.scratch*"):
             scratch.unlink()
         for name, content in pipeline.companions().items():
@@ -91,6 +95,24 @@ def _survey(
 
         result["gguf_obstacle"] = gguf_obstacle(encoder.tokenizer)
     return result
+
+
+def _store_prompts(
+    pipeline: Pipeline, recipe: Recipe, folder: Path, rows: RowFile, copy_name: str, numbers: list[int]
+) -> None:
+    assert pipeline.encoder
+    prompts = samples.typed_prompts(
+        pipeline.encoder, recipe, pipeline.shared_system_prompt, are_chats=pipeline.has_chats
+    )
+    if recipe.samples and not prompts:
+        numbers = numbers[:: len(numbers) // _SAMPLE_CANDIDATES + 1]
+        with (folder / copy_name).open("rb") as file:
+            chats = [json.loads(line).get("messages", []) for number, line in enumerate(file) if number in numbers]
+        questions = (next((turn["content"] for turn in chat if turn["role"] == "user"), None) for chat in chats)
+        firsts = list(rows.stream(numbers))[:: rows.rows_each]
+        prompts = samples.prompts_of(pipeline.encoder, zip(firsts, questions, strict=True), recipe.samples)
+    if prompts:
+        samples.store(folder, pipeline.encoder, prompts)
 
 
 def _take(pipeline: Pipeline, reader: Examples, copy: Path | None) -> tuple[Tally, float]:

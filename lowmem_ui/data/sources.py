@@ -42,6 +42,12 @@ def data_name(data: Data) -> str:
     return ", ".join(folders.typed_path(name).name for name in names_in(data)[:3])
 
 
+def lasting_names(data: Data | None) -> list[str]:
+    """Names that mean the same from any working folder."""
+    paths = {name: folders.typed_path(name) for name in names_in(data or []) if name.strip()}
+    return [str(path) if path.exists() else name for name, path in paths.items()]
+
+
 def find_files(data: Data) -> tuple[list[Path], list[str]]:
     """The files, and warnings about those that a folder holds and that are left out."""
     files: list[Path] = []

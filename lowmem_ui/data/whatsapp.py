@@ -15,7 +15,7 @@ _HEADS = {
     "iOS": re.compile(r"(?P<mark>[\u200e\u200f]?)\[(?P<stamp>[^\]]{9,50})\] (?P<rest>.*)"),
     "Android": re.compile(r"(?P<mark>)(?P<stamp>[^\[\]]{9,50}?) [-\u2013] (?P<rest>.*)"),
 }
-_DATE = re.compile(r"(?<![\d:])(\d{1,4})[./-] ?(\d{1,2})[./-] ?(\d{1,4})")
+_DATE = re.compile(r"(?<![\d:])(\d{1,4})[./-] ?(\d{1,2})[./-] ?[RH]?(\d{1,4})")  # A letter names a Japanese era.
 _TIME = re.compile(r"(\d{1,2})[:.](\d\d)(?:[:.]\d\d)?")
 _BEFORE_NOON = re.compile("am|vorm|morgens|nachts|πμ|öö|上午|凌晨|清晨|早上|午前|오전|ص")
 _AFTER_NOON = re.compile("pm|nachm|mittags|abends|μμ|ös|下午|中午|傍晚|晚上|午後|오후|م")
@@ -33,6 +33,7 @@ _NOTICES = re.compile(
     r"Se eliminó este mensaje|Eliminaste este mensaje|Mensagem apagada|Você apagou esta mensagem|"
     r"Ce message a été supprimé|Vous avez supprimé ce message|"
     r"Questo messaggio è stato eliminato|Hai eliminato questo messaggio|"
+    r"Dit bericht is verwijderd|U hebt dit bericht verwijderd|Tato zpráva byla odstraněna|"
     r"Данное сообщение удалено|Вы удалили данное сообщение"
 )
 

@@ -8,11 +8,12 @@ from lowmem_ui.errors import InputError
 from lowmem_ui.exports.order import Order
 from lowmem_ui.exports.verdict import Check
 from lowmem_ui.plan.base import read_json
+from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, PROGRESS
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.status import read_status
-from lowmem_ui.runs.trained import ADAPTER_CONFIG, PROGRESS
 
 CARD = "README.md"
+_PRIVATE = {"system_prompt", "speaker", "sample_prompts"}
 _LIBRARIES = {"adapter": "peft", "gguf": "gguf"}
 _USES = {
     "adapter": "A LoRA adapter. Load it with PEFT's `AutoPeftModelForCausalLM.from_pretrained`.",
@@ -58,11 +59,11 @@ def _recipe(order: Order) -> dict[str, object]:
         with suppress(InputError):  # A run whose record is damaged still has checkpoints worth exporting.
             run, step = RunFolder(trained.run), read_json(trained.adapter / PROGRESS)["step"]
             facts = {
-                **run.record.recipe.model_dump(exclude_none=True, exclude={"system_prompt"}),
+                **run.record.recipe.model_dump(exclude_none=True, exclude=_PRIVATE),
                 "Steps": f"{step} of {run.record.total_steps}",
             }
             status = read_status(run)
-            if losses := status["losses"][:step]:
+            if losses := [loss for loss in status["losses"][:step] if loss is not None]:
                 facts["Training loss"] = f"{losses[0]:.3f} at the first step, {losses[-1]:.3f} at the last"
             if known := [each for each in status["eval_losses"] if each["step"] <= step]:
                 first, last = known[0]["loss"], known[-1]["loss"]

@@ -18,9 +18,10 @@ from lowmem_ui.plan.exporting import choose_device, estimated_bytes, gguf_obstac
 from lowmem_ui.plan.facts import stored_quantisation
 from lowmem_ui.plan.readings import read_disk, torch_has_cuda, visible_cards
 from lowmem_ui.plan.settings import Export
+from lowmem_ui.runs.checkpoints import ADAPTER_WEIGHTS
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.status import live_statuses
-from lowmem_ui.runs.trained import ADAPTER_WEIGHTS, Trained
+from lowmem_ui.runs.trained import Trained
 from lowmem_ui.words import in_words
 
 

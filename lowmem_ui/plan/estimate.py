@@ -142,6 +142,16 @@ def peak(work: Work, layout: Layout) -> Footprint:
     return Footprint(round(ram_bytes), round(held["vram"]))
 
 
+def cacheable_tokens(work: Work, layout: Layout, spare_bytes: int) -> int:
+    """How many tokens generation can hold between two steps, in what a step's work takes and what is spare."""
+    facts = work.facts
+    of_step = _layer_bytes(work, layout) + layout.kept_layers * kept_layer_bytes(work, layout)
+    of_step += (layout.inputs_home == work.device_home) * shelved_bytes(work, layout)
+    decoded = 2 * _decoded_bytes(work, min(layout.block_weights, facts.largest_matrix_weights), facts.is_quantised)
+    each = facts.cached_width * work.value_bytes + _graph_bytes_per_token(work, layout)
+    return max(of_step + spare_bytes - decoded, 0) // each
+
+
 def shelved_bytes(work: Work, layout: Layout) -> int:
     """Of the layers' inputs, which wait for the backward pass."""
     return (work.facts.num_layers - layout.kept_layers) * layout.wave_tokens * work.facts.hidden_size * work.value_bytes

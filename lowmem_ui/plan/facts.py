@@ -7,7 +7,14 @@ from typing import Any
 
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.headers import Span
-from lowmem_ui.plan.layers import for_any_expert, is_adapted, is_beside_the_text, is_in_a_stack, is_quantised, layers_of
+from lowmem_ui.plan.layers import (
+    for_any_expert,
+    is_adapted,
+    is_beside_the_text,
+    is_quantised,
+    layers_of,
+    place_in_a_stack,
+)
 from lowmem_ui.plan.settings import Quant
 
 _Shape = tuple[int, int]
@@ -37,6 +44,7 @@ class ModelFacts:
     num_heads: int
     attention_width: int  # The values of a token's queries.
     shared_head_width: int  # The values of a token that are saved by heads sharing their keys and values.
+    cached_width: int  # The values that generation keeps of a token, in all layers.
     eager_attention: bool
     changes_logits: bool
     spelled_out_activation: bool
@@ -108,7 +116,7 @@ def read_facts(
     tables = [
         span
         for key, span in tensors.items()
-        if len(span.shape) == 2 and not is_in_a_stack(key) and not is_beside_the_text(key)
+        if len(span.shape) == 2 and not place_in_a_stack(key) and not is_beside_the_text(key)
     ]
     if not layers or not tables:
         raise InputError("This model has no stack of layers and embeddings. Choose a text-generation model.")
@@ -145,6 +153,7 @@ def read_facts(
         num_heads=num_heads,
         attention_width=num_heads * head_size,
         shared_head_width=2 * (num_heads - num_key_heads) * head_size,
+        cached_width=2 * num_key_heads * head_size * len(layers),
         eager_attention=bool(text.get("attn_logit_softcapping")),
         changes_logits=any(text.get(name) for name in ("final_logit_softcapping", "logit_scale", "logits_scaling")),
         spelled_out_activation=text.get("hidden_act", text.get("activation_function")) in _SPELLED_OUT_ACTIVATIONS,

@@ -59,6 +59,15 @@ class Machine:
 
 
 @dataclass(frozen=True)
+class Holding:
+    """The memory of a live run, which it gives back before a new one has its turn."""
+
+    pid: int
+    card: str | None
+    vram_bytes: int
+
+
+@dataclass(frozen=True)
 class Rows:
     """What memory depends on, of a run's data."""
 
@@ -68,13 +77,19 @@ class Rows:
     may_pack: bool = False
 
 
-def this_machine(budget: Budget, assume_ram: int | None = None, assume_vram: Sequence[int] | None = None) -> Machine:
-    """The machine as the gauge shows it, except for what the user has described."""
-    ram = Memory(assume_ram, round(assume_ram * (1 - _SYSTEM_RAM_SHARE)), 0) if assume_ram else read_ram([])
+def this_machine(
+    budget: Budget,
+    assume_ram: int | None = None,
+    assume_vram: Sequence[int] | None = None,
+    ahead: Sequence[Holding] = (),
+) -> Machine:
+    """The machine as the gauge shows it, except for what the user has described and what the runs `ahead` hold."""
+    ram = read_ram([each.pid for each in ahead])
+    ram = Memory(assume_ram, round(assume_ram * (1 - _SYSTEM_RAM_SHARE)), 0) if assume_ram else ram
     is_real, devices = assume_ram is None and assume_vram is None, rank_devices(budget)
     if assume_vram is None:
         require_devices(budget)
-        cards = visible_cards() if torch_has_cuda() else []
+        cards = [_given_back(card, ahead) for card in (visible_cards() if torch_has_cuda() else [])]
         cards = (
             [cards[int(name[5:])] for name in devices if name and name != "cpu"] or [roomiest(cards)] if cards else []
         )
@@ -89,6 +104,11 @@ def this_machine(budget: Budget, assume_ram: int | None = None, assume_vram: Seq
     least, *others = sorted((card.memory for card in cards), key=lambda memory: memory.free_bytes)
     name, has_bf16 = " and ".join(card.name for card in cards), all(card.has_bf16 for card in cards)
     return Machine(ram, least, name, has_bf16, is_real, tuple(others), len(cards))
+
+
+def _given_back(card: CardReading, ahead: Sequence[Holding]) -> CardReading:
+    held = sum(each.vram_bytes for each in ahead if each.card == card.uuid)
+    return replace(card, memory=replace(card.memory, free_bytes=card.memory.free_bytes + held))
 
 
 def work_of(
@@ -120,11 +140,11 @@ def forecast(base: Base, recipe: Recipe, budget: Budget, machine: Machine, rows:
     shown = layout or leanest(work, work.device_home)
     others = (layout_for(work, room_on_machine(budget, machine.ram, vram), budget) for vram in machine.other_vram)
     peaks = [peak(work, each) for each in (shown, *others) if each]
-    writes = _writes(base, recipe, work, run_path)
+    schedule = Schedule(recipe, len(rows.lengths))
+    writes = _writes(base, recipe, work, schedule.total_steps, run_path)
     writes.append((folders.cache(), machine.num_ranks * shelved_bytes(work, shown) * (shown.inputs_home == "disk")))
     if machine.is_real:
         advice = advice or _disk_advice(writes)
-    schedule = Schedule(recipe, len(rows.lengths))
     return {
         "fits": not advice,
         "advice": advice,
@@ -186,17 +206,18 @@ def _advice(work_with: Callable[..., Work], base: Base, recipe: Recipe, room: Fo
     )
 
 
-def _writes(base: Base, recipe: Recipe, work: Work, run_path: Path) -> list[tuple[Path, int]]:
+def _writes(base: Base, recipe: Recipe, work: Work, total_steps: int, run_path: Path) -> list[tuple[Path, int]]:
     """The download first, then what else is still to be written, each with its folder."""
     cache, quantised = base.quantised_folder(recipe.quant), 0
     if recipe.quant != "none" and not stored_quantisation(base.config):
         done = sum(path.stat().st_size for path in cache.glob("*.safetensors"))
         quantised = max(work.facts.num_layers * work.facts.layer_bytes - done, 0)
-    # Two checkpoints, a third on its way in, and the adapter.
+    # Two checkpoints and a third on its way in. An adapter alone is a third of one: the last, the best and a better.
+    num_adapters = 3 + (total_steps // recipe.keep_every if recipe.keep_every else 0)
     return [
         (base.folder, base.download_bytes()),
         (cache, quantised),
-        (run_path, 3 * work.state_bytes + work.state_bytes // 3),
+        (run_path, 3 * work.state_bytes + num_adapters * work.state_bytes // 3),
     ]
 
 

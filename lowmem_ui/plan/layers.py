@@ -25,8 +25,9 @@ def is_beside_the_text(name: str) -> bool:
     return bool(_BESIDE_THE_TEXT.search(name))
 
 
-def is_in_a_stack(key: str) -> bool:
-    return bool(_LAYER_KEY.fullmatch(key))
+def place_in_a_stack(key: str) -> tuple[int, str] | None:
+    """The number of a key's layer, and its name there."""
+    return (int(match[2]), match[3]) if (match := _LAYER_KEY.fullmatch(key)) else None
 
 
 def layers_of(tensors: dict[str, Span]) -> list[dict[str, Span]]:

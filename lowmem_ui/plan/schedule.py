@@ -37,6 +37,9 @@ class Schedule:
     def evaluates_after(self, step: int) -> bool:
         return step % steps_between_evaluations(self._recipe, self.total_steps) == 0 or step == self.total_steps
 
+    def is_out_of_patience(self, step: int, lowest_step: int) -> bool:
+        return step - lowest_step >= self._recipe.patience * steps_between_evaluations(self._recipe, self.total_steps)
+
 
 def steps_between_evaluations(recipe: Recipe, total_steps: int) -> int:
     return recipe.eval_every or max(total_steps // 10, 10)

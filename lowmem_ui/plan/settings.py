@@ -40,6 +40,10 @@ def _listed(value: Any) -> Any:
     return ",".join(re.findall(r"[\w.]+", text.lower())) or None if isinstance(text, str) else text
 
 
+def _lines(value: Any) -> Any:
+    return "\n".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+
 def _has_unit(size: int | None) -> int | None:
     if size is not None and 0 < size < 10**6:
         raise ValueError("give the size with its unit, such as 6GB")
@@ -126,6 +130,17 @@ class Recipe(_Settings):
     eval_every: Annotated[int | None, _Tidy] = Field(
         None, ge=1, description="Steps between held-out evaluations. Auto: a tenth of the run, at least 10."
     )
+    early_stop: Annotated[Literal["never", "held-out", "smoothed"], _Tidy] = Field(
+        "never", description="End the run once the held-out loss, or the smoothed training loss, stops falling."
+    )
+    patience: int = Field(3, ge=1, description="Evaluations in a row with no new low, after which early_stop acts.")
+    keep_every: Annotated[int | None, _Tidy] = Field(
+        None, ge=1, description="Keep the adapter of every so many steps. Auto: only the best, and those that you keep."
+    )
+    samples: int = Field(3, ge=0, le=16, description="How many held-out prompts are answered now and then. 0: none.")
+    sample_prompts: Annotated[_Text, BeforeValidator(_lines)] = Field(
+        None, description="Your own prompts to answer in their place, one a line."
+    )
     compute: Annotated[Compute | None, _Tidy] = Field(
         None, description="The arithmetic: fp32, bf16 or fp16. Auto: bf16 or else fp16 on a card, fp32 on a CPU."
     )
@@ -165,7 +180,7 @@ COLUMN_SETTINGS = (
 # Those that the examples and their tokens depend on.
 DATA_SETTINGS = {
     *COLUMN_SETTINGS, "sheet", "read_as", "encoding", "system_prompt", "learn", "max_length", "eval_fraction", "seed",
-    "method", "speaker",
+    "method", "speaker", "samples", "sample_prompts",
 }  # fmt: skip
 
 

@@ -19,7 +19,7 @@ from lowmem_ui import system
 from lowmem_ui.data.tokens import data_hash
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.base import Base
-from lowmem_ui.runs import checkpoints
+from lowmem_ui.runs import checkpoints, milestones
 from lowmem_ui.runs.events import EventLog
 from lowmem_ui.runs.folder import EVENTS, RunFolder, creating, is_run
 
@@ -92,6 +92,7 @@ def restore(source: RunFolder, target: Path, base: Base | None) -> RunFolder:
         saved = [checkpoints.newest_whole(source.checkpoints), *filter(checkpoints.is_whole, [source.adapter])]
         for folder in filter(None, saved):
             _copy_checkpoint(folder, draft.path / folder.relative_to(source.path), None)
+        _copy_milestones(source, draft)
         draft.write_record(source.record.model_copy(update={"base": base or source.record.base}))
         draft.adopt_events()
         if (last := checkpoints.listed(source.checkpoints)[-1:]) and last != saved[:1]:
@@ -149,9 +150,20 @@ def _copy(run: RunFolder, backup: Backup) -> None:
         good = [path for path in older if path.name < newest.name and checkpoints.is_whole(path, thorough=False)]
         for path in set(older) - set(good[1 - _NUM_KEPT :]):
             _remove(path)
+    _copy_milestones(run, copy)
     if checkpoints.is_whole(run.adapter, thorough=False) and not backup["has_result"]:
         _copy_checkpoint(run.adapter, copy.adapter, run.events)
         backup.update({"has_result": True, "time": time.time()})
+
+
+def _copy_milestones(source: RunFolder, target: RunFolder) -> None:
+    for path in milestones.whole(source.milestones):
+        copy = target.milestones / path.name
+        if milestones.mark_of(path).exists() and not milestones.mark_of(copy).exists():
+            milestones.mark(copy)
+        if not checkpoints.is_whole(copy, thorough=False) and checkpoints.is_whole(path):
+            _copy_checkpoint(path, copy, None)
+            milestones.prune(target.milestones, _remove)
 
 
 def _copy_checkpoint(source: Path, target: Path, events: Path | None) -> None:

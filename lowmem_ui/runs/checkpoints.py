@@ -9,6 +9,10 @@ from pathlib import Path
 from lowmem_ui import system
 
 MANIFEST = "manifest.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+OPTIMIZER = "optimizer.safetensors"
+PROGRESS = "progress.json"
 _NUM_KEPT = 2
 
 Pieces = Iterable[bytes | memoryview]

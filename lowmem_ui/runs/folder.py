@@ -20,6 +20,7 @@ from lowmem_ui.runs import checkpoints
 
 FORMAT = 1
 EVENTS = "events.jsonl"
+MILESTONES = "milestones"
 
 
 class RunRecord(BaseModel):
@@ -30,7 +31,10 @@ class RunRecord(BaseModel):
     base: Base
     recipe: Recipe
     data_name: str
+    data: list[str]  # Where it was read from, for a later run that trains on it again.
+    eval_data: list[str]
     data_hash: str
+    start_from: str | None  # The adapter that it began with, of which its data folder has a copy.
     total_steps: int
     may_pack: bool  # The self-check's verdict.
     shared_prefix: int  # The tokens with which every row begins.
@@ -48,6 +52,10 @@ class RunFolder:
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
+
+    @property
+    def milestones(self) -> Path:
+        return self.path / MILESTONES
 
     @property
     def adapter(self) -> Path:

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict, cast
 
@@ -13,7 +14,7 @@ from lowmem_ui.runs.events import Event, read_events
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.series import Series
 
-State = Literal["starting", "running", "waiting", "stopped", "interrupted", "failed", "finished"]
+State = Literal["queued", "starting", "running", "waiting", "stopped", "interrupted", "failed", "finished"]
 _RECENT_STEPS, _MOST_MARKS = 20, 100
 _LONGEST_GAP_SECONDS = 60  # The time for which a run stood still is left out of its clock.
 
@@ -28,6 +29,13 @@ class Evaluation(TypedDict):
     loss: float
     reward_accuracy: NotRequired[float]  # In dpo, the share of pairs in which the chosen answer has gained more.
     reward_margin: NotRequired[float]
+
+
+class Sample(TypedDict):
+    prompt: str
+    base: str
+    latest: str | None  # The answer at `step`.
+    step: int | None
 
 
 class Mark(TypedDict):
@@ -58,6 +66,11 @@ class History:
     def last(self, kind: str, name: str) -> Any:
         return self._latest.get(kind, {}).get(name)
 
+    def samples(self) -> list[Sample]:
+        base, tuned = self._latest.get("sampled base"), self._latest.get("sampled tuned", {})
+        answers = zip_longest(base["prompts"], base["answers"], tuned.get("answers", [])) if base else []
+        return [{"prompt": p, "base": b, "latest": latest, "step": tuned.get("step")} for p, b, latest in answers]
+
     def _add(self, event: Event) -> None:
         self._latest[event["kind"]] = event
         self._seconds += min(max(event["time"] - (self._time or event["time"]), 0), _LONGEST_GAP_SECONDS)
@@ -76,6 +89,8 @@ class History:
             case "evaluated":
                 measures = {name: event[name] for name in Evaluation.__annotations__ if name in event}
                 self.evaluations[event["step"]] = cast(Evaluation, measures)
+            case "sampled":
+                self._latest[f"sampled {event['side']}"] = event
             case "reading":
                 self.memory.add(self._seconds, event["ram_bytes"], event["vram_bytes"])
             case "saved":

@@ -7,15 +7,17 @@ from statistics import fmean
 from typing import Any, TypedDict
 
 from lowmem_ui.errors import InputError
+from lowmem_ui.plan.base import read_json
 from lowmem_ui.plan.schedule import steps_between_evaluations
 from lowmem_ui.plan.settings import Budget
-from lowmem_ui.runs import checkpoints
+from lowmem_ui.runs import checkpoints, milestones
 from lowmem_ui.runs.backup import Backup, read_backup
 from lowmem_ui.runs.folder import RunFolder, all_runs
-from lowmem_ui.runs.history import Evaluation, History, Mark, Note, State, history_of
+from lowmem_ui.runs.history import Evaluation, History, Mark, Note, Sample, State, history_of
 
-_LIVE_STATES = ("starting", "running", "waiting")
+_LIVE_STATES = ("queued", "starting", "running", "waiting")
 _RECENT_NOTES = 30
+_RISE = 1.02  # Less than this is noise.
 
 
 class Reward(TypedDict):
@@ -41,8 +43,11 @@ class Status(TypedDict):
     tokens_per_second: float | None
     layers: dict[str, int]
     adapter: str | None
-    best_adapter: str | None
+    best_adapter: str | None  # By held-out loss.
+    advice: str  # Set once the held-out loss has turned upward.
     checkpoints: list[str]
+    milestones: list[str]
+    samples: list[Sample]
     save_interval_seconds: float | None
     saved_at: float | None  # Seconds since 1970.
     backup: Backup | None
@@ -104,9 +109,11 @@ def _status(run: RunFolder, history: History, is_live: bool) -> Status:
     saved = [path for path in checkpoints.listed(run.checkpoints) if checkpoints.is_whole(path, thorough=False)]
     adapters = {checkpoints.step_of(path): str(path) for path in saved}
     has_result = checkpoints.is_whole(run.adapter, thorough=False)
+    step = read_json(run.adapter / checkpoints.PROGRESS)["step"] if has_result else history.step
     if has_result:
-        adapters[run.record.total_steps] = str(run.adapter)
-    judged = [step for step in adapters if step in history.evaluations]
+        adapters[step] = str(run.adapter)
+    best = milestones.best(run.milestones)
+    is_last_best = best and has_result and checkpoints.step_of(best[0]) == step
     state = _state(history.state, is_live, has_result)
     seconds = sum(step["seconds"] for step in history.steps)
     return {
@@ -117,17 +124,20 @@ def _status(run: RunFolder, history: History, is_live: bool) -> Status:
         "is_live": is_live,
         "is_paused": is_live and run.pause_request.exists(),
         "activity": history.activity if state == history.state else "",
-        "step": history.step,
+        "step": step,
         "total_steps": run.record.total_steps,
-        "seconds_left": _seconds_left(run, history),
+        "seconds_left": 0 if has_result else _seconds_left(run, history),
         "losses": [history.losses[history.step]] if history.step in history.losses else [],
         "eval_losses": [history.evaluations[step] for step in sorted(history.evaluations)],
         "reward": _reward(history),
         "tokens_per_second": sum(step["tokens"] for step in history.steps) / seconds if seconds else None,
         "layers": history.last("layout", "layers") or {"vram": 0, "ram": 0, "disk": 0},
         "adapter": adapters[max(adapters)] if adapters else None,
-        "best_adapter": adapters[min(judged, key=lambda step: history.evaluations[step]["loss"])] if judged else None,
+        "best_adapter": str(run.adapter if is_last_best else best[0]) if best else None,
+        "advice": _advice(history, checkpoints.step_of(best[0]), best[1]) if best else "",
         "checkpoints": [str(path) for path in saved],
+        "milestones": [str(path) for path in milestones.whole(run.milestones)],
+        "samples": history.samples(),
         "save_interval_seconds": history.last("save_interval", "seconds"),
         "saved_at": history.last("saved", "time"),
         "backup": read_backup(run),
@@ -146,6 +156,17 @@ def _state(reported: State, is_live: bool, has_result: bool) -> State:
     if has_result:
         return "finished"
     return reported if reported in ("stopped", "failed") else "interrupted"
+
+
+def _advice(history: History, best_step: int, best_loss: float) -> str:
+    step = max(history.evaluations, default=0)
+    if step <= best_step or history.evaluations[step]["loss"] < best_loss * _RISE:
+        return ""
+    return (
+        f"The held-out loss was lowest at step {best_step:,} ({best_loss:.3f}) and has risen to "
+        f"{history.evaluations[step]['loss']:.3f}: the model has begun to memorise its data. "
+        f"Step {best_step:,} is kept, and is the one to export."
+    )
 
 
 def _reward(history: History) -> Reward | None:

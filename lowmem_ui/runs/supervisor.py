@@ -18,7 +18,7 @@ from lowmem_ui import system
 from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.plan.devices import rank_devices
 from lowmem_ui.plan.settings import Budget
-from lowmem_ui.runs import backup
+from lowmem_ui.runs import backup, queue
 from lowmem_ui.runs.events import EventLog
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.ranks import Ranks
@@ -26,7 +26,7 @@ from lowmem_ui.runs.ranks import Ranks
 # A worker's ways of asking for a fresh process: for a heap without holes, or for a reason that it has given itself.
 OUT_OF_MEMORY_EXIT, RESTART_EXIT = 75, 76
 _MAX_FRUITLESS_STARTS = 5
-_POLL_SECONDS = 0.2
+_POLL_SECONDS, _QUEUE_POLL_SECONDS = 0.2, 1
 
 
 def launch(run: RunFolder) -> None:
@@ -70,6 +70,9 @@ class Supervisor:
         fruitless_starts = 0
         while True:
             self._sit_out_pause()
+            self._wait_for_turn()
+            if self._run.pause_request.exists() and not self._must_end():
+                continue
             with system.staying_awake():
                 outcome = _Outcome() if self._must_end() else self._run_worker(request)
             if outcome.ended or self._shutting_down:
@@ -109,11 +112,25 @@ class Supervisor:
 
     def _sit_out_pause(self) -> None:
         if self._run.pause_request.exists():
+            queue.leave(self._run)
             self._log.report(
                 "activity", state="waiting", text="Paused. It is saved, and holds no VRAM and next to no RAM."
             )
             while self._run.pause_request.exists() and not self._must_end():
                 time.sleep(_POLL_SECONDS)
+            queue.join(self._run)
+            self._log.report("activity", state="starting", text="Starting")
+
+    def _wait_for_turn(self) -> None:
+        announced = None
+        with system.staying_awake() if queue.waits_for(self._run) else contextlib.nullcontext():
+            while not (self._must_end() or self._run.pause_request.exists()) and (ahead := queue.waits_for(self._run)):
+                if ahead != announced:
+                    text = f"It starts by itself once {ahead.path.name} has ended or is paused."
+                    self._log.report("activity", state="queued", text=text)
+                announced = ahead
+                time.sleep(_QUEUE_POLL_SECONDS)
+        if announced:
             self._log.report("activity", state="starting", text="Starting")
 
     def _run_worker(self, request: dict[str, Any]) -> _Outcome:
@@ -173,6 +190,7 @@ def main(run: RunFolder) -> None:
         return
     run.clear_requests()
     run.adopt_events()
+    queue.join(run)
     with contextlib.closing(EventLog(run.events)) as log:
         supervisor = Supervisor(run, log)
         signal.signal(signal.SIGTERM, supervisor.shut_down)

@@ -15,12 +15,13 @@ from lowmem_ui.plan.base import CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT,
 from lowmem_ui.plan.hub import COMPANION_PATTERNS
 from lowmem_ui.plan.settings import Compute, Quant
 from lowmem_ui.runs import checkpoints
-from lowmem_ui.runs.folder import find_run, is_run
+from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER, PROGRESS
+from lowmem_ui.runs.folder import MILESTONES, find_run, is_run
 
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
-OPTIMIZER = "optimizer.safetensors"
-PROGRESS = "progress.json"
+
+class Lowest(BaseModel):
+    step: int
+    loss: float
 
 
 class Progress(BaseModel):
@@ -35,6 +36,17 @@ class Progress(BaseModel):
     step: int = 0
     loss_scale: float = 1.0
     steps_since_overflow: int = 0
+    smoothed_loss: float | None = None
+    lowest: dict[str, Lowest] = {}  # So far, of the "held-out" loss and of the "smoothed".
+    sampled_step: int = 0
+    sample_seconds: float | None = None  # Of the longest round. None until the base has answered.
+
+    def is_new_low(self, kind: str, loss: float) -> bool:
+        """Note a loss of this step. That of step 0 says nothing of what training has done."""
+        is_lower = self.step > 0 and (kind not in self.lowest or loss < self.lowest[kind].loss)
+        if is_lower:
+            self.lowest[kind] = Lowest(step=self.step, loss=loss)
+        return is_lower
 
 
 class Trained(BaseModel):
@@ -74,7 +86,7 @@ class Trained(BaseModel):
     @contextlib.contextmanager
     def held(self) -> Iterator["Trained"]:
         """The same, but safe from a live run that prunes the checkpoint while it is being read."""
-        if not (self.adapter / OPTIMIZER).exists():
+        if not (self.adapter / OPTIMIZER).exists() and self.adapter.parent.name != MILESTONES:
             yield self
             return
         folders.cache().mkdir(parents=True, exist_ok=True)

@@ -10,7 +10,8 @@ from lowmem_ui.ui.drawing.html import heading
 from lowmem_ui.ui.wiring import Page, Values, edits_of, filled, label_of, setting_input
 
 COLUMNS = ("prompt_column", "answer_column", "context_column", "text_column", "chosen_column", "rejected_column")
-SETTINGS = (*COLUMNS, "system_prompt", "learn", "sheet", "encoding", "read_as")
+_OTHERS = ("system_prompt", "learn", "sheet", "encoding", "read_as")
+SETTINGS = (*COLUMNS, "speaker", *_OTHERS)
 _OF_ONE_FILE = ("sheet", "encoding", "read_as")
 _BY_NAME = "(by its name)"
 
@@ -25,8 +26,12 @@ class DataForm:
             self.data = gr.Textbox(
                 self.sample(),
                 label="Files, folders or Hub data sets",
-                info="One a line. JSON, CSV, Excel, Parquet or text. The sample teaches a sea captain's voice.",
+                info="One a line. JSON, a table, text, EPUB, or a Telegram, WhatsApp or Discord export. "
+                "The sample teaches a sea captain's voice.",
                 max_lines=5,
+            )
+            self._speaker = gr.Dropdown(
+                [], value=None, label="Whose messages to learn", allow_custom_value=True, visible=False
             )
         with gr.Accordion("Columns, system prompt and encoding", open=False) as self.mapping:
             with gr.Row():
@@ -37,9 +42,9 @@ class DataForm:
                     for name in COLUMNS
                 }
             with gr.Row():
-                self._others = {name: setting_input(name, fields[name]) for name in SETTINGS if name not in COLUMNS}
+                self._others = {name: setting_input(name, fields[name]) for name in _OTHERS}
         self._message = gr.HTML()
-        self.inputs = [self.data, *self._columns.values(), *self._others.values()]
+        self.inputs = [self.data, self._speaker, *self._columns.values(), *self._others.values()]
         self._sources = gr.State([])  # Those that the columns were offered for.
         self.loaded_parts = [*self.inputs, self._of_host, self._sources]
 
@@ -51,9 +56,8 @@ class DataForm:
         return [line.strip() for line in values[self.data].splitlines() if line.strip()]
 
     def settings(self, values: Values) -> dict[str, Any]:
-        return {
-            name: value for name, value in filled(values, self._columns | self._others).items() if value != _BY_NAME
-        }
+        given = filled(values, {**self._columns, "speaker": self._speaker, **self._others})
+        return {name: value for name, value in given.items() if value != _BY_NAME}
 
     def reusable_settings(self, values: Values) -> dict[str, Any]:
         """Those that suit a preset, since they say nothing of one file."""
@@ -64,12 +68,13 @@ class DataForm:
         return {
             self.data: "\n".join(sources),
             self._sources: sources,
+            self._speaker: settings.get("speaker"),
             self._of_host: gr.update(choices=[("None", ""), *host_sets], value=""),
             **{each: settings.get(name, _BY_NAME) for name, each in self._columns.items()},
             **{each: settings.get(name, "") for name, each in self._others.items()},
         }
 
-    def wire(self, after_load: Any) -> list[Any]:
+    def wire(self, after_loads: list[Any]) -> list[Any]:
         """Returns the events after which the preview is out of date."""
         page, columns = self._page, list(self._columns.values())
 
@@ -87,22 +92,26 @@ class DataForm:
             sources, updates = self.sources(values), {}
             if sources != values[self._sources]:
                 updates = {self._others[name]: "" for name in _OF_ONE_FILE} | dict.fromkeys(columns, _BY_NAME)
-                values |= updates
+                values |= updates | {self._speaker: None}
             try:
                 names = page.api.columns(sources, **filled(values, self._others))
+                speakers = {} if names else page.api.speakers(sources, **filled(values, self._others))
             except page.api.InputError:  # The preview says why.
-                names = []
+                names, speakers = [], {}
             offers = {each: gr.update(choices=[_BY_NAME, *names], value=values[each]) for each in columns}
+            offers[self._speaker] = gr.update(
+                choices=list(speakers), value=values[self._speaker], visible=bool(speakers)
+            )
             yield {**updates, **offers, self._sources: sources}
 
         chosen = [
             page.on(self._drop.upload, take_drop, [self._drop], [self.data, self._drop], self._message).then,
             page.on(self._of_host.input, pick, [self._of_host], [self.data], self._message).then,
             self.data.blur,
-            after_load,
+            *after_loads,
         ]
         offered = [
             page.on(each, offer_columns, [*self.inputs, self._sources], self.loaded_parts, self._message).then
             for each in chosen
         ]
-        return [*offered, *edits_of([*columns, *self._others.values()])]
+        return [*offered, *edits_of([*columns, self._speaker, *self._others.values()])]

@@ -45,6 +45,7 @@ class ExportTab:
                 gr.HTML(heading("Exports"))
                 self._list = gr.HTML(elem_id="lowmem-exports")
                 self._to_ollama = gr.Button("Add the newest GGUF to Ollama", size="sm", visible=False)
+        self.strength = self._settings["strength"]
         self._form = [*self.source.inputs, self._program, self._out, *self._settings.values()]
 
     def wire(self) -> None:

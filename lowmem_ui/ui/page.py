@@ -31,10 +31,10 @@ def build(api: Any, blocks: Any, host: Host | None = None) -> None:
         def show_run(folder: str) -> Values:
             return {tabs: gr.update(selected="runs"), **runs.choose(folder)}
 
-        train.wire(show_run, [tabs, *runs.chosen_parts])
+        train.wire(show_run, [tabs, *runs.chosen_parts], tabs, runs.train_more)
         top.wire(show_run, [tabs, *runs.chosen_parts])
         runs.wire(tabs, {"chat": chat.source, "export": export.source})
-        chat.wire()
+        chat.wire(tabs, export)
         export.wire()
         page.start_polling(_SCRIPT)
 
@@ -72,7 +72,7 @@ class _Top:
 
     def _unfinished(self) -> dict[str, Any] | None:
         runs = [run for run in self._page.support.summaries() if run["state"] != "finished"]
-        return max(runs, key=lambda run: run["is_live"], default=None)
+        return max(runs, key=lambda run: (run["is_live"], run["state"] != "queued"), default=None)
 
 
 def _is_working(run: dict[str, Any]) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import gradio as gr
 
+from lowmem_ui.ui.compare_panel import ComparePanel
 from lowmem_ui.ui.drawing import run as drawing
 from lowmem_ui.ui.drawing.html import message
 from lowmem_ui.ui.source_picker import SourcePicker
@@ -13,6 +14,12 @@ from lowmem_ui.ui.wiring import Page, Values, hidden_unless
 from lowmem_ui.words import in_words
 
 _NONE = [("None", "")]
+_DOING = {
+    "pause": "Saving and pausing...",
+    "stop": "Saving and stopping...",
+    "finish": "Saving and finishing...",
+    "resume": "",
+}
 
 
 class RunsTab:
@@ -30,11 +37,14 @@ class RunsTab:
                     "pause": pause,
                     "stop": "Stop",
                     "resume": "Resume",
+                    "finish": "Finish now",
+                    "keep": "Keep this step",
                     "chat": "Chat with it",
                     "export": "Export it",
+                    "more": "Train more",
                 }
                 self._buttons = {
-                    name: gr.Button(title, interactive=False, size="sm", min_width=200 if name == "pause" else 100)
+                    name: gr.Button(title, interactive=False, size="sm", min_width=190 if name == "pause" else 105)
                     for name, title in {**titles, "delete": "Delete"}.items()
                 }
             with gr.Row(visible=False, elem_classes="lowmem-banner") as self._confirming:
@@ -43,6 +53,7 @@ class RunsTab:
                 self._keep = gr.Button("Keep it", size="sm", scale=0, min_width=100)
             self._message = gr.HTML(elem_id="lowmem-run-message")
             self._charts = gr.HTML(elem_id="lowmem-charts")
+            self._samples = gr.HTML(elem_id="lowmem-samples")
             with gr.Row():
                 self._sliders = {
                     pool: gr.Slider(0.1, most, most, step=0.1, label=f"{pool.upper()} this run may use (GB)")
@@ -53,6 +64,7 @@ class RunsTab:
                 self._log = gr.HTML()
             with gr.Accordion("All runs", open=True):
                 self._list = gr.HTML(elem_id="lowmem-runs")
+            self._compare = ComparePanel(page)
             with gr.Accordion("Caches", open=False):
                 self._cache = gr.Dropdown(
                     _NONE,
@@ -62,6 +74,7 @@ class RunsTab:
                 )
                 self._clear = gr.Button("Clear this cache", size="sm")
                 self._cache_message = gr.HTML(elem_id="lowmem-cache-message")
+        self.train_more = self._buttons["more"]
         self.chosen_parts = [page.run, self._choice, self._message, self._confirming, *self._sliders.values()]
 
     def choose(self, folder: str | None) -> Values:
@@ -86,7 +99,9 @@ class RunsTab:
         on([page.blocks.load, self._tab.select], lambda values: self.choose(values[page.run]), [], self.chosen_parts)
         on([page.blocks.load, self._tab.select], lambda _: self._caches(), [], [self._cache])
         on(self._choice.input, lambda values: self.choose(values[self._choice]), [self._choice], self.chosen_parts)
-        for name, doing in {"pause": "Saving and pausing...", "stop": "Saving and stopping...", "resume": ""}.items():
+        self._compare.wire([page.blocks.load, self._tab.select])
+        on(buttons["keep"].click, self._keep_step, [], [])
+        for name, doing in _DOING.items():
             on(buttons[name].click, partial(self._act, name, doing), [], [])
         for name, source in sources.items():
             on(buttons[name].click, partial(_go_to, tabs, name, source), [], [tabs, *source.parts])
@@ -96,13 +111,17 @@ class RunsTab:
         on(self._keep.click, lambda _: {self._confirming: hidden_unless(False)}, [], [self._confirming])
         on(self._delete.click, self._delete_run, [], self.chosen_parts)
         page.on(self._clear.click, self._clear_cache, [self._cache], [self._cache], self._cache_message)
-        page.live(self._draw, [self._charts, self._notes, self._log, self._list, *buttons.values()], self._status)
+        page.live(
+            self._draw,
+            [self._charts, self._samples, self._notes, self._log, self._list, *buttons.values()],
+            self._status,
+        )
 
     def _draw(self, values: Values) -> Values:
         support, folder = self._page.support, values[self._page.run]
         updates: Values = {self._list: drawing.table(support.summaries())}
         if not folder:
-            blank = dict.fromkeys([self._charts, self._notes, self._log], "")
+            blank = dict.fromkeys([self._charts, self._samples, self._notes, self._log], "")
             disabled = {button: gr.update(interactive=False) for button in self._buttons.values()}
             return {**updates, **blank, **disabled, self._status: message("No run yet. Start one on the Train tab.")}
         overview = support.overview(folder)
@@ -111,6 +130,9 @@ class RunsTab:
             "pause": run["is_live"] and not run["is_paused"],
             "stop": run["is_live"],
             "resume": run["is_paused"] or (not run["is_live"] and run["state"] != "finished"),
+            "finish": run["step"] and run["state"] != "finished",
+            "keep": run["adapter"] and run["state"] != "finished",
+            "more": run["adapter"],
             "chat": run["adapter"],
             "export": run["adapter"],
             "delete": not run["is_live"],
@@ -122,6 +144,7 @@ class RunsTab:
         return updates | {
             self._status: drawing.status(run),
             self._charts: drawing.charts(overview),
+            self._samples: drawing.samples(run["samples"]),
             self._notes: drawing.notes(run["notes"]),
             self._log: drawing.log(support.log(folder)),
         }
@@ -130,6 +153,10 @@ class RunsTab:
         yield {self._message: message(doing)}
         getattr(self._page.api, action)(values[self._page.run])
         yield {self._message: ""}
+
+    def _keep_step(self, values: Values) -> Iterator[Values]:
+        kept = self._page.api.keep(values[self._page.run])
+        yield {self._message: message(f"The newest checkpoint's adapter is kept for good, in {kept}", "good")}
 
     def _limit(self, pool: str, values: Values) -> Values:
         size_gb = values[self._sliders[pool]]

@@ -36,9 +36,15 @@ class SettingsForm:
             }
             self._preset_name = gr.Textbox(label="Preset name", info="Saves these settings as a goal.", max_lines=1)
             self._save = gr.Button("Save preset", size="sm")
+        with gr.Accordion("Train an adapter further", open=False) as self._further:
+            self._options["start_from"] = gr.Textbox(
+                label="Adapter to start from",
+                info="A run, a checkpoint or a PEFT LoRA folder. It stays as it is. Empty starts anew.",
+                max_lines=1,
+            )
         self._message = gr.HTML(elem_id="lowmem-preset-message")
         self.inputs = [self.goal, self.name, *self._settings.values(), *self._options.values()]
-        self.loaded_parts = [*self.inputs, self._about]
+        self.loaded_parts = [*self.inputs, self._about, self._further]
 
     def settings(self, values: Values) -> dict[str, Any]:
         return {"preset": values[self.goal], **filled(values, self._settings | self._options)}
@@ -51,6 +57,7 @@ class SettingsForm:
             each: {**hints.get(each, gr.update()), "value": settings.get(name, "")}
             for name, each in (self._settings | self._options).items()
         }
+        values[self._further] = gr.update(open="start_from" in settings)
         return {**hints, **values, self.goal: gr.update(choices=goals, value=goal)}
 
     def wire(self, data: data_form.DataForm) -> list[Any]:

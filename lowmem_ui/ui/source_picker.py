@@ -10,6 +10,18 @@ from lowmem_ui.ui.wiring import Page, Values
 _OTHER = ("An adapter from another tool", "")
 
 
+def adapter_choices(runs: list[dict[str, Any]]) -> list[tuple[str, str]]:
+    choices = []
+    for run in (run for run in runs if run["adapter"]):
+        choices.append((run["name"] + ("" if run["state"] == "finished" else " · newest checkpoint"), run["folder"]))
+        earlier = [path for path in run["checkpoints"] if path != run["adapter"]]
+        by_step = {int(PurePath(path).name[5:]): path for path in [*earlier, *run["milestones"]]}
+        for step, path in sorted(by_step.items(), reverse=True):
+            note = " · best" if path == run["best_adapter"] else " · kept" * (path in run["milestones"])
+            choices.append((f"{run['name']} · step {step:,}{note}", path))
+    return choices
+
+
 class SourcePicker:
     def __init__(self, page: Page, label: str) -> None:
         self._page = page
@@ -32,21 +44,24 @@ class SourcePicker:
         return values[self._folder], {"base": values[self._base].strip() or None}
 
     def offer(self, values: Values, *, keep: bool = True) -> Values:
-        choices = []
-        for run in (run for run in self._page.support.summaries() if run["adapter"]):
-            choices.append(
-                (run["name"] + ("" if run["state"] == "finished" else " · newest checkpoint"), run["folder"])
-            )
-            earlier = [path for path in reversed(run["checkpoints"]) if path != run["adapter"]]
-            choices += [(f"{run['name']} · step {int(PurePath(path).name[5:]):,}", path) for path in earlier]
+        runs = self._page.support.summaries()
+        choices = adapter_choices(runs)
+        in_view = next((run for run in runs if run["folder"] == values[self._page.run]), None)
+        offered = in_view and (in_view["best_adapter"] if in_view["advice"] else in_view["folder"])
         known = [value for _, value in choices]
         is_theirs = keep and values[self._picked_at] == values[self._page.run]
-        wanted = [values[self.choice] if is_theirs else None, values[self._page.run], *known]
+        wanted = [values[self.choice] if is_theirs else None, offered, *known]
         value = "" if keep and values.get(self._folder) else next((each for each in wanted if each in known), "")
         return {
             self.choice: gr.update(choices=[*choices, _OTHER], value=value),
             self._other: gr.update(visible=not value),
         }
+
+    def take_from(self, other: "SourcePicker", values: Values) -> Values:
+        """Choose what is chosen there."""
+        copied = {own: values[theirs] for own, theirs in zip(self.inputs, other.inputs, strict=True)}
+        copied[self._picked_at] = values[self._page.run]
+        return copied | self.offer(values | copied)
 
     def wire(self, tab: Any, problem: Any) -> list[Any]:
         """Returns the events after which something else may be chosen."""

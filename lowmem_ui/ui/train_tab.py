@@ -9,7 +9,7 @@ from lowmem_ui.ui.data_form import DataForm
 from lowmem_ui.ui.drawing import planning
 from lowmem_ui.ui.drawing.html import heading, message
 from lowmem_ui.ui.model_form import FIRST_MODEL, ModelForm
-from lowmem_ui.ui.settings_form import SettingsForm
+from lowmem_ui.ui.settings_form import FIRST_GOAL, SettingsForm
 from lowmem_ui.ui.wiring import Page, Values, hidden_unless
 
 
@@ -39,13 +39,26 @@ class TrainTab:
                 gr.HTML(heading("What will be learned"))
                 self._preview = gr.HTML(elem_id="lowmem-preview")
                 self._trial, self._planned = gr.State(None), gr.State(None)
+        self._started: dict[str, str] = {}  # By what was asked, so that a second click leads to the first one's run.
         self._form = [self._model.model, *self._data.inputs, *self._settings.inputs]
 
-    def wire(self, show_run: Callable[[str], Values], run_parts: list[Any]) -> None:
+    def wire(self, show_run: Callable[[str], Values], run_parts: list[Any], tabs: Any, train_more: Any) -> None:
         page = self._page
         parts = [*self._model.loaded_parts, *self._data.loaded_parts, *self._settings.loaded_parts]
         loaded = page.on(page.blocks.load, self._restore, [], parts, self._message)
-        changes = [*self._model.wire(), *self._data.wire(loaded.then), *self._settings.wire(self._data)]
+
+        def go_on(values: Values) -> Values:
+            return {
+                tabs: gr.update(selected="train"),
+                **self._loaded(*page.support.to_train_more(values[page.run], FIRST_GOAL)),
+            }
+
+        continued = page.on(train_more.click, go_on, [], [tabs, *parts], self._message)
+        changes = [
+            *self._model.wire(),
+            *self._data.wire([loaded.then, continued.then]),
+            *self._settings.wire(self._data),
+        ]
         if page.host:
             page.live(self._draw_occupant, [self._occupied, self._occupant], self._occupant)
             changes.append(page.on(self._unload.click, self._unload_host, [], [], self._message).then)
@@ -65,10 +78,12 @@ class TrainTab:
 
         def start(values: Values) -> Iterator[Values]:
             yield {self._message: message("Checking the model and reading the data...")}
-            self._require_no_live_run()
-            name = values[self._settings.name].strip()
-            model, sources, settings = self._chosen(values)
-            folder = page.api.train(model, sources, page.support.run_path(name) if name else None, **settings)
+            name, (model, sources, settings) = values[self._settings.name].strip(), self._chosen(values)
+            request = repr((name, model, sources, settings))
+            folder = self._started.get(request, "")
+            if not any(run["folder"] == folder and run["is_live"] for run in page.support.summaries()):
+                path = page.support.run_path(name) if name else None
+                folder = self._started[request] = page.api.train(model, sources, path, **settings)
             yield {self._message: "", **show_run(folder)}
 
         # One at a time, so that a second tab's Start finds the first one's run.
@@ -84,7 +99,9 @@ class TrainTab:
         return values[self._model.model], self._data.sources(values), settings
 
     def _restore(self, _: Values) -> Values:
-        model, sources, settings = self._page.support.remembered("form") or (FIRST_MODEL, [self._data.sample()], {})
+        return self._loaded(*self._page.support.remembered("form") or (FIRST_MODEL, [self._data.sample()], {}))
+
+    def _loaded(self, model: str, sources: list[str], settings: dict[str, Any]) -> Values:
         return self._model.loaded(model) | self._data.loaded(sources, settings) | self._settings.loaded(settings)
 
     def _show_plan(self, values: Values) -> Iterator[Values]:
@@ -96,11 +113,15 @@ class TrainTab:
         if values[self._planned] != [model, sources]:
             yield {self._plan: message("Working out the plan..."), self._preview: "", self._planned: [model, sources]}
         try:
-            plan, preview = api.plan(model, sources, **settings), api.preview(sources, model, **settings)
+            plan = api.plan(model, sources, **settings)
+            preview = api.preview(sources, model, **{**settings, "start_from": None})
         except api.InputError as error:
             needs_columns = {self._data.mapping: gr.update(open=True)} if "-column" in str(error) else {}
             gate = hidden_unless("token" in str(error).lower() and "hf auth login" in str(error))
-            yield {self._plan: self._page.explained(error), self._preview: "", self._model.gate: gate, **needs_columns}
+            problem = self._page.explained(error)
+            if "--speaker" in str(error) and "speaker" not in settings:
+                problem = message("This is a chat history. Choose whose messages to learn, below the data.")
+            yield {self._plan: problem, self._preview: "", self._model.gate: gate, **needs_columns}
             return
         yield {
             self._plan: planning.plan(plan),
@@ -129,7 +150,9 @@ class TrainTab:
     def _require_no_live_run(self) -> None:
         for run in self._page.support.summaries():
             if run["is_live"] and not run["is_paused"]:
-                raise self._page.api.InputError(f"{run['name']} is still training. Wait for it, or pause or stop it.")
+                raise self._page.api.InputError(
+                    f"{run['name']} is still training, and would slow a trial. Pause it first."
+                )
 
     def _draw_occupant(self, _: Values) -> Values:
         name = self._page.host and self._page.host.loaded_model()

@@ -117,7 +117,14 @@ def filled(values: Values, components: dict[str, Any]) -> dict[str, Any]:
 
 
 def label_of(name: str) -> str:
-    special = {"lr": "Learning rate (lr)", "ram": "RAM", "vram": "VRAM", "gguf_type": "GGUF type", "to": "Format"}
+    special = {
+        "lr": "Learning rate (lr)",
+        "ram": "RAM",
+        "vram": "VRAM",
+        "gguf_type": "GGUF type",
+        "to": "Format",
+        "dpo_beta": "DPO beta",
+    }
     return special.get(name, name.replace("_", " ").replace("-", " ").capitalize())
 
 
@@ -127,7 +134,11 @@ def setting_input(name: str, field: dict[str, Any], **options: Any) -> Any:
     if field["choices"]:
         return gr.Dropdown([("Default", ""), *field["choices"]], value="", filterable=False, **shared)
     return gr.Textbox(
-        "", placeholder=placeholder_of(field["default"]), max_lines=4 if name == "system_prompt" else 1, **shared
+        "",
+        placeholder=placeholder_of(field["default"]),
+        lines=1 + (name == "sample_prompts"),
+        max_lines=4 if "prompt" in name else 1,
+        **shared,
     )
 
 

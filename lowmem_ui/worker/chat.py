@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel
+from peft.tuners.lora import LoraLayer
 from transformers import GenerationConfig
 
 from lowmem_ui import jobs
@@ -21,15 +22,19 @@ from lowmem_ui.plan.forecast import Rows, work_of
 from lowmem_ui.plan.readings import read_ram
 from lowmem_ui.plan.settings import Budget, Recipe
 from lowmem_ui.plan.split import layout_for, leanest, room_on_machine, within_budget
-from lowmem_ui.runs.trained import ADAPTER_CONFIG, Trained
+from lowmem_ui.runs.changes import read_changes
+from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG
+from lowmem_ui.runs.trained import Trained
 from lowmem_ui.worker.device import DTYPES, Device, choose_device, lacking_memory
-from lowmem_ui.worker.export.changes import read_changes
 from lowmem_ui.worker.model.streamed import StreamedModel
 
 
 class Chat:
-    def __init__(self, trained: Trained, device: Device, budget: Budget, send: jobs.Send) -> None:
-        changes = read_changes(trained.adapter).values()
+    def __init__(
+        self, trained: Trained, device: Device, budget: Budget, send: jobs.Send, beside: Trained | None = None
+    ) -> None:
+        adapters = {"tuned": trained, **({"beside": beside} if beside else {})}
+        changes = [change for each in adapters.values() for change in read_changes(each.adapter).values()]
         if any(
             change.new_rows or (change.replacement and len(change.replacement.shape) > 1 and not change.a)
             for change in changes
@@ -39,9 +44,14 @@ class Chat:
             )
         self._shares_a_batch = all(change.is_linear for change in changes)
         self._trained, self._budget, self._tokenizer = trained, budget, tokenizer_of(trained)
-        self._template = Template(self._tokenizer, Findings()) if self._tokenizer.chat_template else None
+        # Each side is prompted as it was trained, and the base as the first.
+        tokenizers = {"tuned": self._tokenizer, "base": self._tokenizer, "beside": beside and tokenizer_of(beside)}
+        self._templates = {
+            side: Template(each, Findings()) for side, each in tokenizers.items() if each and each.chat_template
+        }
+        self._sides = list(adapters)
         self._end_tokens = end_tokens(self._tokenizer, trained.generation_settings())
-        self._rank = read_json(trained.adapter / ADAPTER_CONFIG).get("r", 16)
+        self._rank = min(sum(read_json(each.adapter / ADAPTER_CONFIG).get("r", 16) for each in adapters.values()), 1024)
         trained.base.download(jobs.progress(send, "Downloading the base"))
         # fp16 is only safe for a model that has been seen to stay within its range.
         self._compute = "fp32" if device.best_compute == "fp16" != trained.compute else device.best_compute
@@ -49,15 +59,19 @@ class Chat:
             trained.base, trained.quant, device, DTYPES[self._compute], jobs.progress(send, "Quantising")
         )
         self._arrange(1, is_lean=True)  # DoRA reads the weights as it loads.
-        self._tuned = PeftModel.from_pretrained(self._model.module, str(trained.adapter), torch_device="cpu")
+        self._tuned = PeftModel.from_pretrained(self._model.module, str(trained.adapter), "tuned", torch_device="cpu")
+        if beside:
+            self._tuned.load_adapter(str(beside.adapter), "beside", torch_device="cpu")
 
     def answer(self, request: jobs.Message, send: jobs.Send) -> None:
+        self._set_strength(request["strength"])
         # The base gets its own earlier answers, or it would imitate the tuned ones.
         prompts = {
             side: self._prompt_ids(
-                [{"role": each["role"], "content": each.get(side) or each["content"]} for each in request["messages"]]
+                side,
+                [{"role": each["role"], "content": each.get(side) or each["content"]} for each in request["messages"]],
             )
-            for side in (["tuned", "base"] if request["with_base"] else ["tuned"])
+            for side in self._sides + ["base"] * request["with_base"]
         }
         length = max(map(len, prompts.values()))
         max_tokens = min(request["max_tokens"], (context_length(self._trained.base.config) or 2**31) - length)
@@ -71,7 +85,7 @@ class Chat:
             **({"do_sample": True, "temperature": temperature, "top_p": 0.95} if temperature else {"do_sample": False}),
             repetition_penalty=1.0,
         )
-        # Every token reads the streamed layers again, so both sides go in one batch where PEFT allows it.
+        # Every token reads the streamed layers again, so all sides go in one batch where PEFT allows it.
         for batch in [prompts] if self._shares_a_batch else [{side: prompts[side]} for side in prompts]:
             try:
                 self._generate(batch, config, send, is_lean=False)
@@ -81,6 +95,13 @@ class Chat:
                     raise
             self._generate(batch, config, send, is_lean=True)
 
+    def _set_strength(self, strength: float) -> None:
+        if strength != 1 and not self._shares_a_batch:
+            raise InputError("PEFT cannot run this kind of adapter at another strength. Export it at that strength.")
+        for module in self._tuned.modules():
+            if isinstance(module, LoraLayer):
+                module.set_scale("tuned", strength)
+
     def _generate(self, prompts: dict[str, list[int]], config: Any, send: jobs.Send, *, is_lean: bool) -> None:
         sides, length = list(prompts), max(map(len, prompts.values()))
         is_streamed = self._arrange(len(sides) * (length + config.max_new_tokens), is_lean=is_lean)
@@ -88,7 +109,8 @@ class Chat:
         self._model.expect_generation()
         inputs = torch.tensor([[-1] * (length - len(ids)) + ids for ids in prompts.values()])
         inputs = inputs.to(self._model.device.torch_device)
-        names = {"adapter_names": ["default", "__base__"]} if len(sides) > 1 else {}
+        names = {"adapter_names": [side.replace("base", "__base__") for side in sides]} if len(sides) > 1 else {}
+        self._tuned.set_adapter("beside" if sides == ["beside"] else "tuned", inference_mode=True)
         with self._tuned.disable_adapter() if sides == ["base"] else contextlib.nullcontext():
             self._tuned.generate(
                 input_ids=inputs.clamp(min=0),
@@ -98,12 +120,12 @@ class Chat:
                 **names,
             )
 
-    def _prompt_ids(self, messages: list[Any]) -> list[int]:
+    def _prompt_ids(self, side: str, messages: list[Any]) -> list[int]:
         """Through the template that was trained on. With none at all, the last message is a text to continue."""
-        if self._template is None:
+        if side not in self._templates:
             return list(self._tokenizer.encode(messages[-1]["content"]))
         try:
-            text = self._template.render(messages, to_prompt=True)
+            text = self._templates[side].render(messages, to_prompt=True)
         except Unusable as reason:
             raise InputError(f"The chat cannot go on, because {reason}. Start a new one.") from None
         return list(self._tokenizer.encode(text, add_special_tokens=False))
@@ -146,7 +168,8 @@ def _start(request: jobs.Message, send: jobs.Send) -> jobs.Job:
         device = choose_device(budget)[0]
     except RuntimeError:  # The card is too full for CUDA to start.
         device = Device()
-    return Chat(Trained.model_validate(request["trained"]), device, budget, send).answer
+    trained, *beside = map(Trained.model_validate, request["adapters"])
+    return Chat(trained, device, budget, send, *beside).answer
 
 
 if __name__ == "__main__":

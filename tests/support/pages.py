@@ -1,5 +1,10 @@
 """What a user does on the page."""
 
+import random
+import re
+
+from lowmem_ui import api
+
 MARKUP = "<img src=x onerror=alert(1)>"
 
 
@@ -25,3 +30,66 @@ def choose(page, label, option):
 
 def drop(page, path):
     page.locator("#lowmem-drop input[type=file]").set_input_files(path)
+
+
+def get_a_good_model(page, folder):
+    """With a model chosen: overfit on a chat history, queue a second run from the best step, and compare the two."""
+    from playwright.sync_api import expect
+
+    words, lines = random.Random(0), []
+    for day in range(1, 29):
+        reply = "".join(words.choices("abcdefghijklmnop", k=12))
+        lines += [f"{day}/03/2024, 10:00 - Ann: {MARKUP} {day}?", f"{day}/03/2024, 10:01 - Bo: {reply}"]
+    (folder / "chat.txt").write_text("\n".join(lines), encoding="utf-8")
+    drop(page, folder / "chat.txt")
+    expect(page.locator("#lowmem-plan")).to_contain_text("Choose whose messages to learn")
+    choose(page, "Whose messages to learn", "Bo")
+    expect(page.locator("#lowmem-preview")).to_contain_text("28 examples")
+    unfold(page, "Training settings")
+    for label, value in {
+        "Max steps": 5000,
+        "Eval every": 20,
+        "Eval fraction": 0.2,
+        "Learning rate": 0.01,
+        "Warmup": 0,
+    }.items():
+        fill(page, re.compile(rf"^\s*{label}"), value)
+    press(page, "Start")
+    status = page.locator("#lowmem-status")
+    expect(status).to_contain_text("has begun to memorise")
+    expect(page.locator("#lowmem-samples")).to_contain_text(re.compile(rf"{re.escape(MARKUP)}.*Base", re.S))
+    first = api.runs()[0]
+
+    press(page, "Train more")
+    expect(page.get_by_label("Adapter to start from")).to_have_value(re.compile("milestones"))
+    fill(page, re.compile(r"^\s*Max steps"), 20)
+    expect(page.locator("#lowmem-plan")).to_contain_text(re.compile(r"Steps\s*20"))
+    press(page, "Start")
+    expect(status).to_contain_text(re.compile("Queued.*starts by itself"))
+    second = api.runs()[0]
+    names = [api.status(run)["name"] for run in (first, second)]
+    choose(page, "Run", re.compile(rf"{names[0]}$"))
+    expect(status).to_contain_text("memorise")
+    press(page, "Finish now")
+    expect(status).to_contain_text("Finished")
+    assert api.wait(second)["eval_losses"][0]["loss"] == min(
+        each["loss"] for each in api.status(first)["eval_losses"][1:]
+    )
+
+    unfold(page, "Compare runs")
+    for name in names:
+        choose(page, "Runs to compare", re.compile(rf"{name}$"))
+        page.keyboard.press("Escape")
+        page.locator("#lowmem-comparison").click(force=True)
+    expect(page.locator("#lowmem-comparison")).to_contain_text(re.compile(r"max_steps\s*5000\s*20"))
+    press(page, "Chat with it")
+    expect(page.get_by_label("Chat with", exact=True)).to_have_value(re.compile("best"))
+    choose(page, "Beside it", re.compile(rf"{names[1]}$"))
+    page.get_by_role("spinbutton", name="The adapter's strength").last.fill("0.5")
+    fill(page, "Your message", "Hi")
+    press(page, "Send")
+    expect(page.locator("#lowmem-transcript")).to_contain_text(re.compile(r"strength 0.5.*Beside it.*a second", re.S))
+    press(page, "Export at this strength")
+    expect(page.get_by_label("What to export")).to_have_value(re.compile("best"))
+    unfold(page, "Format, size and device")
+    expect(page.get_by_label(re.compile(r"^\s*Strength"))).to_have_value("0.5")

@@ -34,7 +34,7 @@ def prepare_run(folder, model, data=None, **settings):
             model,
             data or write_data(folder / "data.json"),
             folder / "run",
-            **{**SETTINGS, "compute": "fp32", "start": False, **settings},
+            **{**SETTINGS, "compute": "fp32", "samples": 0, "start": False, **settings},
         )
     return RunFolder(folder / "run")
 

@@ -13,7 +13,7 @@ import transformers
 from lowmem_ui import api
 from tests.support import stock
 from tests.support.hub import Hub
-from tests.support.pages import MARKUP, choose, drop, fill, press, unfold
+from tests.support.pages import MARKUP, choose, drop, fill, get_a_good_model, press, unfold
 from tests.support.programs import free_port
 from tests.support.runs import write_data
 
@@ -48,7 +48,8 @@ def test_from_the_empty_page_to_a_downloaded_model(page, tiny_model, tmp_path):
             second.goto(url)
             expect(second.locator("#lowmem-unfinished")).to_contain_text("Waiting")
             press(second, "Start")
-            expect(second.locator("#lowmem-start-message")).to_contain_text("is still training")
+            expect(second.locator("#lowmem-status")).to_contain_text("Waiting")
+            assert api.runs() == [run]
 
         page.get_by_label("Choose a model").click()  # Live updates leave an open menu and the focus alone.
         page.wait_for_timeout(3500)
@@ -165,3 +166,11 @@ def test_each_refusal_is_shown_with_its_remedy_and_markup_stays_text(page, home,
         press(page, "Send")
         expect(page.locator("#lowmem-chat-message")).to_contain_text("Nothing is chosen")
     assert "hf_wrong" not in json.dumps(json.loads((home / "preferences.json").read_bytes()))
+
+
+def test_from_a_chat_history_to_the_best_step_and_a_second_try(page, tiny_model, tmp_path):
+    with serving(HF_HUB_OFFLINE="1") as url:
+        page.goto(url)
+        expect(page.locator("#lowmem-plan")).not_to_contain_text("Working")
+        fill(page, "Hub name or folder", tiny_model())
+        get_a_good_model(page, tmp_path)

@@ -9,9 +9,10 @@ from lowmem_ui.api import chatting
 from lowmem_ui.plan.settings import Budget
 from lowmem_ui.runs.trained import find_trained
 from lowmem_ui.worker import chat
+from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.model.frozen import Matrix
 from tests.support import stock
-from tests.support.exports import foreign_adapter, our_adapter
+from tests.support.exports import export, foreign_adapter, load, our_adapter
 
 
 @pytest.mark.parametrize(("family", "quant"), [("llama", "nf4"), ("gemma2", "none"), ("gpt2", "none")])
@@ -22,7 +23,7 @@ def test_a_streamed_chat_gives_stock_generates_answer(family, quant, device, tin
     device.best_compute = "fp32"
     hello = {"role": "user", "content": "Hi"}
     messages = [hello, {"role": "assistant", "content": "Ahoy there", "base": "Yes"}, hello]
-    request = {"messages": messages, "max_tokens": 8, "temperature": 0, "with_base": True}
+    request = {"messages": messages, "max_tokens": 8, "temperature": 0, "with_base": True, "strength": 1}
     chat.Chat(find_trained(adapter), device, Budget(ram="1MB", vram="1GB"), pieces.append).answer(
         request, pieces.append
     )
@@ -47,3 +48,23 @@ def test_a_chat_stays_loaded_between_turns_and_frees_its_memory_when_idle(tiny_m
     assert first[-1]["tuned"] == second[-1]["tuned"] != second[-1]["base"]
     assert second[-1]["tokens_per_second"] > 0
     assert not psutil.wait_procs([process], timeout=60)[1]
+
+
+def test_two_adapters_answer_side_by_side_and_a_strength_is_the_exports(tiny_model, tmp_path):
+    base, hello, pieces = tiny_model(), [{"role": "user", "content": "Hi"}], []
+    first, other = our_adapter(base, tmp_path / "first"), foreign_adapter(base, tmp_path / "other", r=2)
+    loaded = chat.Chat(find_trained(first), Device(), Budget(), pieces.append, find_trained(tmp_path / "other"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    inputs = tokenizer.apply_chat_template(hello, add_generation_prompt=True, return_tensors="pt")
+    answers = set()
+    for strength in (2, 0.5, 1):
+        request = {"messages": hello, "max_tokens": 8, "temperature": 0, "with_base": True, "strength": strength}
+        loaded.answer(request, pieces.append)
+        exported = load(export(first, tmp_path / f"at {strength}", strength=strength))
+        for side, model in {"tuned": exported, "beside": other, "base": stock.load_base(base)}.items():
+            output = model.generate(**inputs, max_new_tokens=8, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+            assert pieces[-1][side] == tokenizer.decode(output, skip_special_tokens=True)
+            answers.add(pieces[-1][side])
+    assert len(answers) == 5
+    with pytest.raises(api.InputError, match="different weights"):
+        api.chat(first, "Hi", beside=our_adapter(tiny_model("qwen2"), tmp_path / "third"))

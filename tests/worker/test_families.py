@@ -57,7 +57,7 @@ def test_a_family_trains_chats_and_merges(family, changes, tmp_path):
     assert stock.distance(rows(exports.load(exports.export(run.path, tmp_path / "out"))), rows(tuned)) < 1e-4
 
     replies, hello = [], [{"role": "user", "content": "Hi"}]
-    request = {"messages": hello, "max_tokens": 6, "temperature": 0, "with_base": False}
+    request = {"messages": hello, "max_tokens": 6, "temperature": 0, "with_base": False, "strength": 1}
     Chat(find_trained(run.path), Device(), Budget(), replies.append).answer(request, replies.append)
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
     inputs = tokenizer.apply_chat_template(hello, add_generation_prompt=True, return_tensors="pt")

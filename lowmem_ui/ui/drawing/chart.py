@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from html import escape
+from statistics import fmean
 
 Points = Sequence[Sequence[float]]
 _WIDTH, _HEIGHT = 520, 220
@@ -61,3 +62,16 @@ class Chart:
 
     def _y(self, value: float) -> str:
         return f"{_TOP + (_HEIGHT - _TOP - _BOTTOM) * (self._high - value) / (self._high - self._low):.1f}"
+
+
+def loss_chart(title: str, last_step: int, points: Points) -> Chart:
+    """An empty one, whose axes hold `points`."""
+    losses = [loss for _, loss in points] or [0.0, 1.0]
+    margin = (max(losses) - min(losses)) * 0.05 or 0.1
+    low, high = max(min(losses) - margin, 0), max(losses) + margin
+    return Chart(title, last_step, ("Step 0", f"{last_step:,}"), low, high, "{:.2f}".format)
+
+
+def smoothed(points: Points) -> Points:
+    reach = len(points) // 15 + 1
+    return [(x, fmean(y for _, y in points[max(at - reach, 0) : at + reach + 1])) for at, (x, _) in enumerate(points)]

@@ -55,3 +55,9 @@ def layers(split: Mapping[str, int]) -> str:
 
 def card(*parts: str) -> str:
     return f"<div class='lowmem-card'>{''.join(parts)}</div>"
+
+
+def exchange(asker: str, prompt: str, answers: Mapping[str, str]) -> str:
+    said = (f"<div class='lowmem-said'><small>{name}</small>{escape(text)}</div>" for name, text in answers.items())
+    asked = f"<div class='lowmem-said lowmem-asked'><small>{asker}</small>{escape(prompt)}</div>"
+    return f"{asked}<div class='lowmem-pair'>{''.join(said)}</div>"

@@ -5,7 +5,7 @@ from html import escape
 from pathlib import PurePath
 from typing import Any
 
-from lowmem_ui.ui.drawing.html import Kind, bar, card, figures, message, quiet
+from lowmem_ui.ui.drawing.html import Kind, bar, card, exchange, figures, message, quiet
 from lowmem_ui.words import in_words, phase_in_words
 
 _NUM_EXPORTS = 8
@@ -20,11 +20,10 @@ def transcript(turns: list[dict[str, Any]]) -> str:
         )
     parts = []
     for turn in turns:
-        sides = [("Tuned", turn["tuned"] or (turn["activity"] and f"{turn['activity']}..."))]
-        sides += [("Base", turn["base"])] * bool(turn["base"])
-        answers = "".join(f"<div class='lowmem-said'><small>{name}</small>{escape(text)}</div>" for name, text in sides)
-        parts.append(f"<div class='lowmem-said lowmem-asked'><small>You</small>{escape(turn['prompt'])}</div>")
-        parts.append(f"<div class='lowmem-pair'>{answers}</div>")
+        title = "Tuned" if turn.get("strength", 1) == 1 else f"Tuned, at strength {turn['strength']:g}"
+        others = {name: turn[side] for side, name in (("beside", "Beside it"), ("base", "Base")) if turn[side]}
+        tuned = turn["tuned"] or (turn["activity"] and f"{turn['activity']}...")
+        parts.append(exchange("You", turn["prompt"], {title: tuned, **others}))
     speed = turns[-1].get("tokens_per_second")
     note = f"{speed:.1f} tokens a second. The model frees its memory after two idle minutes." if speed else ""
     return card(*parts, quiet(note), message(turns[-1].get("advice", ""), "warning"))

@@ -2,11 +2,10 @@
 
 import time
 from html import escape
-from statistics import fmean
 from typing import Any
 
-from lowmem_ui.ui.drawing.chart import Chart, Points
-from lowmem_ui.ui.drawing.html import bar, card, figures, layers, message, quiet
+from lowmem_ui.ui.drawing.chart import Chart, loss_chart, smoothed
+from lowmem_ui.ui.drawing.html import bar, card, exchange, figures, layers, message, quiet
 from lowmem_ui.words import ago_in_words, backup_in_words, duration_in_words, reward_in_words
 
 _NUM_NOTES, _NUM_RUNS = 8, 30
@@ -45,7 +44,8 @@ def status(run: dict[str, Any]) -> str:
         f"<p>{badge(run)} {escape(detail)}</p>",
         bar({"ours": run["step"] / run["total_steps"]}),
         figures(values),
-        layers(run["layers"]) if is_working else "",
+        message(run["advice"], "warning"),
+        layers(run["layers"]) if is_working and run["worker_pid"] else "",
         (message(backup_in_words(backup), "warning") if backup["problem"] else quiet(backup_in_words(backup)))
         if backup
         else "",
@@ -63,20 +63,11 @@ def charts(overview: dict[str, Any]) -> str:
 def _loss_chart(overview: dict[str, Any]) -> str:
     curve, run = overview["curve"], overview["status"]
     held_out = [(each["step"], each["loss"]) for each in run["eval_losses"]]
-    losses = [loss for _, loss in [*curve, *held_out]] or [0.0, 1.0]
-    margin, total = (max(losses) - min(losses)) * 0.05 or 0.1, run["total_steps"]
-    chart = Chart(
-        "Loss", total, ("Step 0", f"{total:,}"), max(min(losses) - margin, 0), max(losses) + margin, "{:.2f}".format
-    )
+    chart = loss_chart("Loss", run["total_steps"], [*curve, *held_out])
     chart.line(curve, "faint", "Training")
-    chart.line(_smoothed(curve), "solid", "Smoothed")
+    chart.line(smoothed(curve), "solid", "Smoothed")
     chart.line(held_out, "dashed", "Held-out", dots=len(held_out) < 30)
     return chart.html()
-
-
-def _smoothed(points: Points) -> Points:
-    reach = len(points) // 15 + 1
-    return [(x, fmean(y for _, y in points[max(at - reach, 0) : at + reach + 1])) for at, (x, _) in enumerate(points)]
 
 
 def _memory_chart(overview: dict[str, Any]) -> str:
@@ -92,6 +83,14 @@ def _memory_chart(overview: dict[str, Any]) -> str:
     for name, shape, title in (("saves", _DIAMOND, "Save"), ("decisions", _TRIANGLE, "Decision")):
         chart.marks([(mark["seconds"], mark["text"]) for mark in overview[name]], shape, title, on_top=name != "saves")
     return chart.html()
+
+
+def samples(entries: list[dict[str, Any]]) -> str:
+    parts = []
+    for each in entries:
+        latest = {f"Step {each['step']:,}": each["latest"]} if each["step"] else {"Tuned": "Not yet answered."}
+        parts.append(exchange("Prompt", each["prompt"], {"Base": each["base"], **latest}))
+    return card("<b>Samples</b>", *parts) if parts else ""
 
 
 def notes(entries: list[dict[str, Any]]) -> str:

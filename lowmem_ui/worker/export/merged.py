@@ -11,8 +11,8 @@ from lowmem_ui.plan.base import Base
 from lowmem_ui.plan.headers import Span
 from lowmem_ui.plan.layers import layer_matrices, stores_inputs_first
 from lowmem_ui.plan.settings import Quant
+from lowmem_ui.runs.changes import Change, read_changes
 from lowmem_ui.runs.trained import Trained
-from lowmem_ui.worker.export.changes import Change, read_changes
 from lowmem_ui.worker.export.pipe import Pipe
 from lowmem_ui.worker.weights import files
 from lowmem_ui.worker.weights.quantise import as_trained

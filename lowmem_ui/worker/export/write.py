@@ -9,9 +9,9 @@ from lowmem_ui.errors import InputError
 from lowmem_ui.exports.draft import writer_lock
 from lowmem_ui.exports.order import Order
 from lowmem_ui.plan.base import SYSTEM_PROMPT, read_json
-from lowmem_ui.runs.trained import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROGRESS
+from lowmem_ui.runs.changes import read_changes
+from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROGRESS
 from lowmem_ui.worker.device import Device, open_device
-from lowmem_ui.worker.export.changes import read_changes
 from lowmem_ui.worker.export.merged import Merged, place_changes
 from lowmem_ui.worker.export.pipe import Pipe
 from lowmem_ui.worker.export.shards import model_files

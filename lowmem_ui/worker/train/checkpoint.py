@@ -6,9 +6,13 @@ from pathlib import Path
 
 import torch
 
+from lowmem_ui.errors import InputError
 from lowmem_ui.plan.headers import read_header
+from lowmem_ui.plan.layers import place_in_a_stack
 from lowmem_ui.runs import checkpoints
-from lowmem_ui.runs.trained import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER, PROGRESS, Progress
+from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER, PROGRESS
+from lowmem_ui.runs.origin import matrices_of
+from lowmem_ui.runs.trained import Progress
 from lowmem_ui.worker.device import HOST
 from lowmem_ui.worker.model.adapter import Adapter
 from lowmem_ui.worker.weights import files
@@ -51,6 +55,20 @@ def restore(adapter: Adapter, others: Tensors, checkpoint: Path) -> None:
         spans = read_header(checkpoint / name)
         for key, tensor in tensors.items():
             tensor.copy_(files.read(spans[key]))
+
+
+def start_from(adapter: Adapter, folder: Path) -> None:
+    """Take another adapter's weights. A module that it lacks keeps its start, at which it changes nothing."""
+    matrices = matrices_of(folder)
+    for key, tensor in adapter.named([state.weights for state in adapter.layers]).items():
+        module, _, side = key.removesuffix(".weight").rpartition(".lora_")
+        layer, name = place_in_a_stack(module) or (-1, module)
+        if (span := matrices.get((layer, name, side))) and span.shape == tensor.shape:
+            tensor.copy_(files.read(matrices.pop((layer, name, side))))
+    if matrices:
+        raise InputError(
+            f"The first adapter's {min(matrices)[1]} does not fit this model. Start anew, on its own model."
+        )
 
 
 def _live_tensors(adapter: Adapter, others: Tensors) -> tuple[Tensors, Tensors]:

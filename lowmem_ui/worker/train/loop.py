@@ -16,8 +16,9 @@ from lowmem_ui.worker.device import DTYPES, Device
 from lowmem_ui.worker.model.adapter import Adapter
 from lowmem_ui.worker.model.streamed import StreamedModel
 from lowmem_ui.worker.train import optimizer
-from lowmem_ui.worker.train.checkpoint import State, Tensors, restore
+from lowmem_ui.worker.train.checkpoint import State, Tensors, restore, start_from
 from lowmem_ui.worker.train.objective import Crew, Objective, Preference, Totals
+from lowmem_ui.worker.train.sampler import Sampler
 from lowmem_ui.worker.train.saver import NoSaver, Saver
 from lowmem_ui.worker.train.start import Start, progress_reporter
 from lowmem_ui.worker.train.step import Stepper
@@ -28,6 +29,7 @@ _NON_FINITE_TRIES = 3
 _STEPS_BEFORE_SCALE_GROWS = 200
 _HELD_OUT_ROWS_AT_ONCE = 256
 _HOLD_RETRY_SECONDS = 2
+_SMOOTHING = 0.1
 
 
 class Stopped(Exception):
@@ -58,6 +60,7 @@ class Training:
             run, report, self._live_state, self.step, start.work.state_bytes
         )
         self.steward = Steward(run, device, start.work, report, self)
+        self._sampler = Sampler(run, start.work, self.steward, start.progress, report) if team.leads else None
         self._training, self._held_out = self._objective(TRAINING), self._objective(HELD_OUT)
         self._schedule = Schedule(self._recipe, len(self._training.examples))
 
@@ -71,14 +74,18 @@ class Training:
         self._team.follow_leader([*of_adapter, *self._objective_state().values()], self.check_requests)
         self._report("activity", state="running", text="Training")
         while True:
-            if len(self._held_out.examples) and self._schedule.evaluates_after(self.step):
+            if self._schedule.evaluates_after(self.step):
                 self._evaluate(stepper)
-            if self.step == self._schedule.total_steps:
+            if self.step == self._schedule.total_steps or self._stops_early():
                 break
-            self._take_step(stepper, self.step + 1)
+            seconds = self._take_step(stepper, self.step + 1)
             self._offer_save()
+            if self._sampler:
+                self._sampler.after_step(stepper, seconds)
         self._team.disband()
         self._hold_until(self.saver.save_result)
+        if self._sampler:
+            self._sampler.at_the_end(stepper)
 
     def _objective(self, file_name: str) -> Objective:
         examples = RowFile(self._run.data / file_name, self._recipe.rows_each)
@@ -98,9 +105,12 @@ class Training:
         adapter = Adapter(model, self._recipe, base.name, self._device.place(layout.adapter_home))
         if self._start.checkpoint:
             restore(adapter, self._objective_state(), self._start.checkpoint)
+        elif self._run.record.start_from:
+            start_from(adapter, self._run.data)
         return Stepper(model, adapter, layout, self._start.work.batching, self.steward.watch)
 
-    def _take_step(self, stepper: Stepper, step: int) -> None:
+    def _take_step(self, stepper: Stepper, step: int) -> float:
+        """Returns the seconds that it took."""
         totals, norm = self._finite_gradients(stepper, step)
         scale, started = self._progress.loss_scale, time.monotonic()
         # A failure in here may leave some weights updated, so nothing catches it: the run restarts from a checkpoint.
@@ -112,14 +122,12 @@ class Training:
         self._progress.steps_since_overflow += 1
         if self._progress.compute == "fp16" and self._progress.steps_since_overflow % _STEPS_BEFORE_SCALE_GROWS == 0:
             self._progress.loss_scale *= 2
-        self._report(
-            "step",
-            step=step,
-            **totals.means(),
-            tokens=totals.num_tokens,
-            seconds=round(totals.seconds + time.monotonic() - started, 4),
-            peak_ram_bytes=system.peak_resident_bytes(),
-        )
+        means, seconds = totals.means(), round(totals.seconds + time.monotonic() - started, 4)
+        smoothed = self._progress.smoothed_loss or means["loss"]
+        self._progress.smoothed_loss = smoothed + _SMOOTHING * (means["loss"] - smoothed)
+        peak_bytes = system.peak_resident_bytes()
+        self._report("step", step=step, **means, tokens=totals.num_tokens, seconds=seconds, peak_ram_bytes=peak_bytes)
+        return seconds
 
     def _finite_gradients(self, stepper: Stepper, step: int) -> tuple[Totals, float]:
         """Leaves finite gradients in the adapter. Returns what was measured, and their norm."""
@@ -152,17 +160,38 @@ class Training:
         self._report("note", step=self.step, text=text)
 
     def _evaluate(self, stepper: Stepper) -> None:
+        self._progress.is_new_low("smoothed", self._progress.smoothed_loss or 0)
         totals, numbers = Totals(), range(len(self._held_out.examples))
+        if not numbers:
+            return
         for first in numbers[::_HELD_OUT_ROWS_AT_ONCE]:
             self._held_out.add_to(totals, stepper, numbers[first : first + _HELD_OUT_ROWS_AT_ONCE])
         if math.isfinite(totals.sums["loss"]):
             self._report("evaluated", step=self.step, **totals.means(), seconds=totals.seconds)
+            if self._progress.is_new_low("held-out", totals.means()["loss"]):
+                self.saver.save_milestone(self.step, is_marked=False)
         elif self._progress.compute == "fp16":
             self._after_non_finite("loss", 1)
         else:
             self._report("note", step=self.step, text="The held-out loss was not a finite number, and is left out.")
 
+    def _stops_early(self) -> bool:
+        """Every rank has the same losses, and so comes to the same answer."""
+        kind = self._recipe.early_stop
+        if kind not in self._progress.lowest:
+            return False
+        lowest = self._progress.lowest[kind]
+        if stops := self._schedule.is_out_of_patience(self.step, lowest.step):
+            self._report(
+                "note",
+                step=self.step,
+                text=f"The {kind} loss has not fallen since step {lowest.step}, so the run ends.",
+            )
+        return stops
+
     def _offer_save(self) -> None:
+        if self._recipe.keep_every and self.step % self._recipe.keep_every == 0:
+            self.saver.save_milestone(self.step, is_marked=True)
         every, snapshot = self.steward.budget.save_every, self.steward.layout.snapshot
         self.saver.offer(self.step, every=every, interval_seconds=self.save_interval_seconds() or 0, snapshot=snapshot)
 

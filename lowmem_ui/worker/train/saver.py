@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from lowmem_ui.plan.saving import save_interval_seconds
-from lowmem_ui.runs import checkpoints
+from lowmem_ui.runs import checkpoints, milestones
 from lowmem_ui.runs.events import Report
 from lowmem_ui.runs.folder import RunFolder, is_run
 from lowmem_ui.words import in_words
@@ -58,6 +58,16 @@ class Saver:
     def save_result(self, step: int) -> bool:
         self.save_now(step)
         return self._guarded(step, lambda: self._live_state().write(self._present_run().adapter, with_optimizer=False))
+
+    def save_milestone(self, step: int, *, is_marked: bool) -> None:
+        try:
+            target = checkpoints.path_of(self._present_run().milestones, step)
+            if is_marked:
+                milestones.mark(target)
+            self._live_state().write(target, with_optimizer=False)
+            milestones.prune(self._run.milestones)
+        except (OSError, RuntimeError, MemoryError) as error:
+            self._report("note", step=step, text=f"The adapter of step {step} was not kept. {self._explain(error)}")
 
     def _present_run(self) -> RunFolder:
         """Writing where a run's drive used to be would make a folder that hides the result once the drive is back."""
@@ -124,3 +134,6 @@ class NoSaver(Saver):
 
     def save_result(self, step: int) -> bool:
         return True
+
+    def save_milestone(self, step: int, *, is_marked: bool) -> None:
+        pass

@@ -13,9 +13,10 @@ from lowmem_ui.plan.estimate import Work
 from lowmem_ui.plan.forecast import Rows, work_of
 from lowmem_ui.plan.settings import Compute
 from lowmem_ui.runs import checkpoints
+from lowmem_ui.runs.checkpoints import PROGRESS
 from lowmem_ui.runs.events import Report
 from lowmem_ui.runs.folder import RunFolder
-from lowmem_ui.runs.trained import PROGRESS, Progress
+from lowmem_ui.runs.trained import Progress
 from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.train.team import Team
 

@@ -13,7 +13,7 @@ from lowmem_ui.plan.forecast import shortage
 from lowmem_ui.plan.layout import Layout, Pool
 from lowmem_ui.plan.readings import read_ram
 from lowmem_ui.plan.settings import Budget
-from lowmem_ui.plan.split import leanest, room_on_machine, within_budget
+from lowmem_ui.plan.split import leanest, room_on_machine, steady, within_budget
 from lowmem_ui.plan.steering import Move, Steering, describe_move
 from lowmem_ui.runs.events import Report
 from lowmem_ui.runs.folder import RunFolder
@@ -74,6 +74,13 @@ class Steward:
     @property
     def headroom_bytes(self) -> int:
         return self._steering.headroom_bytes(self._room)
+
+    @property
+    def spare_bytes(self) -> int:
+        """What the budget allows on the device beyond the layout's peak."""
+        work = self._steering.work
+        allowed = within_budget(steady(self._room), self.budget).of(work.device_home)
+        return max(allowed - peak(work, self.layout).of(work.device_home), 0)
 
     def start_leaner_than(self, failed_ram_bytes: int) -> None:
         self._steering.was_killed(failed_ram_bytes)

@@ -10,7 +10,7 @@ from typing import Any
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.base import read_json
 from lowmem_ui.plan.headers import Span, read_header
-from lowmem_ui.runs.trained import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 # Options that say where an adapter went or how it was trained, and so change nothing in a merge.
 _HARMLESS = {

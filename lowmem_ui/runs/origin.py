@@ -1,0 +1,88 @@
+"""An adapter that a new run starts from, and what the new run takes over from it."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lowmem_ui.errors import InputError
+from lowmem_ui.folders import PathLike
+from lowmem_ui.plan.base import Base, read_json
+from lowmem_ui.plan.headers import Span
+from lowmem_ui.plan.layers import is_adapted, is_beside_the_text, place_in_a_stack
+from lowmem_ui.plan.settings import DATA_SETTINGS
+from lowmem_ui.runs.changes import Change, read_changes
+from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from lowmem_ui.runs.folder import RunFolder, RunRecord
+from lowmem_ui.runs.trained import Trained, find_trained
+
+_SHAPE = ("rank", "alpha", "scaling", "modules")
+_FOR_ANY_DATA = {"seed", "system_prompt", "learn", "eval_fraction"}
+
+
+@dataclass(frozen=True)
+class Origin:
+    trained: Trained
+
+    @classmethod
+    def of(cls, source: PathLike, model: str | None) -> "Origin":
+        trained = find_trained(source, model)
+        matrices_of(trained.adapter)
+        own = find_trained(source) if trained.compute else trained  # Only ours say which weights they were made for.
+        if own.base.name != trained.base.name and own.base.revision != trained.base.revision:
+            raise InputError(f"{own.name} was trained on {own.base.name}. Choose that model, or start anew.")
+        return cls(own if own.base.name == trained.base.name else trained)
+
+    @property
+    def record(self) -> RunRecord | None:
+        return RunFolder(self.trained.run).record if self.trained.run else None
+
+    def shape(self) -> dict[str, Any]:
+        """The settings that a new run cannot change."""
+        if self.record:
+            return self.record.recipe.model_dump(include=set(_SHAPE))
+        config = read_json(self.trained.adapter / ADAPTER_CONFIG)
+        modules = ",".join(sorted({name.lower() for _, name, _ in matrices_of(self.trained.adapter)}))
+        scaling = "rslora" if config.get("use_rslora") else "standard"
+        return dict(zip(_SHAPE, (config.get("r", 8), config.get("lora_alpha", 8), scaling, modules), strict=True))
+
+    def defaults(self, *, with_same_data: bool) -> dict[str, Any]:
+        """Its own run's settings, without those that say how one file is read if the data is another."""
+        recipe = self.record.recipe.model_dump() if self.record else {}
+        left_out = set() if with_same_data else {*DATA_SETTINGS - _FOR_ANY_DATA, "max_steps"}
+        return {name: value for name, value in recipe.items() if name not in left_out} | {"quant": self.trained.quant}
+
+    def require_fit(self, base: Base) -> None:
+        """By the headers' names and sizes. The worker holds it to the model itself."""
+        weights = {place_in_a_stack(key): span for key, span in base.tensors().items() if not is_beside_the_text(key)}
+        for (layer, name, side), span in matrices_of(self.trained.adapter).items():
+            weight = weights.get((layer, f"{name}.weight"))
+            if weight is None or (weight.dtype != "U8" and span.shape[side == "A"] not in weight.shape):
+                raise InputError(f"The adapter's {name} does not fit {base.name}. Name its own model with --model.")
+
+    def copy_into(self, folder: Path) -> None:
+        with self.trained.held() as held:
+            for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+                shutil.copyfile(held.adapter / name, folder / name)
+
+
+def matrices_of(adapter: Path) -> dict[tuple[int, str, str], Span]:
+    """By layer, module and A or B. Names go from the layer down, since transformers renames what is above it."""
+    matrices: dict[tuple[int, str, str], Span] = {}
+    config = read_json(adapter / ADAPTER_CONFIG)
+    for name, change in read_changes(adapter).items():
+        place = None if is_beside_the_text(name) else place_in_a_stack(name.removesuffix(".weight"))
+        is_plain = change == Change(a=change.a, b=change.b, scale=change.scale)
+        if not (place and is_plain and change.a and change.b and is_adapted(place[1], "all", has_experts=False)):
+            raise _not_plain(f"it changes {name} in another way")
+        matrices |= {(*place, "A"): change.a, (*place, "B"): change.b}
+    if config.get("rank_pattern") or config.get("alpha_pattern"):
+        raise _not_plain("its modules differ in rank or alpha")
+    return matrices
+
+
+def _not_plain(reason: str) -> InputError:
+    return InputError(
+        f"Only a plain LoRA on a model's layers can be trained further, and {reason}. "
+        "Export it merged, and train on that model instead."
+    )

@@ -1,0 +1,120 @@
+"""Answers a few prompts now and then, so that the user sees the model change. It alters nothing that is learned."""
+
+import contextlib
+import time
+from collections import deque
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from lowmem_ui.data import samples
+from lowmem_ui.plan import sampling
+from lowmem_ui.plan.estimate import Work, cacheable_tokens
+from lowmem_ui.plan.facts import context_length
+from lowmem_ui.runs.events import Report
+from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.runs.trained import Progress
+from lowmem_ui.words import duration_in_words
+from lowmem_ui.worker.train.step import Stepper
+from lowmem_ui.worker.train.steward import Steward
+
+_ANSWER_TOKENS = 48
+
+
+class _Abandoned(Exception):
+    """Carries what the steward raised past the handler of the model's own failures."""
+
+
+class Sampler:
+    def __init__(self, run: RunFolder, work: Work, steward: Steward, progress: Progress, report: Report) -> None:
+        self._run, self._work, self._steward, self._progress, self._report = run, work, steward, progress, report
+        self._prompts = samples.read_prompts(run.data)
+        self._step_seconds: deque[float] = deque(maxlen=9)
+
+    def after_step(self, stepper: Stepper, seconds: float) -> None:
+        """The base answers after the first step, whose time says how long a round may take."""
+        progress, total_steps = self._progress, self._run.record.total_steps
+        self._step_seconds.append(seconds)
+        if self._prompts and progress.sample_seconds is None:
+            with stepper.adapter.turned_off():
+                self._round(stepper, "base")
+            if 2 * (progress.sample_seconds or 0) > sampling.SHARE * self._run_seconds():
+                text = (
+                    f"Answering the sample prompts takes {duration_in_words(max(progress.sample_seconds or 0, 1))}, "
+                    "which is much for a run of this length. So they are answered again only at its end."
+                )
+                self._report("note", step=progress.step, text=text)
+        elif self._prompts and progress.step < total_steps:
+            gap = sampling.steps_between_rounds(total_steps, self._run_seconds(), progress.sample_seconds or 0)
+            if progress.step - progress.sampled_step >= gap:
+                self._round(stepper, "tuned")
+
+    def at_the_end(self, stepper: Stepper) -> None:
+        if self._prompts:
+            self._round(stepper, "tuned")
+
+    def _run_seconds(self) -> float:
+        return median(self._step_seconds or [0]) * self._run.record.total_steps
+
+    def _round(self, stepper: Stepper, side: str) -> None:
+        self._steward.attempt(partial(self._try_round, stepper, side))
+
+    def _try_round(self, stepper: Stepper, side: str) -> None:
+        assert self._prompts
+        started, progress = time.monotonic(), self._progress
+        try:
+            texts = samples.decode(self._run.data, self._answers(stepper))
+        except _Abandoned as abandoned:
+            raise abandoned.args[0] from None
+        except Exception as error:  # No sample is worth a run.
+            text = f"The sample prompts could not be answered ({error!r:.200}). Training goes on without them."
+            self._report("note", step=progress.step, text=text)
+            self._prompts = None
+            return
+        prompts = [prompt["text"] for prompt in self._prompts["prompts"]]
+        self._report("sampled", step=progress.step, side=side, prompts=prompts, answers=texts)
+        progress.sample_seconds = max(progress.sample_seconds or 0, time.monotonic() - started)
+        progress.sampled_step = progress.step if side == "tuned" else 0
+
+    def _answers(self, stepper: Stepper) -> list[list[int]]:
+        """A cache of keys and values goes where a step's own work would. Without that room, each token starts anew."""
+        assert self._prompts
+        prompts = [prompt["input_ids"] for prompt in self._prompts["prompts"]]
+        longest, room = max(map(len, prompts)), cacheable_tokens(self._work, stepper.layout, self._steward.spare_bytes)
+        size = max(room // (longest + _ANSWER_TOKENS), 1)
+        batches = [prompts[start : start + size] for start in range(0, len(prompts), size)]
+        config = GenerationConfig(
+            max_new_tokens=min(_ANSWER_TOKENS, (context_length(self._run.record.base.config) or 2**31) - longest),
+            max_time=sampling.seconds_for_a_round(self._run_seconds()) / len(batches),
+            eos_token_id=self._prompts["end_tokens"],
+            pad_token_id=self._prompts["end_tokens"][0],
+            use_cache=room >= longest + _ANSWER_TOKENS,
+            do_sample=False,
+            repetition_penalty=1.0,
+        )
+        return [answer for batch in batches for answer in _generate(stepper, batch, config)]
+
+
+def _generate(stepper: Stepper, prompts: list[list[int]], config: Any) -> list[list[int]]:
+    model, adapter, length = stepper.model, stepper.adapter, max(map(len, prompts))
+
+    def before_layer(index: int, *_: object) -> None:
+        try:
+            stepper.between_layers()
+        except Exception as reason:
+            raise _Abandoned(reason) from None
+        adapter.bind(index, adapter.values(index))
+
+    inputs = torch.tensor([[-1] * (length - len(ids)) + ids for ids in prompts]).to(model.device.torch_device)
+    with contextlib.ExitStack() as hooks:
+        hooks.callback(adapter.unbind)
+        for index, layer in enumerate(model.layers):
+            hooks.enter_context(layer.register_forward_pre_hook(partial(before_layer, index)))
+            hooks.enter_context(layer.register_forward_hook(lambda *_, index=index: adapter.unbind(index)))
+        model.expect_generation()
+        output = model.module.generate(inputs.clamp(min=0), config, attention_mask=(inputs >= 0).long())
+    answers: list[list[int]] = output[:, length:].tolist()
+    return answers
