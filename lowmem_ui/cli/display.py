@@ -179,8 +179,7 @@ def _progress_line(status: Status) -> str:
     if status["state"] != "running" or not any(status["losses"][-1:]):
         return status["activity"]
     parts = [f"Step {status['step']}/{status['total_steps']}", f"loss {status['losses'][-1]:.3f}"]
-    if status["reward"]:
-        parts.append(f"reward accuracy {status['reward']['accuracy']:.0%}")
+    parts += [f"{name.lower()} {value}" for name, value in reward_in_words(status["reward"]).items()][:1]
     if status["tokens_per_second"] and status["seconds_left"] is not None:
         parts += [f"{status['tokens_per_second']:,.0f} tokens/s", f"{duration_in_words(status['seconds_left'])} left"]
     return ", ".join(parts)

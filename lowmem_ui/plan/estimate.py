@@ -21,6 +21,7 @@ CUDA_CONTEXT_BYTES = 600_000_000  # Until a worker has measured it.
 HEAD_TOKENS_AT_ONCE = 2048
 _MARGIN = 1.04  # On whatever varies with the tokens.
 _STEPS_EXAMINED = 2000
+_RECURRENT_BYTES = 88  # Measured: what transformers' delta rule keeps for each value, all of it in fp32.
 
 
 @dataclass(frozen=True)
@@ -175,7 +176,7 @@ def _graph_bytes_per_token(work: Work, layout: Layout) -> int:
     dropped = work.has_dropout * ((len(facts.widths) - 2) * facts.hidden_size + facts.inner_size) * (size + 1)
     scores = facts.eager_attention * facts.num_heads * work.longest_row * 8
     mask = (_is_masked(work) and not facts.eager_attention) * work.longest_row * size
-    return values * size + 4 * facts.norm_width + dropped + scores + mask
+    return values * size + 4 * facts.norm_width + _RECURRENT_BYTES * facts.recurrent_width + dropped + scores + mask
 
 
 def _layer_bytes(work: Work, layout: Layout) -> int:

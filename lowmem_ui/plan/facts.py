@@ -116,7 +116,7 @@ def read_facts(
     tables = [
         span
         for key, span in tensors.items()
-        if len(span.shape) == 2 and not place_in_a_stack(key) and not is_beside_the_text(key)
+        if len(span.shape) == 2 and not place_in_a_stack(key) and not is_beside_the_text(key) and "per_layer" not in key
     ]
     if not layers or not tables:
         raise InputError("This model has no stack of layers and embeddings. Choose a text-generation model.")

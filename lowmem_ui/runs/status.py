@@ -170,11 +170,12 @@ def _advice(history: History, best_step: int, best_loss: float) -> str:
 
 
 def _reward(history: History) -> Reward | None:
-    latest: Sequence[Mapping[str, Any]] = list(history.evaluations.values())[-1:] or history.steps
+    is_held_out = any(history.evaluations)  # That of step 0 is a tie by definition.
+    latest: Sequence[Mapping[str, Any]] = list(history.evaluations.values())[-1:] if is_held_out else history.steps
     if not latest or "reward_accuracy" not in latest[0]:
         return None
     accuracy, margin = (fmean(each[name] for each in latest) for name in ("reward_accuracy", "reward_margin"))
-    return {"accuracy": accuracy, "margin": margin, "is_held_out": bool(history.evaluations)}
+    return {"accuracy": accuracy, "margin": margin, "is_held_out": is_held_out}
 
 
 def _seconds_left(run: RunFolder, history: History) -> float | None:

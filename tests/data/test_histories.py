@@ -147,7 +147,8 @@ def test_a_diary_with_dates_is_still_text(tmp_path):
 
 def write_book(path, **more):
     pages = {
-        "z": "<h1>One</h1><p>It was\n  <i>dark</i>&#8212;very.<a epub:type='noteref'>1</a></p><p>Sea<br/>sky &amp; é</p>",
+        "z": "<h1>One</h1><p>It was\n  <i>dark</i>&#8212;very.<a epub:type='noteref'>1</a></p>"
+        "<p>Sea<br/>sky &amp; é</p>",
         "notes": "<p>Outside the reading order.</p>",
         "toc": "<nav><ol><li>One</li></ol></nav>",
         "a": "<style>p {}</style><div><p>The<span epub:type='pagebreak'>9</span> end.</p></div>",
@@ -159,9 +160,10 @@ def write_book(path, **more):
     about = "<dc:title>T</dc:title><dc:identifier id='i'>1</dc:identifier><dc:language>en</dc:language>"
     files = {
         "mimetype": "application/epub+zip",
-        "META-INF/container.xml": "<container><rootfiles><rootfile full-path='b/c.opf' "
-        "media-type='application/oebps-package+xml'/></rootfiles></container>",
-        "b/c.opf": f"<package version='3.0'><metadata xmlns:dc='http://purl.org/dc/elements/1.1/'>{about}</metadata>"
+        "META-INF/container.xml": "<container xmlns='urn:oasis:names:tc:opendocument:xmlns:container'><rootfiles>"
+        "<rootfile full-path='b/c.opf' media-type='application/oebps-package+xml'/></rootfiles></container>",
+        "b/c.opf": "<package xmlns='http://www.idpf.org/2007/opf' version='3.0'>"
+        f"<metadata xmlns:dc='http://purl.org/dc/elements/1.1/'>{about}</metadata>"
         f"<manifest>{items}</manifest><spine>{spine}</spine></package>",
         **{
             f"b/{name}.xhtml": f"<?xml version='1.0'?><html><head><title>T</title></head><body>{body}</body></html>"

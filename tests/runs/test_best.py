@@ -124,7 +124,10 @@ def test_a_run_goes_on_from_another_which_stays_as_it_is(tiny_model, tmp_path):
         api.plan(start_from=first.path, rank=8)
     with pytest.raises(api.InputError, match="was trained on"):
         api.plan(tiny_model("qwen2"), start_from=first.path)
-    assert api.plan(data=write_data(tmp_path / "b.json", 40), start_from=first.path, preset="write-like-these-texts")
+    assert (
+        api.plan(data=write_data(tmp_path / "b.json", 40), start_from=first.path, preset="quick-test")["total_steps"]
+        == 5
+    )
 
     differences = api.compare([first.path, second.path])["differences"]
     assert differences == {"start_from": [None, str(first.adapter)], "max_steps": [6, None]}

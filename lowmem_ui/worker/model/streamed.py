@@ -9,6 +9,7 @@ import torch
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.base import Base
 from lowmem_ui.plan.estimate import can_share_key_heads
+from lowmem_ui.plan.layers import holds_experts
 from lowmem_ui.plan.layout import Home, Layout
 from lowmem_ui.plan.settings import Quant
 from lowmem_ui.worker.device import DTYPES, Device
@@ -39,13 +40,17 @@ class FileModel:
             for name, buffer in module.named_buffers(recurse=False):
                 module._buffers[name] = buffer.to(self.device.torch_device)
 
+    def _is_large(self, name: str, weight: Weight) -> bool:
+        is_kernel = len(weight.shape) == 3 and not holds_experts(weight.shape) and self.skeleton.place_in_stack(name)
+        return len(weight.shape) > 1 and not is_kernel
+
     def _install(self, name: str, weight: Weight) -> None:
         owner_name, _, attribute = name.rpartition(".")
         owner = self.module.get_submodule(owner_name)
         expected = getattr(owner, attribute)
         is_parameter = attribute in owner._parameters
         value: Any
-        if is_parameter and len(weight.shape) > 1:
+        if is_parameter and self._is_large(name, weight):
             transposed = weight.is_quantised and self.skeleton.linears.get(owner_name, False)
             value = FrozenWeight(Matrix(weight, self._supply), transposed)
         else:
@@ -75,7 +80,7 @@ class StreamedModel(FileModel):
         weights = self.skeleton.place(by_key).weights(by_key)
         in_layers: list[list[Weight]] = [[] for _ in self.layers]
         for name, weight in weights.items():
-            if len(weight.shape) > 1 and (place := self.skeleton.place_in_stack(name)):
+            if self._is_large(name, weight) and (place := self.skeleton.place_in_stack(name)):
                 in_layers[place[0]] += leaves(weight)
         self._layer_bundles = [self._bundle(pieces) for pieces in in_layers]
         head_name = self.skeleton.weight_name(self.skeleton.head)
