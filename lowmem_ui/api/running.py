@@ -13,10 +13,10 @@ from lowmem_ui.plan.base import find_base, read_json
 from lowmem_ui.plan.devices import require_devices
 from lowmem_ui.plan.settings import Budget, parse
 from lowmem_ui.runs import backup, checkpoints, comparing, milestones, storage, supervisor
-from lowmem_ui.runs.checkpoints import PROGRESS
+from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, PROGRESS
 from lowmem_ui.runs.comparing import Comparison
 from lowmem_ui.runs.folder import RunFolder, all_runs, find_run, is_run
-from lowmem_ui.runs.status import Status, read_status
+from lowmem_ui.runs.status import Status, read_brief_status, read_status
 from lowmem_ui.runs.trained import find_trained
 
 _POLL_SECONDS = 0.2
@@ -86,7 +86,13 @@ def finish(run: PathLike) -> Status:
 
 
 def keep(source: PathLike) -> str:
-    """Keep the adapter of a checkpoint, or of a run's newest, from ever being pruned. Returns where it is kept."""
+    """Keep the adapter of a checkpoint, or a run's as it is now, from ever being pruned. Returns where it is kept."""
+    if not (folders.typed_path(source) / ADAPTER_CONFIG).exists():
+        run = find_run(source)
+        run.keep_request.touch()
+        while run.keep_request.exists() and read_brief_status(run)["state"] == "running":
+            time.sleep(_POLL_SECONDS)
+        run.keep_request.unlink(missing_ok=True)
     trained = find_trained(source)
     if trained.run is None:
         raise InputError(f"{trained.adapter} is not in a run, so nothing prunes it.")

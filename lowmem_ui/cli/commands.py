@@ -131,8 +131,8 @@ def finish(run: Run) -> None:
 
 
 @app.command()
-def keep(source: Annotated[str, typer.Argument(help="A checkpoint, or a run for its newest.")]) -> None:
-    """Keep a checkpoint's adapter from being pruned."""
+def keep(source: Annotated[str, typer.Argument(help="A checkpoint, or a run for its present step.")]) -> None:
+    """Keep a step's adapter from being pruned."""
     print(api.keep(source))
 
 

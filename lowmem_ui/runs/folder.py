@@ -91,8 +91,12 @@ class RunFolder:
     def pause_request(self) -> Path:
         return self.path / "pause"
 
+    @property
+    def keep_request(self) -> Path:
+        return self.path / "keep"
+
     def clear_requests(self) -> None:
-        for request in (self.stop_request, self.force_request, self.pause_request):
+        for request in (self.stop_request, self.force_request, self.pause_request, self.keep_request):
             request.unlink(missing_ok=True)
 
     def events_so_far(self) -> Path:

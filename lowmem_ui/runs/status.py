@@ -107,11 +107,12 @@ def live_statuses() -> list[Status]:
 
 def _status(run: RunFolder, history: History, is_live: bool) -> Status:
     saved = [path for path in checkpoints.listed(run.checkpoints) if checkpoints.is_whole(path, thorough=False)]
-    adapters = {checkpoints.step_of(path): str(path) for path in saved}
+    kept = milestones.whole(run.milestones)
+    adapters = {checkpoints.step_of(path): str(path) for path in [*kept, *saved]}
     has_result = checkpoints.is_whole(run.adapter, thorough=False)
     step = read_json(run.adapter / checkpoints.PROGRESS)["step"] if has_result else history.step
     if has_result:
-        adapters[step] = str(run.adapter)
+        adapters = {step: str(run.adapter)}
     best = milestones.best(run.milestones)
     is_last_best = best and has_result and checkpoints.step_of(best[0]) == step
     state = _state(history.state, is_live, has_result)
@@ -136,7 +137,7 @@ def _status(run: RunFolder, history: History, is_live: bool) -> Status:
         "best_adapter": str(run.adapter if is_last_best else best[0]) if best else None,
         "advice": _advice(history, checkpoints.step_of(best[0]), best[1]) if best else "",
         "checkpoints": [str(path) for path in saved],
-        "milestones": [str(path) for path in milestones.whole(run.milestones)],
+        "milestones": [str(path) for path in kept],
         "samples": history.samples(),
         "save_interval_seconds": history.last("save_interval", "seconds"),
         "saved_at": history.last("saved", "time"),

@@ -122,7 +122,10 @@ def _adapter_folder(source: folders.PathLike) -> Path:
             raise InputError(f"{path} has no {ADAPTER_WEIGHTS}. Save the adapter as safetensors; pickles are not read.")
         return path
     run = find_run(source)
-    newest = run.adapter if checkpoints.is_whole(run.adapter) else checkpoints.newest_whole(run.checkpoints)
+    if checkpoints.is_whole(run.adapter):
+        return run.adapter
+    saved = filter(None, map(checkpoints.newest_whole, (run.checkpoints, run.milestones)))
+    newest = max(saved, key=checkpoints.step_of, default=None)
     if newest is None:
         raise InputError(f"{run.path.name} has no checkpoint yet. Wait for its first save, or stop it, which saves.")
     return newest

@@ -131,7 +131,7 @@ class RunsTab:
             "stop": run["is_live"],
             "resume": run["is_paused"] or (not run["is_live"] and run["state"] != "finished"),
             "finish": run["step"] and run["state"] != "finished",
-            "keep": run["adapter"] and run["state"] != "finished",
+            "keep": run["step"] and run["state"] != "finished",
             "more": run["adapter"],
             "chat": run["adapter"],
             "export": run["adapter"],
@@ -156,7 +156,7 @@ class RunsTab:
 
     def _keep_step(self, values: Values) -> Iterator[Values]:
         kept = self._page.api.keep(values[self._page.run])
-        yield {self._message: message(f"The newest checkpoint's adapter is kept for good, in {kept}", "good")}
+        yield {self._message: message(f"This step's adapter is kept for good, in {kept}", "good")}
 
     def _limit(self, pool: str, values: Values) -> Values:
         size_gb = values[self._sliders[pool]]

@@ -13,7 +13,7 @@ _OTHER = ("An adapter from another tool", "")
 def adapter_choices(runs: list[dict[str, Any]]) -> list[tuple[str, str]]:
     choices = []
     for run in (run for run in runs if run["adapter"]):
-        choices.append((run["name"] + ("" if run["state"] == "finished" else " · newest checkpoint"), run["folder"]))
+        choices.append((run["name"] + ("" if run["state"] == "finished" else " · latest save"), run["folder"]))
         earlier = [path for path in run["checkpoints"] if path != run["adapter"]]
         by_step = {int(PurePath(path).name[5:]): path for path in [*earlier, *run["milestones"]]}
         for step, path in sorted(by_step.items(), reverse=True):

@@ -40,6 +40,8 @@ def test_a_paused_run_gives_up_its_turn_and_a_queued_one_can_be_stopped(new_run)
     first, second = new_run(max_steps=10**5), new_run(max_steps=10**5)
     api.resume(first.path), api.resume(second.path)
     wait_until(second.path, is_queued_behind(first))
+    step = wait_until(first.path, lambda status: status["step"])["step"]
+    assert int(api.keep(first.path)[-6:]) >= step
     api.pause(first.path)
     wait_until(second.path, lambda status: status["worker_pid"])
     api.resume(first.path)

@@ -2,6 +2,8 @@ import pytest
 
 from lowmem_ui import api
 
+_PATIENCE_MS = 180_000
+
 
 @pytest.fixture
 def home(tmp_path, monkeypatch):
@@ -17,9 +19,9 @@ def page(home):
     browsers = pytest.importorskip("scripts.browser")
     if not browsers.find_chromium():
         pytest.skip("needs Chromium on PATH, or its path in CHROMIUM")
-    pytest.importorskip("playwright.sync_api").expect.set_options(timeout=180_000)
+    pytest.importorskip("playwright.sync_api").expect.set_options(timeout=_PATIENCE_MS)
     with browsers.opened_page() as opened:
-        opened.set_default_timeout(180_000)
+        opened.set_default_timeout(_PATIENCE_MS)
         opened.outside, dialogs = [], []
         opened.route(
             lambda url: "//127.0.0.1:" not in url,

@@ -16,7 +16,7 @@ from lowmem_ui.extension.client import Client
 from lowmem_ui.runs.folder import RunFolder
 from tests.support.commands import ROOT, lowmem, wait_until
 from tests.support.exports import export, our_adapter
-from tests.support.pages import choose, fill, press
+from tests.support.pages import choose, fill, get_a_good_model, press
 from tests.support.programs import free_port
 from tests.support.runs import write_data
 
@@ -110,6 +110,9 @@ def test_the_tab_trains_and_delivers_and_the_host_never_suffers(page, host_folde
             page.get_by_role("link", name="Download").click()
         (delivered,) = (user_data / "weights").glob("*/*.gguf")
         assert download.value.path().stat().st_size > delivered.stat().st_size
+        api.delete(run)
+        press(page, "Train", "tab")
+        get_a_good_model(page, tmp_path)
 
     place = user_data / "extensions" / "lowmem_ui" / "lowmem.json"
     for moved in ("python", "package"):

@@ -231,6 +231,10 @@ class Training:
             raise Interrupted
         if not self._team.leads:
             return
+        if self._run.keep_request.exists():
+            if self._stepper and self.step:
+                self.saver.save_milestone(self.step, is_marked=True)
+            self._run.keep_request.unlink(missing_ok=True)
         if self._run.stop_request.exists():
             if self.saver.save_now(self.step) or self._run.force_request.exists():
                 raise Stopped
