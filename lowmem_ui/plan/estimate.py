@@ -85,7 +85,7 @@ class Work:
             num_tokens += tokens
             if (prefix := self.batching.prefix(own)) is not None:
                 keys = 2 * facts.attention_width - facts.shared_head_width
-                repeats = bool(prefix) or not can_share_key_heads(self.on_card, self.compute)
+                repeats = not can_share_key_heads(self.on_card, self.compute, with_mask=bool(prefix))
                 total += len(own) * max(own) * (keys + repeats * facts.shared_head_width) - tokens * keys
                 total += (2 * (len(own) * (max(own) - prefix) + prefix) - tokens) * facts.attention_width
         return total // num_tokens
@@ -113,12 +113,12 @@ def runtime_footprint(*, on_card: bool, quantised: bool) -> Footprint:
     return Footprint((800_000_000 if torch_has_cuda() else 474_000_000) + 10_000_000 * quantised)
 
 
-def can_share_key_heads(on_card: bool, compute: Compute) -> bool:
+def can_share_key_heads(on_card: bool, compute: Compute, *, with_mask: bool = False) -> bool:
     """On a card only flash attention lets heads share keys; without it torch would hold every score of every head.
 
-    Flash needs 16 bits and a card with bf16, and torch's Windows builds lack it.
+    Flash needs 16 bits, no mask and a card with bf16, and torch's Windows builds lack it.
     """
-    return not on_card or (compute == "bf16" and not system.IS_WINDOWS)
+    return not on_card or (compute == "bf16" and not with_mask and not system.IS_WINDOWS)
 
 
 def peak(work: Work, layout: Layout) -> Footprint:
@@ -169,7 +169,9 @@ def _graph_bytes_per_token(work: Work, layout: Layout) -> int:
     facts, size = work.facts, work.value_bytes
     values = sum(facts.widths) + (2 + (size < 4)) * facts.hidden_size + len(facts.widths) * work.rank
     values += facts.inner_size * (facts.is_gated + 3 * facts.spelled_out_activation)
-    is_repeated = facts.eager_attention or _is_masked(work) or not can_share_key_heads(work.on_card, work.compute)
+    is_repeated = facts.eager_attention or not can_share_key_heads(
+        work.on_card, work.compute, with_mask=_is_masked(work)
+    )
     values += 2 * facts.experts_per_token * facts.hidden_size
     values += is_repeated * facts.shared_head_width
     values += work.gathered_values(layout.micro_batch_tokens)

@@ -54,9 +54,9 @@ def attention_kind(config: Any) -> dict[str, str]:
     return {"attn_implementation": "eager"} if getattr(config.get_text_config(), "attn_logit_softcapping", None) else {}
 
 
-def allow_shared_key_heads(allowed: bool) -> None:
-    """transformers takes any card to have the kernel for this, and has no setting to say otherwise."""
-    sdpa_attention.use_gqa_in_sdpa = _SHARES_KEY_HEADS if allowed else lambda *_: False
+def allow_shared_key_heads(allowed: bool, *, on_card: bool) -> None:
+    """transformers takes any card to have the kernel for this, and a CPU to lack it where there is a mask."""
+    sdpa_attention.use_gqa_in_sdpa = _SHARES_KEY_HEADS if allowed and on_card else lambda *_: allowed
 
 
 class Skeleton:

@@ -27,7 +27,8 @@ class FileModel:
     def __init__(self, config: Any, device: Device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
         compute = next(name for name, kind in DTYPES.items() if kind == dtype)
-        allow_shared_key_heads(can_share_key_heads(device.home == "vram", compute))
+        on_card = device.home == "vram"
+        allow_shared_key_heads(can_share_key_heads(on_card, compute), on_card=on_card)
         self.skeleton = Skeleton(config, dtype)
         self.module, self.layers = self.skeleton.module, self.skeleton.layers
         self._supply = Supply(Homes(device), device.torch_device, dtype)
