@@ -48,6 +48,23 @@ def use(page: Page, url: str) -> None:
     press(page, "Start the export")
     expect(page.locator("#lowmem-exports")).to_contain_text("Download")
     photograph(page, "export")
+
+    page.goto(url)
+    press(page, "Runs", "tab")
+    press(page, "Train more")
+    page.get_by_role("button", name="Training settings").click()
+    for label, value in (("Epochs", "1"), ("Learning rate", "1e-4")):
+        page.get_by_label(re.compile(rf"^\s*{label}")).fill(value)
+    photograph(page, "train-more")
+    press(page, "Start")
+    expect(status).to_contain_text(re.compile(r"Finished.*8 of 8", re.S))
+    page.get_by_role("button", name="Compare runs").click()
+    for place in (1, 0):
+        page.get_by_label("Runs to compare").click()
+        page.get_by_role("option").nth(place).click()
+        page.locator("#lowmem-comparison").click(force=True)
+    expect(page.locator("#lowmem-comparison")).to_contain_text("epochs")
+    page.locator("#lowmem-comparison").screenshot(path=ROOT / "screenshots" / "compare.png")
     page.set_viewport_size({"width": 390, "height": 800})
     page.goto(url)
     press(page, "Runs", "tab")
