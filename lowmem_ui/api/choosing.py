@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from lowmem_ui.data.sources import Data, lasting_names
+from lowmem_ui.data.sources import Data
 from lowmem_ui.errors import InputError
 from lowmem_ui.folders import PathLike
 from lowmem_ui.plan import presets as preset_files
@@ -64,10 +64,10 @@ class Choices:
             raise InputError(
                 f"{origin.trained.adapter} does not say what it was trained on. Give the data with --data."
             )
-        is_same = not data or bool(record and lasting_names(data) == record.data)
-        if record and is_same:
+        defaults = origin.defaults(with_its_data=not data, with_preset=bool(preset))
+        defaults |= {"max_steps": None} if "epochs" in chosen else {}
+        if record and not data:
             data, eval_data = record.data, eval_data or record.eval_data
-        defaults = origin.defaults(with_same_data=is_same) | ({"max_steps": None} if "epochs" in chosen else {})
         recipe, budget = parse_both(defaults | chosen | shape)
         asked = parse_both(shape | given)[0]
         if changed := [name for name in shape if getattr(asked, name) != getattr(recipe, name)]:

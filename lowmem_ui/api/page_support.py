@@ -126,8 +126,8 @@ def to_train_more(run: str, preset: str) -> tuple[str, list[str], dict[str, str]
     """The model, the data and the settings that go on from a run, in a form whose goal is `preset`."""
     folder = find_run(run)
     status, record, shown = read_brief_status(folder), folder.record, parse_settings(preset, {})[0]
-    recipe = record.recipe.model_dump(exclude={"method", "max_length"})  # These two follow from the data.
-    settings = {name: str(value) for name, value in recipe.items() if value not in (getattr(shown, name), None)}
+    recipe = {**record.recipe.model_dump(), "eval_data": next(iter(record.eval_data), None)}
+    settings = {name: str(value) for name, value in recipe.items() if value not in (getattr(shown, name, None), None)}
     start = str(status["best_adapter"]) if status["advice"] else run
     return record.base.name, record.data, {**settings, "preset": preset, "start_from": start}
 

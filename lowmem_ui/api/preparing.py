@@ -16,7 +16,7 @@ from lowmem_ui.api import chatting, running
 from lowmem_ui.api.choosing import Choices
 from lowmem_ui.api.reading import Reading
 from lowmem_ui.data.sources import Data, data_name, lasting_names, names_in
-from lowmem_ui.data.tokens import data_hash
+from lowmem_ui.data.tokens import HELD_OUT, RowFile, data_hash
 from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.folders import PathLike
 from lowmem_ui.plan.base import Base, read_json
@@ -29,8 +29,10 @@ from lowmem_ui.runs.events import EventLog
 from lowmem_ui.runs.folder import RunFolder, RunRecord, all_runs, creating, unused_path
 from lowmem_ui.runs.history import history_of
 from lowmem_ui.runs.status import live_statuses, read_status
+from lowmem_ui.words import counted
 
 _TRIAL_STEPS = 3
+_HIGH_DPO_RATE = 1e-4
 
 
 class Trial(TypedDict):
@@ -91,7 +93,9 @@ def train(
     recipe, budget, data = chosen.recipe, chosen.budget, chosen.data
     reading = Reading(data, chosen.eval_data, recipe)
     chatting.loaded.release()
-    path = folders.typed_path(run) if run else unused_path(os.fspath(chosen.model), names_in(data)[0])
+    # A history's file is named after a contact, and a run's name goes into what is exported and shared.
+    subject = "chat-history" if recipe.speaker else names_in(data)[0]
+    path = folders.typed_path(run) if run else unused_path(os.fspath(chosen.model), subject)
     with creating(path) as draft:
         base = chosen.base()
         survey = reading.survey(base, store_in=draft.data)
@@ -101,6 +105,11 @@ def train(
             raise InputError(result["advice"])
         if chosen.origin:
             chosen.origin.copy_into(draft.data)
+            if count := chosen.origin.count_learned(RowFile(draft.data / HELD_OUT)):
+                result["warnings"].append(
+                    f"The first run has trained on {counted(count, 'row')} that this one holds out, so the held-out "
+                    "loss will mislead. To judge it, give unseen examples with --eval-data."
+                )
         draft.write_budget(budget)
         draft.write_record(
             RunRecord(
@@ -176,6 +185,11 @@ def _forecast(
     rows = Rows(lengths, survey["longest"], survey["shared_prefix"], may_pack=True)
     result = forecast(base, recipe, budget, machine, rows, run_path)
     result["warnings"] = survey["preview"]["warnings"]
+    if survey["preview"]["method"] == "dpo" and recipe.lr > _HIGH_DPO_RATE:
+        result["warnings"].append(
+            f"These are preferences, for which a learning rate of {recipe.lr:g} is high enough to wear down the "
+            "model's fluency. The preset prefer-better-answers suits them."
+        )
     return result
 
 

@@ -64,7 +64,7 @@ def columns(data: Data, **settings: Any) -> list[str]:
 def speakers(data: Data, **settings: Any) -> dict[str, int]:
     """Who writes in a chat history and how many messages, to choose `speaker` from. Empty for other data."""
     (message,) = _run(
-        Reading(data, None, parse_settings(None, {**settings, "speaker": None})[0]).request("columns", None)
+        Reading(data, None, parse_settings(None, {**settings, "speaker": None})[0]).request("speakers", None)
     )
     return dict(message["speakers"])
 

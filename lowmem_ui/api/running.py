@@ -78,6 +78,8 @@ def pause(run: PathLike) -> Status:
 def finish(run: PathLike) -> Status:
     """End a run for good where it stands. What it has learned becomes its result."""
     folder = find_run(run)
+    if not read_brief_status(folder)["step"]:
+        raise InputError(f"{folder.path.name} has not taken a step yet. To do without it, stop it and delete it.")
     stop(folder.path)
     if not checkpoints.is_whole(folder.adapter):
         milestones.copy_adapter(find_trained(folder.path).adapter, folder.adapter)

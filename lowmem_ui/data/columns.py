@@ -99,8 +99,9 @@ def choose(names: tuple[str, ...], named: Named, method: str | None = None) -> C
             )
         found["prompt"] = found["prompt"] or found["chat"]
         return only("prompt", "context", "chosen", "rejected", "system", "history", "tools")
-    if method == "sft":
-        found["answer"] = found["answer"] or found["chosen"]
+    if method == "sft" and found["chosen"] and not found["answer"]:
+        found["prompt"] = found["prompt"] or found["chat"]
+        return only("prompt", "context", "chosen", "system", "history", "tools")
     if found["chat"] and not given:
         return only("chat", "system", "tools")
     if found["prompt"] and found["answer"]:

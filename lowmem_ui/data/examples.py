@@ -152,6 +152,8 @@ def _example(found: Columns, row: dict[str, Any]) -> Example:
 
     if found.text:
         return {"text": text_of(row[found.text])}
+    if found.chosen and not found.rejected:
+        return _example(_for_one_answer(found, found.chosen, row), row)
     if found.chosen:
         return _preference(
             *(_example(_for_one_answer(found, name, row), row) for name in (found.chosen, found.rejected))

@@ -11,6 +11,7 @@ from lowmem_ui.errors import InputError
 from lowmem_ui.words import counted
 
 _LONG_SILENCE_SECONDS = 3 * 3600
+_MOST_PROMPT_CHARACTERS = 1500  # In a busy group, an answer is to the latest messages.
 
 
 @dataclass(frozen=True)
@@ -68,10 +69,13 @@ def _conversations(thread: list[Said]) -> Iterator[list[Said]]:
 
 def _turns(conversation: list[Said], own: str | None, *, is_group: bool) -> list[Message]:
     """A burst of messages is one turn. In a group, all the others are the user, and each line says who wrote it."""
-    return [
-        {
-            "role": "assistant" if is_own else "user",
-            "content": "\n".join(f"{said.speaker}: " * (is_group and not is_own) + said.text for said in burst),
-        }
-        for is_own, burst in itertools.groupby(conversation, lambda said: said.speaker == own)
-    ]
+    turns: list[Message] = []
+    for is_own, burst in itertools.groupby(conversation, lambda said: said.speaker == own):
+        if is_own:
+            turns.append({"role": "assistant", "content": "\n".join(said.text for said in burst)})
+        else:
+            lines = [f"{said.speaker}: " * is_group + said.text for said in burst]
+            sizes = itertools.accumulate(map(len, reversed(lines)))
+            count = max(sum(size <= _MOST_PROMPT_CHARACTERS for size in sizes), 1)
+            turns.append({"role": "user", "content": "\n".join(lines[-count:])})
+    return turns

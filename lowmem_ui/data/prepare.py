@@ -32,7 +32,12 @@ def _job(request: jobs.Message, send: jobs.Send) -> None:
     if request["task"] == "columns":
         with contextlib.suppress(InputError):
             list(itertools.islice(reader, 100))
-        send({"columns": list(reader.columns), "speakers": dict(reader.speakers().most_common())})
+        send({"columns": list(reader.columns)})
+    elif request["task"] == "speakers":
+        for file in reader.files:
+            with contextlib.suppress(InputError):
+                next(file.rows(), None)
+        send({"speakers": dict(reader.speakers().most_common())})
     elif request["task"] == "examples":
         for _, example in pipeline.examples(reader):
             send({"example": example})
@@ -108,7 +113,7 @@ def _store_prompts(
         numbers = numbers[:: len(numbers) // _SAMPLE_CANDIDATES + 1]
         with (folder / copy_name).open("rb") as file:
             chats = [json.loads(line).get("messages", []) for number, line in enumerate(file) if number in numbers]
-        questions = (next((turn["content"] for turn in chat if turn["role"] == "user"), None) for chat in chats)
+        questions = map(samples.first_question, chats)
         firsts = list(rows.stream(numbers))[:: rows.rows_each]
         prompts = samples.prompts_of(pipeline.encoder, zip(firsts, questions, strict=True), recipe.samples)
     if prompts:

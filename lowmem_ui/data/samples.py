@@ -3,12 +3,14 @@
 A whole tokenizer can take a worker hundreds of megabytes. Its list of tokens and its decoder take a few.
 """
 
+import itertools
 import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from lowmem_ui import system
+from lowmem_ui.data.chats import Message
 from lowmem_ui.data.findings import Unusable
 from lowmem_ui.data.tokens import IGNORED, Row
 from lowmem_ui.errors import InputError
@@ -48,6 +50,12 @@ def typed_prompts(encoder: "Encoder", recipe: Recipe, system_prompt: str | None,
         if len(prompts[-1]["input_ids"]) > _MOST_TOKENS:
             raise InputError(f'The sample prompt "{text[:40]}..." is over {_MOST_TOKENS} tokens. Shorten it.')
     return prompts
+
+
+def first_question(chat: list[Message]) -> str | None:
+    """What the first answer that is learned replies to."""
+    before = itertools.takewhile(lambda turn: turn["role"] != "assistant" or turn.get("weight") == 0, chat)
+    return next((turn["content"] for turn in reversed(list(before)) if turn["role"] == "user"), None)
 
 
 def prompts_of(encoder: "Encoder", examples: Iterable[tuple[Row, str | None]], count: int) -> list[Prompt]:

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date
@@ -20,7 +21,8 @@ _TIME = re.compile(r"(\d{1,2})[:.](\d\d)(?:[:.]\d\d)?")
 _BEFORE_NOON = re.compile("am|vorm|morgens|nachts|πμ|öö|上午|凌晨|清晨|早上|午前|오전|ص")
 _AFTER_NOON = re.compile("pm|nachm|mittags|abends|μμ|ös|下午|中午|傍晚|晚上|午後|오후|م")
 _ORDERS = [(2, 1, 0), (2, 0, 1), (0, 1, 2)]  # Where the year, the month and the day stand.
-_SENDER = re.compile(r'([^"\u201c\u201e\u00ab]{1,60}?):(?: |$)(.*)')
+_SENDER = re.compile(r"(.{1,60}?):(?: |$)(.*)")
+_QUOTE = re.compile('["\u201c\u201d\u201e\u00ab\u00bb]')
 _STUB = re.compile(
     r"<[^<>]+>|.*-WA\d{4}\.\w+ \(.+\)|.+ \(file attached\)|(.+: )?https://(maps\.google\.com/\?q=|foursquare\.com/v/)\S+"
 )
@@ -41,10 +43,17 @@ _NOTICES = re.compile(
 @dataclass
 class _Entry:
     line: int
+    spelling: str  # The stamp's punctuation, and where a long year stands.
     numbers: tuple[int, ...]  # Of the date, in the file's order.
     minutes: int
     speaker: str | None  # None for a notice.
     lines: list[str]
+
+    def time(self, order: tuple[int, int, int]) -> int:
+        """In minutes. 0 if the date cannot be read in this order."""
+        year, month, day = (self.numbers[place] for place in order)
+        is_valid = year < 9999 and 1 <= month <= 12 and day <= 31
+        return 1440 * (date(year or 2000, month, 1).toordinal() + day) + self.minutes if is_valid else 0
 
 
 def phone_of(sample: str) -> str | None:
@@ -58,15 +67,24 @@ def phone_of(sample: str) -> str | None:
 
 
 def history_of(name: str, phone: str, lines: Iterable[str]) -> History:
+    parsed = [
+        (line, _entry(phone, number, line)) for number, line in enumerate((each.rstrip("\n") for each in lines), 1)
+    ]
+    dated = [entry for _, entry in parsed if entry]
+    spelling = Counter(entry.spelling for entry in dated).most_common(1)[0][0]
+    order = _date_order([entry for entry in dated if entry.spelling == spelling])
     entries: list[_Entry] = []
-    for number, line in enumerate(lines, 1):
-        if entry := _entry(phone, number, line.rstrip("\n")):
+    for line, entry in parsed:  # A date that is spelled otherwise was typed or pasted, inside a message.
+        if entry and entry.spelling == spelling and entry.time(order):
             entries.append(entry)
         elif entries:
-            entries[-1].lines.append(line.rstrip("\n"))
+            entries[-1].lines.append(line)
+    if len(dated) - len(entries) > max(len(dated) // 10, 5):
+        odd = next(entry.line for entry in dated if entry.spelling != spelling or not entry.time(order))
+        raise InputError(f"The dates in {name} are written in several ways, as at line {odd}. Give each export apart.")
     thread = [
-        Said(f"line {entry.line}", 60 * minutes, entry.speaker, text)
-        for entry, minutes in zip(entries, _minutes(name, entries), strict=True)
+        Said(f"line {entry.line}", 60 * entry.time(order), entry.speaker, text)
+        for entry in entries
         if entry.speaker and (text := _words(entry.lines))
     ]
     return History("WhatsApp", [thread], len(entries) - len(thread))
@@ -82,10 +100,13 @@ def _entry(phone: str, number: int, line: str) -> _Entry | None:
     hour = int(clock[1])
     if hour <= 12 and ((is_late := _AFTER_NOON.search(word)) or _BEFORE_NOON.search(word)):
         hour = hour % 12 + 12 * bool(is_late)
-    entry = _Entry(number, tuple(map(int, day.groups())), 60 * hour + int(clock[2]), None, [])
+    spelling = re.sub(r"[^\W#]|\s", "", re.sub(r"\d{4}", "#", stamp)).rstrip(".")
+    entry = _Entry(number, spelling, tuple(map(int, day.groups())), 60 * hour + int(clock[2]), None, [])
     # An iPhone begins whatever it wrote itself with an invisible mark of its language's direction.
     mark = _RIGHT_MARK if _RIGHT_MARK in head["stamp"] else _LEFT_MARK
-    if (sent := _SENDER.match(head["rest"])) and not (phone == "iOS" and (head["mark"] or sent[2].startswith(mark))):
+    sent = _SENDER.match(head["rest"])
+    is_named = sent and len(_QUOTE.findall(sent[1])) in (0, 2)  # Or else the colon is in a group's quoted subject.
+    if sent and is_named and not (phone == "iOS" and (head["mark"] or sent[2].startswith(mark))):
         entry.speaker, entry.lines = " ".join(_INVISIBLE.sub("", sent[1]).split()), [sent[2]]
     return entry
 
@@ -99,14 +120,11 @@ def _words(lines: list[str]) -> str:
     return _INVISIBLE.sub("", _EDITED.sub("", "\n".join(lines[bool(is_stub) :]).strip())).strip()
 
 
-def _minutes(name: str, entries: list[_Entry]) -> list[int]:
-    """The dates are read in the order of day, month and year that makes time pass most evenly."""
-    readings = []
-    for order in _ORDERS:
-        days = [[entry.numbers[place] for place in order] for entry in entries]
-        if all(year < 9999 and 1 <= month <= 12 and day <= 31 for year, month, day in days):
-            counts = (date(year or 2000, month, 1).toordinal() + day for year, month, day in days)
-            readings.append([1440 * count + entry.minutes for count, entry in zip(counts, entries, strict=True)])
-    if not readings:
-        raise InputError(f"The dates in {name} are not all written in one way. Give each export as a file of its own.")
-    return min(readings, key=lambda times: sum(abs(late - early) for early, late in itertools.pairwise(times)))
+def _date_order(entries: list[_Entry]) -> tuple[int, int, int]:
+    """The order of day, month and year in which most dates exist, and time passes most evenly."""
+
+    def oddness(order: tuple[int, int, int]) -> tuple[int, int]:
+        times = [time for entry in entries if (time := entry.time(order))]
+        return -len(times), sum(abs(late - early) for early, late in itertools.pairwise(times))
+
+    return min(_ORDERS, key=oddness)

@@ -62,6 +62,8 @@ def _recipe(order: Order) -> dict[str, object]:
                 **run.record.recipe.model_dump(exclude_none=True, exclude=_PRIVATE),
                 "Steps": f"{step} of {run.record.total_steps}",
             }
+            if run.record.start_from:
+                facts["Started from"] = "another adapter, whose training it also holds"
             status = read_status(run)
             if losses := [loss for loss in status["losses"][:step] if loss is not None]:
                 facts["Training loss"] = f"{losses[0]:.3f} at the first step, {losses[-1]:.3f} at the last"

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from lowmem_ui.data.tokens import TRAINING, RowFile
 from lowmem_ui.errors import InputError
 from lowmem_ui.folders import PathLike
 from lowmem_ui.plan.base import Base, read_json
@@ -46,11 +49,21 @@ class Origin:
         scaling = "rslora" if config.get("use_rslora") else "standard"
         return dict(zip(_SHAPE, (config.get("r", 8), config.get("lora_alpha", 8), scaling, modules), strict=True))
 
-    def defaults(self, *, with_same_data: bool) -> dict[str, Any]:
-        """Its own run's settings, without those that say how one file is read if the data is another."""
+    def defaults(self, *, with_its_data: bool, with_preset: bool) -> dict[str, Any]:
+        """Its own run's settings. A preset takes the place of all but those that say how its data is read."""
         recipe = self.record.recipe.model_dump() if self.record else {}
-        left_out = set() if with_same_data else {*DATA_SETTINGS - _FOR_ANY_DATA, "max_steps"}
-        return {name: value for name, value in recipe.items() if name not in left_out} | {"quant": self.trained.quant}
+        of_data = DATA_SETTINGS if with_its_data else set() if with_preset else _FOR_ANY_DATA
+        others = set() if with_preset else recipe.keys() - DATA_SETTINGS - (set() if with_its_data else {"max_steps"})
+        return {name: recipe[name] for name in recipe.keys() & (of_data | others)} | {"quant": self.trained.quant}
+
+    def count_learned(self, held_out: RowFile) -> int:
+        """How many of these rows its own run has trained on."""
+        if not self.trained.run:
+            return 0
+        earlier = RowFile(RunFolder(self.trained.run).data / TRAINING)
+        alike = np.flatnonzero(np.isin(earlier.lengths, held_out.lengths)).tolist()
+        learned = {hash(tuple(row.input_ids)) for row in earlier.stream(alike)}
+        return sum(hash(tuple(row.input_ids)) in learned for row in held_out.stream(range(len(held_out))))
 
     def require_fit(self, base: Base) -> None:
         """By the headers' names and sizes. The worker holds it to the model itself."""

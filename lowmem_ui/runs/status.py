@@ -163,6 +163,11 @@ def _advice(history: History, best_step: int, best_loss: float) -> str:
     step = max(history.evaluations, default=0)
     if step <= best_step or history.evaluations[step]["loss"] < best_loss * _RISE:
         return ""
+    if not best_step:
+        return (
+            f"The held-out loss has risen from {best_loss:.3f} to {history.evaluations[step]['loss']:.3f}: further "
+            "training has not improved on the adapter that this run started from. That one is step 0, and is kept."
+        )
     return (
         f"The held-out loss was lowest at step {best_step:,} ({best_loss:.3f}) and has risen to "
         f"{history.evaluations[step]['loss']:.3f}: the model has begun to memorise its data. "

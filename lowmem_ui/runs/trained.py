@@ -16,7 +16,7 @@ from lowmem_ui.plan.hub import COMPANION_PATTERNS
 from lowmem_ui.plan.settings import Compute, Quant
 from lowmem_ui.runs import checkpoints
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER, PROGRESS
-from lowmem_ui.runs.folder import MILESTONES, find_run, is_run
+from lowmem_ui.runs.folder import MILESTONES, RunFolder, find_run, is_run
 
 
 class Lowest(BaseModel):
@@ -42,8 +42,8 @@ class Progress(BaseModel):
     sample_seconds: float | None = None  # Of the longest round. None until the base has answered.
 
     def is_new_low(self, kind: str, loss: float) -> bool:
-        """Note a loss of this step. That of step 0 says nothing of what training has done."""
-        is_lower = self.step > 0 and (kind not in self.lowest or loss < self.lowest[kind].loss)
+        """Note a loss of this step."""
+        is_lower = kind not in self.lowest or loss < self.lowest[kind].loss
         if is_lower:
             self.lowest[kind] = Lowest(step=self.step, loss=loss)
         return is_lower
@@ -100,17 +100,26 @@ def find_trained(source: folders.PathLike, base: str | None = None) -> Trained:
     adapter = _adapter_folder(source)
     if (adapter / PROGRESS).exists():
         progress = Progress.model_validate(read_json(adapter / PROGRESS))
+        run = next(filter(is_run, adapter.parents[:2]), None)
         return Trained(
             adapter=adapter,
-            base=find_base(base) if base else progress.base,
+            base=find_base(base) if base else _as_the_run_has_it(progress.base, run),
             quant=progress.quant,
             compute=progress.compute,
-            run=next(filter(is_run, adapter.parents[:2]), None),
+            run=run,
         )
     name = base or read_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path")
     if not name:
         raise InputError(f"{adapter} does not say which model it was trained on. Name it with --base.")
     return Trained(adapter=adapter, base=find_base(name), quant="none")
+
+
+def _as_the_run_has_it(base: Base, run: Path | None) -> Base:
+    """A restore may have found the same weights in another folder."""
+    with contextlib.suppress(InputError):
+        if run and (recorded := RunFolder(run).record.base).revision == base.revision:
+            return recorded
+    return base
 
 
 def _adapter_folder(source: folders.PathLike) -> Path:

@@ -95,7 +95,9 @@ class DataForm:
                 values |= updates | {self._speaker: None}
             try:
                 names = page.api.columns(sources, **filled(values, self._others))
-                speakers = {} if names else page.api.speakers(sources, **filled(values, self._others))
+                speakers = (
+                    {} if names and len(sources) == 1 else page.api.speakers(sources, **filled(values, self._others))
+                )
             except page.api.InputError:  # The preview says why.
                 names, speakers = [], {}
             offers = {each: gr.update(choices=[_BY_NAME, *names], value=values[each]) for each in columns}

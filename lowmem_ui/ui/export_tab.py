@@ -74,11 +74,11 @@ class ExportTab:
         yield {self._hub: hidden_unless(values[self._program] == "hub")}
         source, options = self._options(values)
         adds_to_ollama = values[self._program] == "ollama" and self._page.support.has_ollama()
-        yield {
-            self._plan: results.export_plan(
-                self._page.api.export_plan(source, **options), adds_to_ollama=adds_to_ollama
-            )
-        }
+        plan = results.export_plan(self._page.api.export_plan(source, **options), adds_to_ollama=adds_to_ollama)
+        scaled = (
+            f"It is exported at strength {options['strength']}, as set under Format." if "strength" in options else ""
+        )
+        yield {self._plan: message(scaled, "warning") + plan}
 
     def _start(self, values: Values) -> Iterator[Values]:
         source, options = self._options(values)

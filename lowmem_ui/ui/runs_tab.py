@@ -14,12 +14,8 @@ from lowmem_ui.ui.wiring import Page, Values, hidden_unless
 from lowmem_ui.words import in_words
 
 _NONE = [("None", "")]
-_DOING = {
-    "pause": "Saving and pausing...",
-    "stop": "Saving and stopping...",
-    "finish": "Saving and finishing...",
-    "resume": "",
-}
+_DOING = {"pause": "Saving and pausing...", "stop": "Saving and stopping...", "resume": ""}
+_FINISH_QUESTION = "Make the present step this run's result? It can then be trained further, but not resumed."
 
 
 class RunsTab:
@@ -49,8 +45,11 @@ class RunsTab:
                 }
             with gr.Row(visible=False, elem_classes="lowmem-banner") as self._confirming:
                 self._question = gr.HTML()
-                self._delete = gr.Button("Delete for good", variant="stop", size="sm", scale=0, min_width=140)
-                self._keep = gr.Button("Keep it", size="sm", scale=0, min_width=100)
+                self._delete, self._finish = (
+                    gr.Button(title, variant="stop", size="sm", scale=0, min_width=140)
+                    for title in ("Delete for good", "End it here")
+                )
+                self._cancel = gr.Button("Cancel", size="sm", scale=0, min_width=100)
             self._message = gr.HTML(elem_id="lowmem-run-message")
             self._charts = gr.HTML(elem_id="lowmem-charts")
             self._samples = gr.HTML(elem_id="lowmem-samples")
@@ -107,8 +106,11 @@ class RunsTab:
             on(buttons[name].click, partial(_go_to, tabs, name, source), [], [tabs, *source.parts])
         for pool, slider in self._sliders.items():
             on(slider.release, partial(self._limit, pool), [slider], [], trigger_mode="always_last")
-        on(buttons["delete"].click, self._ask_to_delete, [], [self._confirming, self._question])
-        on(self._keep.click, lambda _: {self._confirming: hidden_unless(False)}, [], [self._confirming])
+        asking = [self._confirming, self._question, self._delete, self._finish]
+        on(buttons["delete"].click, self._ask_to_delete, [], asking)
+        on(buttons["finish"].click, lambda _: self._ask(_FINISH_QUESTION, self._finish), [], asking)
+        on([self._cancel.click, self._finish.click], lambda _: {self._confirming: hidden_unless(False)}, [], asking)
+        on(self._finish.click, partial(self._act, "finish", "Saving and finishing..."), [], [])
         on(self._delete.click, self._delete_run, [], self.chosen_parts)
         page.on(self._clear.click, self._clear_cache, [self._cache], [self._cache], self._cache_message)
         page.live(
@@ -170,7 +172,11 @@ class RunsTab:
         text = (
             f"Delete {folder}, with its adapter and checkpoints? That frees {size} and cannot be undone. Exports stay."
         )
-        return {self._confirming: hidden_unless(True), self._question: message(text, "warning")}
+        return self._ask(text, self._delete)
+
+    def _ask(self, question: str, answer: Any) -> Values:
+        shown = {each: hidden_unless(each is answer) for each in (self._delete, self._finish)}
+        return {self._confirming: hidden_unless(True), self._question: message(question, "warning"), **shown}
 
     def _delete_run(self, values: Values) -> Values:
         freed = self._page.api.delete(values[self._page.run])

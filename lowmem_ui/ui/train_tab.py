@@ -107,7 +107,8 @@ class TrainTab:
     def _show_plan(self, values: Values) -> Iterator[Values]:
         api, support = self._page.api, self._page.support
         model, sources, settings = self._chosen(values)
-        support.remember("form", [model, sources, settings])
+        support.remember("form", [model, sources, {name: settings[name] for name in settings.keys() - {"start_from"}}])
+        origin = settings.get("start_from", "")
         command = planning.command(support.command_line(model, sources, settings))
         settings.pop("backup", None)
         if values[self._planned] != [model, sources]:
@@ -124,7 +125,7 @@ class TrainTab:
             yield {self._plan: problem, self._preview: "", self._model.gate: gate, **needs_columns}
             return
         yield {
-            self._plan: planning.plan(plan),
+            self._plan: planning.plan(plan) + message(origin and f"This goes on from the adapter {origin}", "warning"),
             self._preview: planning.preview(preview),
             self._command: command,
             self._model.gate: hidden_unless(False),

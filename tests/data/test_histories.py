@@ -3,6 +3,7 @@
 import json
 import zipfile
 from datetime import datetime, timedelta
+from urllib.parse import quote
 
 import pytest
 import transformers
@@ -140,6 +141,25 @@ def test_two_accounts_with_one_name_are_told_apart(tmp_path):
     assert set(api.speakers(saved(tmp_path, export))) == {"Bo Lind", "Ann (userAnn)", "Ann (user7)"}
 
 
+@pytest.mark.parametrize("pasted", ["2024-02-14 09:30 - Flight: LH123", "14/02/2024 09:30 - Flight: LH123"])
+def test_a_dated_line_inside_a_message_stays_in_it_and_a_name_may_hold_quotes(pasted, tmp_path):
+    talk = [(0, "Ann", "When?"), (1, 'Bo "B" Lind', f"Here:\n{pasted}\nBye")]
+    chats = read(saved(tmp_path, whatsapp(STAMPS[0], talk)), speaker='Bo "B" Lind')
+    assert turns_of(chats) == [["When?", f"Here:\n{pasted}\nBye"]]
+
+
+def test_two_exports_joined_in_one_file_are_refused_with_the_line(tmp_path):
+    with pytest.raises(api.InputError, match="several ways, as at line 14"):
+        read(saved(tmp_path, f"{whatsapp(STAMPS[0])}\n{whatsapp(STAMPS[2])}"), speaker="Ann")
+
+
+def test_in_a_busy_group_the_prompt_is_the_latest_messages(tmp_path):
+    talk = [*((0, "Ann", f"{number} " * 20) for number in range(100, 200)), (1, "Bo Lind", "Yes")]
+    ((prompt, _),) = turns_of(read(saved(tmp_path, telegram(talk)), speaker="Bo Lind"))
+    assert prompt.endswith("199")
+    assert 1000 < len(prompt) < 1600
+
+
 def test_a_diary_with_dates_is_still_text(tmp_path):
     path = saved(tmp_path, "31/01/2024, 23:58 - The ferry left.\n01/02/2024, 08:00 - It came back.")
     assert list(read(path)[0]) == ["text"]
@@ -151,10 +171,10 @@ def write_book(path, **more):
         "<p>Sea<br/>sky &amp; é</p>",
         "notes": "<p>Outside the reading order.</p>",
         "toc": "<nav><ol><li>One</li></ol></nav>",
-        "a": "<style>p {}</style><div><p>The<span epub:type='pagebreak'>9</span> end.</p></div>",
+        "a é": "<style>p {}</style><div><p>The<span epub:type='pagebreak'>9</span> end.</p></div>",
     }
     items = "".join(
-        f"<item id='{name}' href='{name}.xhtml' media-type='application/xhtml+xml'/>" for name in sorted(pages)
+        f"<item id='{name}' href='{quote(name)}.xhtml' media-type='application/xhtml+xml'/>" for name in sorted(pages)
     )
     spine = "".join(f"<itemref idref='{name}' linear='{'no' if name == 'notes' else 'yes'}'/>" for name in pages)
     about = "<dc:title>T</dc:title><dc:identifier id='i'>1</dc:identifier><dc:language>en</dc:language>"
@@ -172,7 +192,8 @@ def write_book(path, **more):
     }
     with zipfile.ZipFile(path, "w") as archive:
         for name, text in (files | more).items():
-            archive.writestr(name, text)
+            if text is not None:
+                archive.writestr(name, text)
     return path
 
 
@@ -187,6 +208,7 @@ def test_a_book_is_read_in_its_order_and_without_markup(tmp_path):
         ({"META-INF/encryption.xml": "<CipherReference URI='b/z.xhtml'/>"}, "copy-protected"),
         ({"META-INF/container.xml": ""}, "damaged"),
         ({"b/c.opf": "<package"}, "damaged"),
+        ({"b/z.xhtml": None}, "lacks its chapter z.xhtml"),
     ],
 )
 def test_a_book_that_cannot_be_read_says_why(change, message, tmp_path):

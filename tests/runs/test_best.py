@@ -100,7 +100,7 @@ def test_early_stopping_on_the_smoothed_loss_needs_no_held_out_data(tiny_model, 
 
 def test_finishing_makes_the_present_step_the_result(new_run):
     run = new_run()
-    with pytest.raises(api.InputError, match="no checkpoint yet"):
+    with pytest.raises(api.InputError, match="not taken a step"):
         api.finish(run.path)
     work(run, on_event=at_step(3, run.stop_request.touch))
     status = api.finish(run.path)
@@ -135,6 +135,15 @@ def test_a_run_goes_on_from_another_which_stays_as_it_is(tiny_model, tmp_path):
     shutil.rmtree(first.path)
     status = work(second)
     assert (status["eval_losses"][0]["loss"], status["step"]) == (last_loss, 3)
+
+
+def test_further_training_that_only_does_harm_says_so_and_warns_of_learned_rows(overfitted, tmp_path):
+    best = api.status(overfitted.path)["best_adapter"]
+    status = work(further(tmp_path / "same", start_from=best, max_steps=30))
+    assert "has not improved" in status["advice"]
+    assert names([status["best_adapter"]]) == ["step-000000"]
+    reshuffled = further(tmp_path / "other", start_from=best, eval_fraction=0.5)
+    assert "has trained on 5 rows that this one holds out" in notes_of(api.status(reshuffled.path))
 
 
 def test_a_run_goes_on_from_a_plain_peft_adapter(tiny_model, tmp_path):

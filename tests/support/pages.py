@@ -71,6 +71,7 @@ def get_a_good_model(page, folder):
     choose(page, "Run", re.compile(rf"{names[0]}$"))
     expect(status).to_contain_text("memorise")
     press(page, "Finish now")
+    press(page, "End it here")
     expect(status).to_contain_text("Finished")
     assert api.wait(second)["eval_losses"][0]["loss"] == min(
         each["loss"] for each in api.status(first)["eval_losses"][1:]
@@ -91,5 +92,4 @@ def get_a_good_model(page, folder):
     expect(page.locator("#lowmem-transcript")).to_contain_text(re.compile(r"strength 0.5.*Beside it.*a second", re.S))
     press(page, "Export at this strength")
     expect(page.get_by_label("What to export")).to_have_value(re.compile("best"))
-    unfold(page, "Format, size and device")
-    expect(page.get_by_label(re.compile(r"^\s*Strength"))).to_have_value("0.5")
+    expect(page.locator("#lowmem-export-plan")).to_contain_text("exported at strength 0.5")

@@ -148,6 +148,7 @@ def test_every_usual_shape_gives_the_same_pair(row, tmp_path):
     (example,) = api.examples(written(tmp_path, [row]))
     assert example["messages"] == [turn("user", "Hi"), turn("assistant", "Aye")]
     assert example["rejected"]["messages"] == [turn("user", "Hi"), turn("assistant", "No")]
+    assert list(api.examples(written(tmp_path, [row]), method="sft")) == [{"messages": example["messages"]}]
 
 
 def test_pairs_that_teach_nothing_are_skipped_and_sft_takes_the_chosen(tmp_path):

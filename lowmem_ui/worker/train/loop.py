@@ -160,7 +160,8 @@ class Training:
         self._report("note", step=self.step, text=text)
 
     def _evaluate(self, stepper: Stepper) -> None:
-        self._progress.is_new_low("smoothed", self._progress.smoothed_loss or 0)
+        if self._progress.smoothed_loss is not None:
+            self._progress.is_new_low("smoothed", self._progress.smoothed_loss)
         totals, numbers = Totals(), range(len(self._held_out.examples))
         if not numbers:
             return
@@ -168,7 +169,8 @@ class Training:
             self._held_out.add_to(totals, stepper, numbers[first : first + _HELD_OUT_ROWS_AT_ONCE])
         if math.isfinite(totals.sums["loss"]):
             self._report("evaluated", step=self.step, **totals.means(), seconds=totals.seconds)
-            if self._progress.is_new_low("held-out", totals.means()["loss"]):
+            is_trained = self.step or self._run.record.start_from
+            if is_trained and self._progress.is_new_low("held-out", totals.means()["loss"]):
                 self.saver.save_milestone(self.step, is_marked=False)
         elif self._progress.compute == "fp16":
             self._after_non_finite("loss", 1)
