@@ -16,7 +16,12 @@ class ComparePanel:
         self._page = page
         with gr.Accordion("Compare runs", open=False):
             self._choice = gr.Dropdown(
-                [], value=[], label="Runs to compare", multiselect=True, max_choices=comparison.MOST_RUNS
+                [],
+                value=[],
+                label="Runs to compare",
+                multiselect=True,
+                max_choices=comparison.MOST_RUNS,
+                elem_id="lowmem-compared",
             )
             self._drawing = gr.HTML(_HINT, elem_id="lowmem-comparison")
 

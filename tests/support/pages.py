@@ -14,6 +14,7 @@ def press(page, name, role="button"):
 
 def unfold(page, title):
     page.locator("#lowmem").get_by_role("button", name=title).click()
+    page.wait_for_timeout(1000)  # Gradio builds what was folded only now, and would reset a box that is filled at once.
 
 
 def fill(page, label, text):
@@ -54,6 +55,7 @@ def get_a_good_model(page, folder):
         "Warmup": 0,
     }.items():
         fill(page, re.compile(rf"^\s*{label}"), value)
+    expect(page.locator("#lowmem-plan")).to_contain_text(re.compile(r"Steps\s*5,000"))
     press(page, "Start")
     status = page.locator("#lowmem-status")
     expect(status).to_contain_text("has begun to memorise")
@@ -79,7 +81,8 @@ def get_a_good_model(page, folder):
 
     unfold(page, "Compare runs")
     for name in names:
-        choose(page, "Runs to compare", re.compile(rf"{name}$"))
+        page.locator("#lowmem-compared input").click()
+        page.get_by_role("option", name=re.compile(rf"{name}$")).click()
         page.keyboard.press("Escape")
         page.locator("#lowmem-comparison").click(force=True)
     expect(page.locator("#lowmem-comparison")).to_contain_text(re.compile(r"max_steps\s*5000\s*20"))

@@ -46,7 +46,8 @@ def test_the_longest_row_that_fits_does_not_depend_on_depth(seventy_b):
     work = work_of(seventy_b, Recipe(quant="nf4", rank=1), Rows([16384], 16384), "bf16", on_card=True)
     layout = choose(work, Footprint(4 * 10**9, 12 * 10**9))
     assert layout.inputs_home == "disk"
-    shallow = dataclasses.replace(work, facts=dataclasses.replace(work.facts, num_layers=2))
+    two_layers = dataclasses.replace(work.facts, num_layers=2, adapted_width=work.facts.adapted_width // 40)
+    shallow = dataclasses.replace(work, facts=two_layers)
     assert peak(work, leanest(work, "vram")).vram_bytes == peak(shallow, leanest(shallow, "vram")).vram_bytes
 
 
