@@ -88,6 +88,7 @@ def get_a_good_model(page, folder):
     expect(page.locator("#lowmem-comparison")).to_contain_text(re.compile(r"max_steps\s*5000\s*20"))
     press(page, "Chat with it")
     expect(page.get_by_label("Chat with", exact=True)).to_have_value(re.compile("best"))
+    press(page, "New chat")
     choose(page, "Beside it", re.compile(rf"{names[1]}$"))
     page.get_by_role("spinbutton", name="The adapter's strength").last.fill("0.5")
     fill(page, "Your message", "Hi")
