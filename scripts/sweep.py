@@ -6,6 +6,7 @@
 import argparse
 import contextlib
 import multiprocessing
+import sys
 import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -38,6 +39,7 @@ from tests.support import engine, exports, stock
 Kind = Literal["exact", "refused", "wrong", "crashed", "not decoder-only", "not built"]
 FAMILIES = sorted([*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "llava", "mistral3"])
 _TOLERANCE = 1e-3
+_MOST_BYTES = 5 * 10**9
 _DOC = Path(__file__).parent.parent / "docs" / "models.md"
 _HEADING = "## Every family\n"
 
@@ -143,7 +145,12 @@ def _table(verdicts: dict[str, Verdict]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _quietly() -> None:
+def _set_up_process() -> None:
+    """A family whose tiny copy runs away with memory fails by itself, and leaves the machine alone."""
+    if sys.platform == "linux":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
     torch.set_num_threads(1)
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
@@ -155,7 +162,7 @@ def main() -> None:
     parser.add_argument("--write", action="store_true")
     options = parser.parse_args()
     verdicts = {}
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), _quietly) as pool:
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), _set_up_process) as pool:
         for family, verdict in zip(options.families, pool.map(judge, options.families), strict=True):
             verdicts[family] = verdict
             print(f"{family:32}{verdict.kind:18}{verdict.detail}", flush=True)

@@ -98,7 +98,8 @@ def _trial(config: Any) -> tuple[float, bool]:
 def _packs_exactly(stepper: Stepper, facts: ModelFacts) -> bool:
     """Not where anything but attention mixes tokens, nor where attention picks among them by a rule of its own."""
     packed = Batching.of(facts, may_pack=True, shared_prefix=0, has_dropout=False)
-    if not packed.packs_up_to:
+    # A recurrent layer, which its convolution gives away, would pad each packed token to a chunk: gigabytes, even here.
+    if not packed.packs_up_to or any(isinstance(each, torch.nn.Conv1d) for each in stepper.model.layers.modules()):
         return False
     longest, opening = min(packed.packs_up_to, 4 * WINDOW), torch.randint(VOCAB_SIZE, (2,)).tolist()
     endings = (torch.randint(VOCAB_SIZE, (n,)).tolist() for n in (longest - 2, longest - 3, longest // 3))

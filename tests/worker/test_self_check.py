@@ -51,6 +51,12 @@ def test_a_model_that_transformers_cannot_generate_with_is_refused(config, messa
         self_check.check(tmp_path, [])
 
 
+def test_a_recurrent_family_is_never_tried_packed(tiny_model, monkeypatch):
+    monkeypatch.setattr("lowmem_ui.worker.train.micro_batch.Packing", lambda *_: pytest.fail("It was tried."))
+    base = find_base(str(tiny_model("qwen3_5_text")))
+    assert not self_check.check(base.folder, list(base.tensors()))
+
+
 def test_files_that_lack_a_weight_are_refused(tiny_model):
     with pytest.raises(InputError, match=r"lack model\.layers\.0"):
         self_check.check(tiny_model(), ["model.embed_tokens.weight"])

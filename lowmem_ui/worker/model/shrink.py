@@ -35,10 +35,18 @@ _CAPS = {
     ("num_experts_per_tok", "experts_per_token", "top_k_experts", "moe_k", "moe_topk", "n_group"): 2,
     ("topk_group", "mamba_n_groups", "n_groups"): 1,
     ("lora_rank", "lru_width", "laurel_rank"): 32,
-    ("linear_num_key_heads",): 2,
+    ("linear_num_key_heads", "linear_num_heads"): 2,
     ("index_n_heads",): 24,  # With few, keys tie at a score of zero, and padding decides which are attended to.
     ("linear_num_value_heads",): 4,
-    ("linear_key_head_dim", "linear_value_head_dim", "state_size", "d_state", "chunk_size", "index_topk"): 16,
+    (
+        "linear_head_dim",
+        "linear_key_head_dim",
+        "linear_value_head_dim",
+        "state_size",
+        "d_state",
+        "chunk_size",
+        "index_topk",
+    ): 16,
     ("logit_softcapping",): 2.0,
 }
 
