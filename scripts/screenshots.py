@@ -53,9 +53,10 @@ def use(page: Page, url: str) -> None:
     press(page, "Runs", "tab")
     press(page, "Train more")
     page.get_by_role("button", name="Training settings").click()
+    page.wait_for_timeout(3000)
     for label, value in (("Epochs", "1"), ("Learning rate", "1e-4")):
         page.get_by_label(re.compile(rf"^\s*{label}")).fill(value)
-    photograph(page, "train-more")
+    page.wait_for_timeout(1000)
     press(page, "Start")
     expect(status).to_contain_text(re.compile(r"Finished.*8 of 8", re.S))
     page.get_by_role("button", name="Compare runs").click()
