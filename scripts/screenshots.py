@@ -21,7 +21,7 @@ def press(page: Page, name: str, role: str = "button") -> None:
     page.get_by_role(role, name=name, exact=True).last.click()  # type: ignore[arg-type]
 
 
-def use(page: Page, url: str) -> None:
+def train(page: Page, url: str) -> None:
     status = page.locator("#lowmem-status")
     page.goto(url)
     expect(page.locator("#lowmem-plan")).to_contain_text("It fits")
@@ -33,8 +33,12 @@ def use(page: Page, url: str) -> None:
     budget.blur()
     expect(status).to_contain_text(re.compile(r"Step\s*2[4-9] of"))
     photograph(page, "run")
+    budget.fill("4")
+    budget.blur()
     expect(status).to_contain_text("Finished")
 
+
+def chat(page: Page, url: str) -> None:
     page.goto(f"{url}?__theme=dark")
     press(page, "Chat", "tab")
     for count, prompt in enumerate(("What is the capital of Spain?", "How do I make pancakes?"), 1):
@@ -43,12 +47,18 @@ def use(page: Page, url: str) -> None:
         expect(page.locator(".lowmem-asked")).to_have_count(count)
         expect(page.get_by_role("button", name="Send", exact=True)).to_be_enabled()
     photograph(page, "chat")
+
+
+def export(page: Page, url: str) -> None:
+    page.goto(f"{url}?__theme=dark")
     press(page, "Export", "tab")
     page.get_by_label("LM Studio").check()
     press(page, "Start the export")
     expect(page.locator("#lowmem-exports")).to_contain_text("Download")
     photograph(page, "export")
 
+
+def train_more(page: Page, url: str) -> None:
     page.goto(url)
     press(page, "Runs", "tab")
     press(page, "Train more")
@@ -58,18 +68,27 @@ def use(page: Page, url: str) -> None:
         page.get_by_label(re.compile(rf"^\s*{label}")).fill(value)
     page.wait_for_timeout(1000)
     press(page, "Start")
-    expect(status).to_contain_text(re.compile(r"Finished.*8 of 8", re.S))
+    expect(page.locator("#lowmem-status")).to_contain_text(re.compile(r"Finished.*8 of 8", re.S))
+
+
+def compare(page: Page, url: str) -> None:
+    page.goto(url)
+    press(page, "Runs", "tab")
     page.get_by_role("button", name="Compare runs").click()
+    page.wait_for_timeout(1500)
     for place in (1, 0):
         page.get_by_label("Runs to compare").click()
         page.get_by_role("option").nth(place).click()
         page.locator("#lowmem-comparison").click(force=True)
     expect(page.locator("#lowmem-comparison")).to_contain_text("epochs")
     page.locator("#lowmem-comparison").screenshot(path=ROOT / "screenshots" / "compare.png")
+
+
+def on_a_phone(page: Page, url: str) -> None:
     page.set_viewport_size({"width": 390, "height": 800})
     page.goto(url)
     press(page, "Runs", "tab")
-    expect(status).to_contain_text("Finished")
+    expect(page.locator("#lowmem-status")).to_contain_text("Finished")
     photograph(page, "phone")
 
 
@@ -80,7 +99,8 @@ def main() -> None:
         print(f"The page answered after {time.perf_counter() - started:.1f} s.")
         (app,) = psutil.Process().children()
         with opened_page() as page:
-            use(page, url)
+            for scene in (train, chat, export, train_more, compare, on_a_phone):
+                scene(page, url)
         print(f"At the end its process held {app.memory_info().rss / 1e6:.0f} MB.")
 
 

@@ -30,7 +30,7 @@ class ChatTab:
                 self._send = gr.Button("Send", variant="primary", scale=2, min_width=100)
                 self._stop = gr.Button("Stop answering", min_width=140)
                 self._clear = gr.Button("New chat", min_width=100)
-                self._export = gr.Button("Export at this strength", min_width=200)
+                self._export = gr.Button("Export at this strength", min_width=250)
             with gr.Accordion("Chat settings", open=False):
                 self._with_base = gr.Checkbox(True, label="Show the base model's answers too")
                 self._temperature = gr.Slider(
