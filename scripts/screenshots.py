@@ -76,9 +76,10 @@ def compare(page: Page, url: str) -> None:
     press(page, "Runs", "tab")
     page.get_by_role("button", name="Compare runs").click()
     page.wait_for_timeout(1500)
-    for place in (1, 0):
+    for ending in ("captain$", "captain-2$"):
         page.get_by_label("Runs to compare").click()
-        page.get_by_role("option").nth(place).click()
+        page.get_by_role("option", name=re.compile(ending)).click()
+        page.keyboard.press("Escape")
         page.locator("#lowmem-comparison").click(force=True)
     expect(page.locator("#lowmem-comparison")).to_contain_text("epochs")
     page.locator("#lowmem-comparison").screenshot(path=ROOT / "screenshots" / "compare.png")
