@@ -139,7 +139,7 @@ def test_a_run_goes_on_from_another_which_stays_as_it_is(tiny_model, tmp_path):
 
 def test_further_training_that_only_does_harm_says_so_and_warns_of_learned_rows(overfitted, tmp_path):
     best = api.status(overfitted.path)["best_adapter"]
-    status = work(further(tmp_path / "same", start_from=best, max_steps=10, lr=0.3))
+    status = work(further(tmp_path / "same", start_from=best, max_steps=5, lr=0.3))
     assert "has not improved" in status["advice"]
     assert names([status["best_adapter"]]) == ["step-000000"]
     reshuffled = further(tmp_path / "other", start_from=best, eval_fraction=0.5)

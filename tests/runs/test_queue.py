@@ -36,6 +36,7 @@ def test_each_run_starts_by_itself_when_the_one_ahead_is_killed_fails_or_finishe
     ]
 
 
+@pytest.mark.slow
 def test_a_paused_run_gives_up_its_turn_and_a_queued_one_can_be_stopped(new_run):
     first, second = new_run(max_steps=10**5), new_run(max_steps=10**5)
     api.resume(first.path), api.resume(second.path)

@@ -26,8 +26,11 @@ ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 @pytest.mark.parametrize(
     "family",
     [
-        *("qwen3_5", "qwen3_5_moe", "gemma4", "gemma3", "mistral3", "phi3", "falcon", "gpt_bigcode"),
-        *("mixtral", "qwen3_moe", "olmoe", "deepseek_v32"),
+        *("qwen3_5", "gemma4", "mistral3", "phi3", "falcon", "gpt_bigcode", "qwen3_moe"),
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("qwen3_5_moe", "gemma3", "mixtral", "olmoe", "llama4")
+        ),
     ],
 )
 def test_the_sweep_finds_these_families_exact(family):

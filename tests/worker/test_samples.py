@@ -76,6 +76,7 @@ def test_a_sample_that_fails_costs_only_the_samples(template, undisturbed, tmp_p
     assert adapter_bytes(run) == adapter_bytes(undisturbed())
 
 
+@pytest.mark.slow
 def test_on_a_card_with_nothing_spare_a_round_stays_below_a_steps_peak(
     tiny_model, simulated_card, tmp_path, monkeypatch
 ):
