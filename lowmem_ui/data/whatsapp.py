@@ -13,15 +13,15 @@ from lowmem_ui.errors import InputError
 _LEFT_MARK, _RIGHT_MARK = "\u200e", "\u200f"
 _INVISIBLE = re.compile("[\u200e\u200f\u202a-\u202e\u2066-\u2069\ufeff]")
 _HEADS = {
-    "iOS": re.compile(r"(?P<mark>[\u200e\u200f]?)\[(?P<stamp>[^\]]{9,50})\] (?P<rest>.*)"),
-    "Android": re.compile(r"(?P<mark>)(?P<stamp>[^\[\]]{9,50}?) [-\u2013] (?P<rest>.*)"),
+    "iOS": re.compile(r"(?P<mark>[\u200e\u200f]?)\[(?P<stamp>[^\]]{9,50})\]\s(?P<rest>.*)"),
+    "Android": re.compile(r"(?P<mark>)(?P<stamp>[^\[\]]{9,50}?)\s[-\u2013]\s(?P<rest>.*)"),
 }
 _DATE = re.compile(r"(?<![\d:])(\d{1,4})[./-] ?(\d{1,2})[./-] ?[RH]?(\d{1,4})")  # A letter names a Japanese era.
 _TIME = re.compile(r"(\d{1,2})[:.](\d\d)(?:[:.]\d\d)?")
 _BEFORE_NOON = re.compile("am|vorm|morgens|nachts|πμ|öö|上午|凌晨|清晨|早上|午前|오전|ص")
 _AFTER_NOON = re.compile("pm|nachm|mittags|abends|μμ|ös|下午|中午|傍晚|晚上|午後|오후|م")
 _ORDERS = [(2, 1, 0), (2, 0, 1), (0, 1, 2)]  # Where the year, the month and the day stand.
-_SENDER = re.compile(r"(.{1,60}?):(?: |$)(.*)")
+_SENDER = re.compile(r"(.{1,60}?):(?:\s|$)(.*)")
 _QUOTE = re.compile('["\u201c\u201d\u201e\u00ab\u00bb]')
 _STUB = re.compile(
     r"<[^<>]+>|.*-WA\d{4}\.\w+ \(.+\)|.+ \(file attached\)|(.+: )?https://(maps\.google\.com/\?q=|foursquare\.com/v/)\S+"
