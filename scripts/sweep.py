@@ -24,7 +24,7 @@ from lowmem_ui.plan.base import find_base
 from lowmem_ui.plan.batching import Batching
 from lowmem_ui.plan.facts import read_facts
 from lowmem_ui.plan.settings import Recipe
-from lowmem_ui.runs.trained import Progress
+from lowmem_ui.runs.progress import Progress
 from lowmem_ui.worker import self_check
 from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.model.adapter import Adapter

@@ -50,7 +50,7 @@ def chat(
     other = find_trained(beside, base) if beside else None
     if other and (other.base.revision, other.quant) != (trained.base.revision, trained.quant):
         raise InputError(f"{trained.name} and {other.name} were trained on different weights. Chat with each in turn.")
-    own = (RunFolder(trained.run).read_budget() if trained.run else None) or Budget()
+    own = RunFolder(trained.run).read_budget() if trained.run else Budget()
     limits = parse(Budget, own.model_dump() | {name: value for name, value in budget.items() if value is not None})
     request = {"messages": messages, "with_base": with_base, "max_tokens": max_tokens, "temperature": temperature}
     request["strength"] = parse(Export, {"strength": strength}).strength

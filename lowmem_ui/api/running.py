@@ -9,13 +9,14 @@ from lowmem_ui import folders
 from lowmem_ui.api import chatting
 from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.folders import PathLike
-from lowmem_ui.plan.base import find_base, read_json
+from lowmem_ui.plan.base import find_base
 from lowmem_ui.plan.devices import require_devices
 from lowmem_ui.plan.settings import Budget, parse
 from lowmem_ui.runs import backup, checkpoints, comparing, milestones, storage, supervisor
-from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, PROGRESS
+from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG
 from lowmem_ui.runs.comparing import Comparison
 from lowmem_ui.runs.folder import RunFolder, all_runs, find_run, is_run
+from lowmem_ui.runs.progress import Progress
 from lowmem_ui.runs.status import Status, read_brief_status, read_status
 from lowmem_ui.runs.trained import find_trained
 
@@ -98,7 +99,7 @@ def keep(source: PathLike) -> str:
     trained = find_trained(source)
     if trained.run is None:
         raise InputError(f"{trained.adapter} is not in a run, so nothing prunes it.")
-    target = checkpoints.path_of(RunFolder(trained.run).milestones, read_json(trained.adapter / PROGRESS)["step"])
+    target = checkpoints.path_of(RunFolder(trained.run).milestones, Progress.of(trained.adapter).step)
     milestones.mark(target)
     if not checkpoints.is_whole(target):
         with trained.held() as held:
@@ -160,7 +161,7 @@ def limit(run: PathLike, **budget: Any) -> None:
 
 def _change_budget(folder: RunFolder, given: dict[str, Any]) -> None:
     if changes := {name: value for name, value in given.items() if value is not None}:
-        budget = parse(Budget, {**(folder.read_budget() or Budget()).model_dump(), **changes})
+        budget = parse(Budget, {**folder.read_budget().model_dump(), **changes})
         if "devices" in changes:
             require_devices(budget)
         folder.write_budget(budget)

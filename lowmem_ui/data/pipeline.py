@@ -6,7 +6,7 @@ import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from lowmem_ui.data.examples import Example, Examples, sides_of, size_of
 from lowmem_ui.data.findings import Findings, Unusable
 from lowmem_ui.data.preview import Tally
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.base import CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT, Base, read_json
+from lowmem_ui.plan.base import CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT, Base
 from lowmem_ui.plan.facts import context_length
 from lowmem_ui.plan.settings import Recipe
 
@@ -75,7 +75,7 @@ class Pipeline:
             files[CHAT_TEMPLATE] = template
         if self.shared_system_prompt:
             files[SYSTEM_PROMPT] = self.shared_system_prompt
-        generation = _generation_settings(self._base)
+        generation = self._base.generation_settings()
         stated = generation.get("eos_token_id", [])
         if self.has_chats and not set(self.encoder.end_tokens) <= set(np.atleast_1d(stated).tolist()):
             files[GENERATION_CONFIG] = json.dumps({**generation, "eos_token_id": self.encoder.end_tokens}, indent=2)
@@ -124,11 +124,6 @@ def split(count: int, recipe: Recipe) -> tuple[list[int], list[int]]:
     return np.sort(order[num_held_out:]).tolist(), np.sort(order[:num_held_out]).tolist()
 
 
-def _generation_settings(base: Base) -> dict[str, Any]:
-    path = base.folder / GENERATION_CONFIG
-    return read_json(path) if path.exists() else {"eos_token_id": base.config.get("eos_token_id")}
-
-
 def _encoder(base: Base, recipe: Recipe, findings: Findings) -> "Encoder":
     from lowmem_ui.data.encode import Encoder
     from lowmem_ui.data.tokenizer import load_tokenizer, turn_end
@@ -147,5 +142,5 @@ def _encoder(base: Base, recipe: Recipe, findings: Findings) -> "Encoder":
             tokenizer.chat_template = None
     longest = recipe.max_length or min(context_length(base.config) or math.inf, _AUTO_LENGTHS[-1])
     return Encoder(
-        tokenizer, _generation_settings(base), int(longest), findings, learn_prompts=recipe.learn == "everything"
+        tokenizer, base.generation_settings(), int(longest), findings, learn_prompts=recipe.learn == "everything"
     )

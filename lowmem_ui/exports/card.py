@@ -8,8 +8,9 @@ from lowmem_ui.errors import InputError
 from lowmem_ui.exports.order import Order
 from lowmem_ui.exports.verdict import Check
 from lowmem_ui.plan.base import read_json
-from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, PROGRESS
+from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG
 from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.runs.progress import Progress
 from lowmem_ui.runs.status import read_status
 
 CARD = "README.md"
@@ -55,9 +56,9 @@ def _recipe(order: Order) -> dict[str, object]:
     trained = order.trained
     config = read_json(trained.adapter / ADAPTER_CONFIG)
     facts: dict[str, object] = {"rank": config.get("r"), "alpha": config.get("lora_alpha")}
-    if trained.run and (trained.adapter / PROGRESS).exists():
+    if trained.run:
         with suppress(InputError):  # A run whose record is damaged still has checkpoints worth exporting.
-            run, step = RunFolder(trained.run), read_json(trained.adapter / PROGRESS)["step"]
+            run, step = RunFolder(trained.run), Progress.of(trained.adapter).step
             facts = {
                 **run.record.recipe.model_dump(exclude_none=True, exclude=_PRIVATE),
                 "Steps": f"{step} of {run.record.total_steps}",

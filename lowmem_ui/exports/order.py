@@ -29,7 +29,7 @@ class Order(BaseModel):
     @property
     def trained_quant(self) -> Quant:
         """The form of those that it was trained against. For another tool's adapter, the user's word is taken."""
-        return self.trained.quant if self.trained.compute else self.merged_quant
+        return self.trained.quant if self.trained.is_ours else self.merged_quant
 
     @property
     def gguf_name(self) -> str:

@@ -55,6 +55,10 @@ class Base:
     def weight_files(self) -> list[Path]:
         return _weight_files(self.folder)
 
+    def generation_settings(self) -> dict[str, Any]:
+        path = self.folder / GENERATION_CONFIG
+        return read_json(path) if path.exists() else {"eos_token_id": self.config.get("eos_token_id")}
+
     def tensors(self) -> dict[str, Span]:
         """Every tensor of the model. Headers of files that are not here yet are read from the Hub."""
         spans: dict[str, Span] = {}

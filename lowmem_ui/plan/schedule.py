@@ -37,6 +37,9 @@ class Schedule:
     def evaluates_after(self, step: int) -> bool:
         return step % steps_between_evaluations(self._recipe, self.total_steps) == 0 or step == self.total_steps
 
+    def keeps(self, step: int) -> bool:
+        return self._recipe.keep_every is not None and step % self._recipe.keep_every == 0
+
     def is_out_of_patience(self, step: int, lowest_step: int) -> bool:
         return step - lowest_step >= self._recipe.patience * steps_between_evaluations(self._recipe, self.total_steps)
 

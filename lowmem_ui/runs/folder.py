@@ -14,11 +14,11 @@ from pydantic import BaseModel, ValidationError
 
 from lowmem_ui import folders, system
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.base import Base, read_json
+from lowmem_ui.plan.base import Base
 from lowmem_ui.plan.settings import Budget, Recipe
 from lowmem_ui.runs import checkpoints
+from lowmem_ui.runs.formats import FORMAT, NewerFormat, read_stored
 
-FORMAT = 1
 EVENTS = "events.jsonl"
 MILESTONES = "milestones"
 
@@ -113,25 +113,17 @@ class RunFolder:
 
     @cached_property
     def record(self) -> RunRecord:
-        content = read_json(self.path / "run.json")
-        if isinstance(content.get("format"), int) and content["format"] > FORMAT:
-            raise InputError(f"{self.path} was made by a newer lowmem_ui. Update this one to open it.")
-        try:
-            return RunRecord.model_validate(content)
-        except ValidationError:
-            raise InputError(
-                f"{self.path / 'run.json'} is damaged. The run's checkpoints can still be exported."
-            ) from None
+        return read_stored(RunRecord, self.path / "run.json", "The run's checkpoints can still be exported.")
 
     def write_record(self, record: RunRecord) -> None:
         system.write_file(self.path / "run.json", record.model_dump_json(indent=2).encode())
 
-    def read_budget(self) -> Budget | None:
-        """A budget is only ever a preference, so one that cannot be read must not stop a run."""
+    def read_budget(self, otherwise: Budget | None = None) -> Budget:
+        """A budget is only ever a wish, so one that cannot be read must not stop a run."""
         try:
             return Budget.model_validate_json((self.path / "budget.json").read_bytes())
         except (OSError, ValidationError):
-            return None
+            return otherwise or Budget()
 
     def write_budget(self, budget: Budget) -> None:
         system.write_file(self.path / "budget.json", budget.model_dump_json(indent=2).encode())
@@ -163,6 +155,18 @@ def all_runs() -> list[RunFolder]:
 
 
 def find_run(run: folders.PathLike) -> RunFolder:
+    """One of a newer format is refused, so that nothing writes into it. A damaged one can still be exported."""
+    found = _by_folder_or_name(run)
+    try:
+        _ = found.record
+    except NewerFormat:
+        raise
+    except InputError:
+        pass
+    return found
+
+
+def _by_folder_or_name(run: folders.PathLike) -> RunFolder:
     path = folders.typed_path(run)
     if is_run(path):
         return RunFolder(path)

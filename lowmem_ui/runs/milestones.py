@@ -6,22 +6,24 @@ from collections.abc import Callable
 from pathlib import Path
 
 from lowmem_ui import system
+from lowmem_ui.errors import InputError
 from lowmem_ui.runs import checkpoints
-from lowmem_ui.runs.checkpoints import OPTIMIZER, PROGRESS
+from lowmem_ui.runs.checkpoints import OPTIMIZER
+from lowmem_ui.runs.progress import Progress
 
 
 def whole(folder: Path) -> list[Path]:
     return [path for path in checkpoints.listed(folder) if checkpoints.is_whole(path, thorough=False)]
 
 
-def best(folder: Path) -> tuple[Path, float] | None:
+def best(milestones: list[Path]) -> tuple[Path, float] | None:
     """With its held-out loss. Each holds its own, so this does not rest on the run's events."""
     losses = {}
-    for path in whole(folder):
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            lowest = json.loads((path / PROGRESS).read_bytes())["lowest"]["held-out"]
-            if lowest["step"] == checkpoints.step_of(path):
-                losses[path] = lowest["loss"]
+    for path in milestones:
+        with contextlib.suppress(OSError, InputError):
+            lowest = Progress.of(path).lowest.get("held-out")
+            if lowest and lowest.step == checkpoints.step_of(path):
+                losses[path] = lowest.loss
     return min(losses.items(), key=lambda entry: entry[1], default=None)
 
 
@@ -36,7 +38,7 @@ def mark_of(milestone: Path) -> Path:
 
 
 def prune(folder: Path, remove: Callable[[Path], None] = system.remove_folder) -> None:
-    found = best(folder)
+    found = best(whole(folder))
     for path in checkpoints.listed(folder):
         if found and path != found[0] and not mark_of(path).exists():
             with contextlib.suppress(OSError):

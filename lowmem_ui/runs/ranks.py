@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 import threading
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TypedDict
 
 from lowmem_ui import system
 from lowmem_ui.runs.events import Report
@@ -15,20 +15,30 @@ from lowmem_ui.runs.events import Report
 WORKER = "lowmem_ui.worker.train"
 
 
+class Briefing(TypedDict, total=False):
+    """What a worker is told as it starts."""
+
+    run: str
+    devices: str | None  # The budget's, for which the ranks were started.
+    device: str | None  # This rank's. None leaves the choice to it.
+    store: str  # The file through which several ranks meet.
+    restarted: bool
+    was_out_of_memory: bool  # The last worker asked for a fresh heap.
+    failed_ram_bytes: int  # The planned peak of a worker that was killed for memory.
+
+
 class Ranks(contextlib.ExitStack):
     """Starts every rank. `leader` is rank 0's process."""
 
-    def __init__(
-        self, request: dict[str, Any], devices: list[str | None], log: IO[bytes] | int, report: Report
-    ) -> None:
+    def __init__(self, briefing: Briefing, devices: list[str | None], log: IO[bytes] | int, report: Report) -> None:
         super().__init__()
         self.lost: tuple[int, int] | None = None  # The rank and the exit code of the first to fail.
         self._report, self.have_met = report, False
         self._dismissed: list[subprocess.Popen[str]] = []
         if len(devices) > 1:
-            request = {**request, "store": str(Path(self.enter_context(tempfile.TemporaryDirectory()), "store"))}
+            briefing = {**briefing, "store": str(Path(self.enter_context(tempfile.TemporaryDirectory()), "store"))}
         self.leader, *others = (
-            self._start({**request, "device": name}, rank, len(devices), log) for rank, name in enumerate(devices)
+            self._start({**briefing, "device": name}, rank, len(devices), log) for rank, name in enumerate(devices)
         )
         for rank, process in enumerate(others, 1):
             watcher = threading.Thread(target=self._watch, args=[rank, process], daemon=True)
@@ -36,7 +46,7 @@ class Ranks(contextlib.ExitStack):
             self.callback(watcher.join)
             self.callback(self._end, process)
 
-    def _start(self, request: dict[str, Any], rank: int, size: int, log: IO[bytes] | int) -> subprocess.Popen[str]:
+    def _start(self, briefing: Briefing, rank: int, size: int, log: IO[bytes] | int) -> subprocess.Popen[str]:
         place = {
             "RANK": rank,
             "LOCAL_RANK": rank,
@@ -53,7 +63,7 @@ class Ranks(contextlib.ExitStack):
         )
         assert process.stdin
         with contextlib.suppress(OSError), process.stdin:
-            json.dump(request, process.stdin)
+            json.dump(briefing, process.stdin)
         return process
 
     def _watch(self, rank: int, process: subprocess.Popen[str]) -> None:

@@ -7,13 +7,12 @@ from statistics import fmean
 from typing import Any, TypedDict
 
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.base import read_json
 from lowmem_ui.plan.schedule import steps_between_evaluations
-from lowmem_ui.plan.settings import Budget
 from lowmem_ui.runs import checkpoints, milestones
 from lowmem_ui.runs.backup import Backup, read_backup
 from lowmem_ui.runs.folder import RunFolder, all_runs
 from lowmem_ui.runs.history import Evaluation, History, Mark, Note, Sample, State, history_of
+from lowmem_ui.runs.progress import Progress
 
 _LIVE_STATES = ("queued", "starting", "running", "waiting")
 _RECENT_NOTES = 30
@@ -110,10 +109,10 @@ def _status(run: RunFolder, history: History, is_live: bool) -> Status:
     kept = milestones.whole(run.milestones)
     adapters = {checkpoints.step_of(path): str(path) for path in [*kept, *saved]}
     has_result = checkpoints.is_whole(run.adapter, thorough=False)
-    step = read_json(run.adapter / checkpoints.PROGRESS)["step"] if has_result else history.step
+    step = Progress.of(run.adapter).step if has_result else history.step
     if has_result:
         adapters = {step: str(run.adapter)}
-    best = milestones.best(run.milestones)
+    best = milestones.best(kept)
     is_last_best = best and has_result and checkpoints.step_of(best[0]) == step
     state = _state(history.state, is_live, has_result)
     seconds = sum(step["seconds"] for step in history.steps)
@@ -142,7 +141,7 @@ def _status(run: RunFolder, history: History, is_live: bool) -> Status:
         "save_interval_seconds": history.last("save_interval", "seconds"),
         "saved_at": history.last("saved", "time"),
         "backup": read_backup(run),
-        "budget": (run.read_budget() or Budget()).model_dump(),
+        "budget": run.read_budget().model_dump(),
         "worker_pid": history.last("worker", "pid") if is_live else None,
         "card": history.last("device", "card") if is_live else None,
         "peak_ram_bytes": history.peak_ram_bytes,

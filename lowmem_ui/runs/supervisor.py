@@ -12,19 +12,19 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from lowmem_ui import system
 from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.plan.devices import rank_devices
-from lowmem_ui.plan.settings import Budget
 from lowmem_ui.runs import backup, queue
 from lowmem_ui.runs.events import EventLog
 from lowmem_ui.runs.folder import RunFolder
-from lowmem_ui.runs.ranks import Ranks
+from lowmem_ui.runs.ranks import Briefing, Ranks
 
 # A worker's ways of asking for a fresh process: for a heap without holes, or for a reason that it has given itself.
 OUT_OF_MEMORY_EXIT, RESTART_EXIT = 75, 76
+_LOADING = "Loading the libraries"
 _MAX_FRUITLESS_STARTS = 5
 _POLL_SECONDS, _QUEUE_POLL_SECONDS = 0.2, 1
 
@@ -66,21 +66,21 @@ class Supervisor:
         self._shutting_down = False
 
     def keep_going(self) -> None:
-        request: dict[str, Any] = {"run": str(self._run.path)}
+        briefing: Briefing = {"run": str(self._run.path)}
         fruitless_starts = 0
         while True:
             self._sit_out_pause()
-            self._wait_for_turn()
-            if self._run.pause_request.exists() and not self._must_end():
-                continue
             with system.staying_awake():
-                outcome = _Outcome() if self._must_end() else self._run_worker(request)
+                self._wait_for_turn()
+                if self._run.pause_request.exists() and not self._must_end():
+                    continue
+                outcome = _Outcome() if self._must_end() else self._run_worker(briefing)
             if outcome.ended or self._shutting_down:
                 return None
             if self._run.stop_request.exists():
                 return self._log.report("ended", state="stopped", text="")
             if outcome.exit_code == RESTART_EXIT:
-                request = {"run": request["run"]}  # What an earlier fault taught may be long out of date.
+                briefing = {"run": briefing["run"]}  # What an earlier fault taught may be long out of date.
                 continue
             fruitless_starts = 1 if outcome.saved else fruitless_starts + 1
             cause = f"{f'of rank {outcome.rank} ' * bool(outcome.rank)}{self._cause(outcome)}"
@@ -93,9 +93,9 @@ class Supervisor:
                 return self._log.report("ended", state="failed", text=text)
             # A kill can be for memory without our seeing it, so a second in a row is treated as one.
             leaner = outcome.lacked_memory or (fruitless_starts > 1 and system.was_killed(outcome.exit_code))
-            request["restarted"], request["was_out_of_memory"] = True, outcome.exit_code == OUT_OF_MEMORY_EXIT
+            briefing["restarted"], briefing["was_out_of_memory"] = True, outcome.exit_code == OUT_OF_MEMORY_EXIT
             if leaner and outcome.peak_ram_bytes:
-                request["failed_ram_bytes"] = outcome.peak_ram_bytes
+                briefing["failed_ram_bytes"] = outcome.peak_ram_bytes
             manner = ", with less memory" if leaner else ""
             text = f"The worker {cause}. Restarting from the newest checkpoint{manner}."
             self._log.report("note", step=outcome.step, text=text)
@@ -119,27 +119,26 @@ class Supervisor:
             while self._run.pause_request.exists() and not self._must_end():
                 time.sleep(_POLL_SECONDS)
             queue.join(self._run)
-            self._log.report("activity", state="starting", text="Starting")
+            self._log.report("activity", state="starting", text=_LOADING)
 
     def _wait_for_turn(self) -> None:
         announced = None
-        with system.staying_awake() if queue.waits_for(self._run) else contextlib.nullcontext():
-            while not (self._must_end() or self._run.pause_request.exists()) and (ahead := queue.waits_for(self._run)):
-                if ahead != announced:
-                    text = f"It starts by itself once {ahead.path.name} has ended or is paused."
-                    self._log.report("activity", state="queued", text=text)
-                announced = ahead
-                time.sleep(_QUEUE_POLL_SECONDS)
+        while not (self._must_end() or self._run.pause_request.exists()) and (ahead := queue.waits_for(self._run)):
+            if ahead != announced:
+                text = f"It starts by itself once {ahead.path.name} has ended or is paused."
+                self._log.report("activity", state="queued", text=text)
+            announced = ahead
+            time.sleep(_QUEUE_POLL_SECONDS)
         if announced:
-            self._log.report("activity", state="starting", text="Starting")
+            self._log.report("activity", state="starting", text=_LOADING)
 
-    def _run_worker(self, request: dict[str, Any]) -> _Outcome:
+    def _run_worker(self, briefing: Briefing) -> _Outcome:
         outcome, earlier_kills = _Outcome(), system.count_memory_kills()
-        budget = self._run.read_budget() or Budget()
-        request, devices = {**request, "devices": budget.devices}, rank_devices(budget)
+        budget = self._run.read_budget()
+        briefing, devices = {**briefing, "devices": budget.devices}, rank_devices(budget)
         with (
             _opened_log(self._run) as log,
-            Ranks(request, devices, log, self._log.report) as ranks,
+            Ranks(briefing, devices, log, self._log.report) as ranks,
         ):
             assert ranks.leader.stdout
             self._worker_pid = ranks.leader.pid
@@ -194,7 +193,7 @@ def main(run: RunFolder) -> None:
     with contextlib.closing(EventLog(run.events)) as log:
         supervisor = Supervisor(run, log)
         signal.signal(signal.SIGTERM, supervisor.shut_down)
-        log.report("activity", state="starting", text="Starting")
+        log.report("activity", state="starting", text=_LOADING)
         with contextlib.suppress(OSError):  # Whoever started the run may be gone already.
             print("started", flush=True)
         supervisor.keep_going()

@@ -17,36 +17,7 @@ from lowmem_ui.plan.settings import Compute, Quant
 from lowmem_ui.runs import checkpoints
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER, PROGRESS
 from lowmem_ui.runs.folder import MILESTONES, RunFolder, find_run, is_run
-
-
-class Lowest(BaseModel):
-    step: int
-    loss: float
-
-
-class Progress(BaseModel):
-    """progress.json: how far an adapter was trained, and against which weights.
-
-    The data position and every random number follow from the step, so they need no state of their own.
-    """
-
-    base: Base
-    quant: Quant
-    compute: Compute
-    step: int = 0
-    loss_scale: float = 1.0
-    steps_since_overflow: int = 0
-    smoothed_loss: float | None = None
-    lowest: dict[str, Lowest] = {}  # So far, of the "held-out" loss and of the "smoothed".
-    sampled_step: int = 0
-    sample_seconds: float | None = None  # Of the longest round. None until the base has answered.
-
-    def is_new_low(self, kind: str, loss: float) -> bool:
-        """Note a loss of this step."""
-        is_lower = kind not in self.lowest or loss < self.lowest[kind].loss
-        if is_lower:
-            self.lowest[kind] = Lowest(step=self.step, loss=loss)
-        return is_lower
+from lowmem_ui.runs.progress import Progress
 
 
 class Trained(BaseModel):
@@ -59,6 +30,11 @@ class Trained(BaseModel):
     @property
     def name(self) -> str:
         return (self.run or self.adapter).name
+
+    @property
+    def is_ours(self) -> bool:
+        """Only ours say which weights they were trained against, and in which form."""
+        return self.compute is not None
 
     def companions(self) -> dict[str, Path]:
         """The tokenizer, template and generation settings by file name: the adapter's own, or else the base's."""
@@ -80,8 +56,8 @@ class Trained(BaseModel):
         return path.read_bytes().decode() if path.exists() else None
 
     def generation_settings(self) -> dict[str, Any]:
-        path = self.companions().get(GENERATION_CONFIG)
-        return read_json(path) if path else {"eos_token_id": self.base.config.get("eos_token_id")}
+        own = self.adapter / GENERATION_CONFIG
+        return read_json(own) if own.is_file() else self.base.generation_settings()
 
     @contextlib.contextmanager
     def held(self) -> Iterator["Trained"]:
@@ -99,7 +75,7 @@ def find_trained(source: folders.PathLike, base: str | None = None) -> Trained:
     """`base` stands in for the model that the adapter names, for one that has moved."""
     adapter = _adapter_folder(source)
     if (adapter / PROGRESS).exists():
-        progress = Progress.model_validate(read_json(adapter / PROGRESS))
+        progress = Progress.of(adapter)
         run = next(filter(is_run, adapter.parents[:2]), None)
         return Trained(
             adapter=adapter,

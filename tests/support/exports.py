@@ -12,7 +12,7 @@ from lowmem_ui import api, jobs
 from lowmem_ui.exports.order import Order
 from lowmem_ui.plan.base import find_base
 from lowmem_ui.plan.settings import Recipe
-from lowmem_ui.runs.trained import Progress
+from lowmem_ui.runs.progress import Progress
 from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.export import check, write
 from lowmem_ui.worker.train.checkpoint import State

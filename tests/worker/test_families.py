@@ -107,11 +107,11 @@ def test_starcoder_in_int8_saves_while_the_card_is_full(simulated_card, tmp_path
     base, card, real_offer = save_model(tmp_path / "base", "gpt_bigcode"), simulated_card, Saver.offer
     run = prepare_run(tmp_path, base, quant="int8", save_every=1)
 
-    def offer_on_a_full_card(self, step, **options):
+    def offer_on_a_full_card(self, *readings, **_):
         capacity, card.capacity_bytes = card.capacity_bytes, card.live_bytes
-        real_offer(self, step, **{**options, "snapshot": False})
+        real_offer(self, *readings, snapshot=False)
         card.capacity_bytes = capacity
-        assert self.saved_step == step
+        assert self.saved_step == self.step
 
     monkeypatch.setattr(Saver, "offer", offer_on_a_full_card)
     status = work(run, card)

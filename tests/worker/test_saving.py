@@ -11,7 +11,7 @@ import torch
 
 from lowmem_ui.runs import checkpoints
 from lowmem_ui.worker.model.frozen import Matrix
-from lowmem_ui.worker.train import checkpoint, loop
+from lowmem_ui.worker.train import checkpoint, requests, saver
 from tests.support.faults import FileFaults, Killed
 from tests.support.runs import adapter_bytes, at_step, copy_run, distance_of_b, notes_of, work
 
@@ -37,7 +37,7 @@ def test_a_kill_at_every_file_operation_leaves_a_run_that_resumes(two_steps_in, 
         assert checkpoints.newest_whole(run.checkpoints)
         status = work(run)
         assert (adapter_bytes(run), len(status["losses"])) == (expected, 4), f"operation {n}"
-        assert not list(run.checkpoints.glob(".*")) or status["checkpoints"][-1].endswith("4")
+        assert status["checkpoints"][-1].endswith("4")
     assert n > 30
 
 
@@ -102,19 +102,19 @@ def test_a_failed_snapshot_is_retried_tensor_by_tensor_with_the_same_bits(new_ru
 @pytest.mark.parametrize("snapshot", [True, False])
 def test_a_save_succeeds_on_a_card_full_to_the_last_byte(snapshot, new_run, undisturbed, simulated_card, monkeypatch):
     expected, run, card = undisturbed(), new_run({"save_every": 1}), simulated_card
-    real_offer = loop.Saver.offer
+    real_offer = saver.Saver.offer
 
-    def offer_on_a_full_card(self, step, **options):
+    def offer_on_a_full_card(self, *readings, **_):
         capacity, card.capacity_bytes = card.capacity_bytes, card.live_bytes
         with monkeypatch.context() as patch:
             patch.setattr(Matrix, "blocks", lambda *_: pytest.fail("A save asked for a frozen weight."))
             patch.setattr(torch.nn.Module, "state_dict", lambda *_, **__: pytest.fail("A save asked for the model."))
-            real_offer(self, step, **{**options, "snapshot": snapshot})
+            real_offer(self, *readings, snapshot=snapshot)
             assert self._finish_writing()
-        assert self.saved_step == step
+        assert self.saved_step == self.step
         card.capacity_bytes = capacity
 
-    monkeypatch.setattr(loop.Saver, "offer", offer_on_a_full_card)
+    monkeypatch.setattr(saver.Saver, "offer", offer_on_a_full_card)
     status = work(run, card)
     assert (status["state"], len(status["notes"])) == ("finished", 1)
     assert distance_of_b(run, expected) < 1e-3
@@ -123,7 +123,7 @@ def test_a_save_succeeds_on_a_card_full_to_the_last_byte(snapshot, new_run, undi
 def test_on_a_full_disk_the_run_says_so_trains_on_and_holds_its_result(new_run, undisturbed, monkeypatch):
     expected, run = adapter_bytes(undisturbed()), new_run({"save_every": 1})
     work(run, on_event=at_step(2, run.stop_request.touch))
-    monkeypatch.setattr(loop, "_HOLD_RETRY_SECONDS", 0)
+    monkeypatch.setattr(requests, "_HOLD_RETRY_SECONDS", 0)
     with contextlib.ExitStack() as full_disk:
         full_disk.enter_context(FileFaults([run.checkpoints, run.adapter], 3).active())
 
@@ -155,7 +155,7 @@ def test_a_stop_that_cannot_save_is_declined_unless_forced(new_run):
 
 
 def test_a_run_whose_drive_goes_away_trains_on_and_saves_when_it_is_back(new_run, undisturbed, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "_HOLD_RETRY_SECONDS", 0)
+    monkeypatch.setattr(requests, "_HOLD_RETRY_SECONDS", 0)
     expected, run = adapter_bytes(undisturbed()), new_run({"save_every": 1})
 
     def unplug_for_a_while(kind, fields):

@@ -13,6 +13,7 @@ from typing import IO, Any
 from lowmem_ui import jobs, system
 from lowmem_ui.runs.events import EventLog, event_line
 from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.runs.ranks import Briefing
 
 
 class _Reporter:
@@ -46,10 +47,8 @@ def _launched_device() -> str | None:
 def main() -> int:
     """With a run's folder as its argument, it has been started by `accelerate launch` and has no supervisor."""
     is_leader, is_supervised = os.environ.get("RANK", "0") == "0", len(sys.argv) < 2
-    request: jobs.Message = (
-        json.load(sys.stdin) if is_supervised else {"run": sys.argv[1], "device": _launched_device()}
-    )
-    run = RunFolder(Path(request["run"]))
+    briefing: Briefing = json.load(sys.stdin) if is_supervised else {"run": sys.argv[1], "device": _launched_device()}
+    run = RunFolder(Path(briefing["run"]))
     report = _Reporter(run, jobs.claim_output() if is_supervised or not is_leader else None)
     if is_leader:
         lock = system.take_lock(run.worker_lock)
@@ -65,7 +64,7 @@ def main() -> int:
     from lowmem_ui.worker.train.worker import live
 
     gc.freeze()  # Or each collection of garbage would walk through all of torch and transformers.
-    return live(run, request, report, must_end.is_set)
+    return live(run, briefing, report, must_end.is_set)
 
 
 if __name__ == "__main__":

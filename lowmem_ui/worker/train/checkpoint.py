@@ -12,7 +12,7 @@ from lowmem_ui.plan.layers import place_in_a_stack
 from lowmem_ui.runs import checkpoints
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER, PROGRESS
 from lowmem_ui.runs.origin import matrices_of
-from lowmem_ui.runs.trained import Progress
+from lowmem_ui.runs.progress import Progress
 from lowmem_ui.worker.device import HOST
 from lowmem_ui.worker.model.adapter import Adapter
 from lowmem_ui.worker.weights import files
@@ -32,7 +32,14 @@ class State:
     def of(cls, adapter: Adapter, others: Tensors, progress: Progress, extra_files: dict[str, bytes]) -> "State":
         config = json.dumps(adapter.config.to_dict(), indent=2, sort_keys=True, default=sorted)
         texts = {ADAPTER_CONFIG: config.encode(), PROGRESS: progress.model_dump_json(indent=2).encode(), **extra_files}
-        return cls(*_live_tensors(adapter, others), texts)
+        first = adapter.named([state.first_moments for state in adapter.layers])
+        second = adapter.named([state.second_moments for state in adapter.layers])
+        moments = {f"{key}.exp_avg": value for key, value in first.items()}
+        moments |= {f"{key}.exp_avg_sq": value for key, value in second.items()}
+        return cls(adapter.named([state.weights for state in adapter.layers]), moments | others, texts)
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [*self.weights.values(), *self.moments.values()]
 
     def snapshot(self) -> "State":
         weights, moments = (
@@ -49,12 +56,11 @@ class State:
             contents[OPTIMIZER] = files.serialised(self.moments)
         checkpoints.commit(folder, contents)
 
-
-def restore(adapter: Adapter, others: Tensors, checkpoint: Path) -> None:
-    for name, tensors in zip((ADAPTER_WEIGHTS, OPTIMIZER), _live_tensors(adapter, others), strict=True):
-        spans = read_header(checkpoint / name)
-        for key, tensor in tensors.items():
-            tensor.copy_(files.read(spans[key]))
+    def restore(self, checkpoint: Path) -> None:
+        for name, tensors in ((ADAPTER_WEIGHTS, self.weights), (OPTIMIZER, self.moments)):
+            spans = read_header(checkpoint / name)
+            for key, tensor in tensors.items():
+                tensor.copy_(files.read(spans[key]))
 
 
 def start_from(adapter: Adapter, folder: Path) -> None:
@@ -69,11 +75,3 @@ def start_from(adapter: Adapter, folder: Path) -> None:
         raise InputError(
             f"The first adapter's {min(matrices)[1]} does not fit this model. Start anew, on its own model."
         )
-
-
-def _live_tensors(adapter: Adapter, others: Tensors) -> tuple[Tensors, Tensors]:
-    first = adapter.named([state.first_moments for state in adapter.layers])
-    second = adapter.named([state.second_moments for state in adapter.layers])
-    moments = {f"{key}.exp_avg": value for key, value in first.items()}
-    moments |= {f"{key}.exp_avg_sq": value for key, value in second.items()}
-    return adapter.named([state.weights for state in adapter.layers]), moments | others

@@ -5,14 +5,18 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from lowmem_ui.data.tokens import Row, RowFile
+from lowmem_ui.plan.settings import Recipe
 from lowmem_ui.worker.train.step import Stepper
 from lowmem_ui.worker.train.team import Team
+
+_EXAMPLES_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -28,8 +32,12 @@ class Crew:
 class Totals:
     sums: Counter[str] = field(default_factory=Counter)
     count: int = 0  # Of what the sums run over: learned tokens, or pairs.
-    num_tokens: int = 0
+    tokens: int = 0
     seconds: float = 0  # Without any spent waiting for memory.
+
+    @property
+    def loss(self) -> float:
+        return self.sums["loss"] / self.count
 
     def means(self) -> dict[str, float]:
         return {name: value / self.count for name, value in self.sums.items()}
@@ -41,31 +49,37 @@ class Objective:
     def __init__(self, examples: RowFile, crew: Crew) -> None:
         self.examples, self._crew = examples, crew
 
-    def state(self) -> dict[str, torch.Tensor]:
+    def state(self, prefix: str) -> dict[str, torch.Tensor]:
         """What belongs in a checkpoint."""
         return {}
 
-    def add_to(
-        self,
-        totals: Totals,
-        stepper: Stepper,
-        numbers: Sequence[int],
-        *,
-        dropout_seed: list[int] | None = None,
-        scale: float | None = None,
-    ) -> None:
-        """Measure some examples. With a scale, also set the gradients to that many times their mean loss's."""
+    def measure(
+        self, stepper: Stepper, numbers: Sequence[int], *, dropout_seed: list[int] | None, scale: float | None
+    ) -> Totals:
+        """With a scale, it also sets the gradients to that many times those of these examples' mean loss."""
+        return self._added(Totals(), stepper, numbers, dropout_seed, scale)
+
+    def measure_all(self, stepper: Stepper) -> Totals:
+        totals, numbers = Totals(), range(len(self.examples))
+        for first in numbers[::_EXAMPLES_AT_ONCE]:
+            self._added(totals, stepper, numbers[first : first + _EXAMPLES_AT_ONCE], None, None)
+        return totals
+
+    def _added(
+        self, totals: Totals, stepper: Stepper, numbers: Sequence[int], seed: list[int] | None, scale: float | None
+    ) -> Totals:
         rows = list(self.examples.stream(numbers))
         self._prepare(totals, stepper, rows)
         count, own = self._count(rows), self._crew.team.share(rows, self.examples.rows_each)
-        sums = self._timed(totals, partial(self._sums, stepper, own, dropout_seed, scale and scale / count))
+        sums = self._timed(totals, partial(self._sums, stepper, own, seed, scale and scale / count))
         gradients = [state.gradients for state in stepper.adapter.layers] if scale else []
         started = time.monotonic()
         added = self._crew.team.add_up(list(sums.values()), gradients, self._crew.while_waiting)
         totals.sums.update(dict(zip(sums, added, strict=True)))
         totals.count += count
-        totals.num_tokens += sum(len(row.input_ids) for row in rows)
+        totals.tokens += sum(len(row.input_ids) for row in rows)
         totals.seconds += time.monotonic() - started
+        return totals
 
     def _prepare(self, totals: Totals, stepper: Stepper, rows: list[Row]) -> None:
         pass
@@ -92,8 +106,8 @@ class Preference(Objective):
         self._beta = beta
         self._reference = torch.full((len(examples.lengths),), torch.nan, dtype=torch.float64)  # Each row's loss.
 
-    def state(self) -> dict[str, torch.Tensor]:
-        return {"reference_losses": self._reference}
+    def state(self, prefix: str) -> dict[str, torch.Tensor]:
+        return {f"{prefix}.reference_losses": self._reference}
 
     def _prepare(self, totals: Totals, stepper: Stepper, rows: list[Row]) -> None:
         """The reference's losses are found when a row is first met, so the first step need not wait for them all."""
@@ -126,6 +140,12 @@ class Preference(Objective):
             "reward_accuracy": ((found.sign() + 1) / 2).sum().item(),  # A tie, as before any training, is half right.
             "reward_margin": found.sum().item(),
         }
+
+
+def objective_of(recipe: Recipe, tokens: Path, crew: Crew) -> Objective:
+    examples = RowFile(tokens, recipe.rows_each)
+    examples.hold_copy()
+    return Preference(examples, crew, recipe.dpo_beta) if recipe.method == "dpo" else Objective(examples, crew)
 
 
 def _numbers(rows: Sequence[Row]) -> list[int]:

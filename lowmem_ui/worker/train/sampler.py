@@ -16,7 +16,7 @@ from lowmem_ui.plan.estimate import Work, cacheable_tokens
 from lowmem_ui.plan.facts import context_length
 from lowmem_ui.runs.events import Report
 from lowmem_ui.runs.folder import RunFolder
-from lowmem_ui.runs.trained import Progress
+from lowmem_ui.runs.progress import Progress
 from lowmem_ui.words import duration_in_words
 from lowmem_ui.worker.train.step import Stepper
 from lowmem_ui.worker.train.steward import Steward
@@ -29,9 +29,11 @@ class _Abandoned(Exception):
 
 
 class Sampler:
-    def __init__(self, run: RunFolder, work: Work, steward: Steward, progress: Progress, report: Report) -> None:
+    def __init__(
+        self, run: RunFolder, work: Work, steward: Steward, progress: Progress, report: Report, *, leads: bool
+    ) -> None:
         self._run, self._work, self._steward, self._progress, self._report = run, work, steward, progress, report
-        self._prompts = samples.read_prompts(run.data)
+        self._prompts = samples.read_prompts(run.data) if leads else None
         self._step_seconds: deque[float] = deque(maxlen=9)
 
     def after_step(self, stepper: Stepper, seconds: float) -> None:

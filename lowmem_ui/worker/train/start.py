@@ -8,15 +8,14 @@ from pathlib import Path
 
 from lowmem_ui.data.tokens import HELD_OUT, TRAINING, RowFile, data_hash
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.base import CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT, read_json
+from lowmem_ui.plan.base import CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT
 from lowmem_ui.plan.estimate import Work
 from lowmem_ui.plan.forecast import Rows, work_of
 from lowmem_ui.plan.settings import Compute
 from lowmem_ui.runs import checkpoints
-from lowmem_ui.runs.checkpoints import PROGRESS
 from lowmem_ui.runs.events import Report
 from lowmem_ui.runs.folder import RunFolder
-from lowmem_ui.runs.trained import Progress
+from lowmem_ui.runs.progress import Progress
 from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.train.team import Team
 
@@ -49,7 +48,7 @@ def _resume_point(run: RunFolder, device: Device, report: Report, *, avoid_fp16:
     record = run.record
     checkpoint = checkpoints.newest_whole(run.checkpoints)
     if checkpoint:
-        progress = Progress.model_validate(read_json(checkpoint / PROGRESS))
+        progress = Progress.of(checkpoint)
         progress.base = record.base  # A restore may have found it in another folder.
     else:
         progress = Progress(base=record.base, quant=record.recipe.quant, compute="fp32")

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from lowmem_ui import system
 from lowmem_ui.plan.estimate import Footprint, Work, peak
@@ -19,6 +19,8 @@ from lowmem_ui.runs.events import Report
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.words import duration_in_words
 from lowmem_ui.worker.device import Device, lacking_memory
+from lowmem_ui.worker.train.requests import Requests
+from lowmem_ui.worker.train.saver import Saver
 
 _READING_SECONDS = 0.5
 _POLL_SECONDS = 0.5
@@ -39,22 +41,12 @@ class _LayoutOutgrown(Exception):
     pass
 
 
-class Trainee(Protocol):
-    """What the steward needs from the run that it looks after."""
-
-    @property
-    def step(self) -> int: ...
-    def arrange(self, layout: Layout) -> None: ...
-    def save_now(self) -> None: ...
-    def brace(self) -> None: ...
-    def save_before_leaving(self) -> None: ...
-    def check_requests(self) -> None: ...
-    def save_interval_seconds(self) -> float | None: ...
-
-
 class Steward:
-    def __init__(self, run: RunFolder, device: Device, work: Work, report: Report, trainee: Trainee) -> None:
-        self._run, self._device, self._report, self._trainee = run, device, report, trainee
+    def __init__(
+        self, run: RunFolder, device: Device, work: Work, report: Report, saver: Saver, requests: Requests
+    ) -> None:
+        self._run, self._device, self._report, self._saver, self._requests = run, device, report, saver, requests
+        self.on_layout: Callable[[Layout], None] = lambda layout: None  # Moves the model, once there is one.
         self._steering = Steering(work)
         self._arranged: Layout | None = None  # None also when arranging failed halfway.
         self._announced: Layout | None = None
@@ -113,14 +105,14 @@ class Steward:
         if system.resident_bytes() > self._trim_above_bytes:
             system.trim_heap()
         if time.monotonic() - self._read_at >= _READING_SECONDS:
-            self._trainee.check_requests()
+            self._requests.check()
             self._read_gauge()
             self._steering.observe(self._read_at, self._room)
             if not self._steering.fits(self._room, self.budget):
                 raise _LayoutOutgrown
 
     def _read_gauge(self) -> None:
-        self.budget = self._run.read_budget() or self.budget  # The last one holds while the run's drive is away.
+        self.budget = self._run.read_budget(self.budget)  # The last one holds while the run's drive is away.
         ram, vram = read_ram([os.getpid()]), self._device.memory()
         if (num_ranks := self._steering.work.num_ranks) > 1:  # The others are taken to hold as much as this one.
             ram = replace(ram, ours_bytes=num_ranks * system.private_resident_bytes())
@@ -136,19 +128,19 @@ class Steward:
         if self._steering.layout is None:
             move = self._wait_for_room(move)
         if move and move.is_forced:  # A kill may follow.
-            self._trainee.save_now()
+            self._saver.save_now()
         if self._arranged != self.layout:
             self._arrange(self.layout)
         self._device.cap(within_budget(self._room, self.budget).vram_bytes)
 
     def _decide(self) -> Move | None:
-        self._trainee.check_requests()
+        self._requests.check()
         if not self._is_outgrown:  # Act on the reading that cost a step, or a passing dip could cost one after another.
             self._read_gauge()
         self._is_outgrown = False
         leaves_card = self.budget.vram == 0 and self._steering.work.on_card
         if leaves_card or self.budget.devices != self.devices:
-            self._trainee.save_before_leaving()
+            self._requests.hold_until(self._saver.save_now)
             target = "the CPU, since the budget allows no VRAM" if leaves_card else self.budget.devices or "one device"
             raise ChangesDevice(f"The run goes on on {target}.")
         move = self._steering.decide(self._read_at, self._room, self.budget)
@@ -160,7 +152,7 @@ class Steward:
         self._arranged = None
         needs = peak(self._steering.work, layout)
         self._device.cap(max(self._room.vram_bytes, needs.vram_bytes))
-        self._trainee.arrange(layout)
+        self.on_layout(layout)
         # Small tensors leave holes in the heap, which no plan can count. Closing them costs time, so it waits for need.
         share = 0.97 if layout.is_roomy else _TRIM_SHARE
         self._trim_above_bytes = math.inf if self._steering.work.on_card else share * needs.ram_bytes
@@ -169,7 +161,7 @@ class Steward:
     def _announce(self, reason: str, layout: Layout) -> None:
         needs = peak(self._steering.work, layout)
         self._report("layout", layers=layout.split(), ram_bytes=needs.ram_bytes, vram_bytes=needs.vram_bytes)
-        seconds = self._trainee.save_interval_seconds()
+        seconds = self._saver.interval_seconds(self.budget, self.headroom_bytes)
         saving = f"; saving every {duration_in_words(seconds)}" if seconds else ""
         self._note(f"{reason} {describe_move(self._announced, layout)}{saving}.".lstrip())
         self._announced = layout
@@ -189,21 +181,21 @@ class Steward:
     def _recover(self, pool: Pool, failures: int) -> None:
         self._arranged = None
         self._device.give_back()
-        self._trainee.brace()
+        self._saver.brace()
         if self._steering.ran_out(pool, failures) or failures == 1:
             self._note(f"Ran out of {pool.upper()}. The work is repeated with less memory, to the same result.")
             return
         if pool == "ram" and self.may_ask_for_fresh_process:
-            self._trainee.save_before_leaving()
+            self._requests.hold_until(self._saver.save_now)
             raise NeedsFreshProcess
         self._start_waiting(f"Even the leanest settings ran out of {pool.upper()}. Close other programs.")
         resume_at = time.monotonic() + min(_FIRST_PAUSE_SECONDS * 2 ** max(failures - 4, 0), _LONGEST_PAUSE_SECONDS)
         while time.monotonic() < resume_at:
             time.sleep(_POLL_SECONDS)
-            self._trainee.check_requests()
+            self._requests.check()
 
     def _start_waiting(self, reason: str) -> None:
-        self._trainee.brace()
+        self._saver.brace()
         if not self._is_waiting:
             text = f"{reason} The run waits, and goes on by itself when there is room."
             self._note(text)
@@ -216,4 +208,4 @@ class Steward:
         self._is_waiting = False
 
     def _note(self, text: str) -> None:
-        self._report("note", step=self._trainee.step, text=text)
+        self._report("note", step=self._saver.step, text=text)

@@ -58,7 +58,7 @@ class Team:
         pass
 
 
-class Group(Team):
+class GlooTeam(Team):
     def __init__(self, store: str | None) -> None:
         """Our supervisor's ranks meet through a file. Without one, `accelerate launch` has said where to meet."""
         from accelerate import PartialState

@@ -5,24 +5,25 @@ import time
 from collections.abc import Callable
 
 from lowmem_ui.errors import InputError, JobError
-from lowmem_ui.jobs import Message
-from lowmem_ui.plan.settings import Budget
 from lowmem_ui.runs.events import Report
 from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.runs.ranks import Briefing
 from lowmem_ui.runs.supervisor import OUT_OF_MEMORY_EXIT, RESTART_EXIT
 from lowmem_ui.words import in_words
 from lowmem_ui.worker.device import Device, choose_device, lacking_memory
-from lowmem_ui.worker.train.loop import Interrupted, OverflowsFp16, Paused, Stopped, Training
+from lowmem_ui.worker.train.finite import OverflowsFp16
+from lowmem_ui.worker.train.loop import Training
+from lowmem_ui.worker.train.requests import Interrupted, Paused, Stopped
 from lowmem_ui.worker.train.start import find_start, progress_reporter
 from lowmem_ui.worker.train.steward import ChangesDevice, NeedsFreshProcess
-from lowmem_ui.worker.train.team import Group, RankLost, Team
+from lowmem_ui.worker.train.team import GlooTeam, RankLost, Team
 
 _FULL_CARD_PAUSE_SECONDS = 10
 
 
-def live(run: RunFolder, request: Message, report: Report, must_end: Callable[[], bool]) -> int:
+def live(run: RunFolder, briefing: Briefing, report: Report, must_end: Callable[[], bool]) -> int:
     try:
-        device, warning = choose_device(run.read_budget() or Budget(), request.get("device"))
+        device, warning = choose_device(run.read_budget(), briefing.get("device"))
     except RuntimeError as error:
         if lacking_memory(error) is None:
             raise
@@ -33,38 +34,38 @@ def live(run: RunFolder, request: Message, report: Report, must_end: Callable[[]
     report("device", card=device.uuid)
     if warning:
         report("note", text=warning)
-    team = Group(request.get("store")) if int(os.environ.get("WORLD_SIZE", 1)) > 1 else Team()
+    team = GlooTeam(briefing.get("store")) if int(os.environ.get("WORLD_SIZE", 1)) > 1 else Team()
     device.shares_ram = team.size_here > 1
-    return work_on(run, device, request, report, must_end, team)
+    return work_on(run, device, briefing, report, must_end, team)
 
 
 def work_on(
     run: RunFolder,
     device: Device,
-    request: Message,
+    briefing: Briefing,
     report: Report,
     must_end: Callable[[], bool],
     team: Team | None = None,
 ) -> int:
-    """Train until the run ends or this process must, and return its exit code. `request` is the supervisor's."""
+    """Train until the run ends or this process must, and return its exit code."""
     team = team or Team()
     try:
         _download(run, report)
         try:
-            _train(run, device, team, request, report, must_end, avoid_fp16=False)
+            _train(run, device, team, briefing, report, must_end, avoid_fp16=False)
             overflowed = False
         except OverflowsFp16:
             overflowed = True
         if overflowed:
             report("note", text="This model overflows in fp16. The run goes on in fp32, which is slower but safe.")
             device.give_back()
-            _train(run, device, team, request, report, must_end, avoid_fp16=True)
+            _train(run, device, team, briefing, report, must_end, avoid_fp16=True)
     except Stopped:
         report("ended", state="stopped", text="")
     except Interrupted:
         pass
     except RankLost:
-        return 0 if "store" in request else 1  # Our supervisor knows who failed; a launcher restarts only on failure.
+        return 0 if "store" in briefing else 1  # Our supervisor knows who failed; a launcher restarts only on failure.
     except Paused:
         return RESTART_EXIT
     except NeedsFreshProcess:
@@ -97,7 +98,7 @@ def _train(
     run: RunFolder,
     device: Device,
     team: Team,
-    request: Message,
+    briefing: Briefing,
     report: Report,
     must_end: Callable[[], bool],
     *,
@@ -107,14 +108,14 @@ def _train(
     training = Training(
         run, device, team, find_start(run, device, team, report, avoid_fp16=avoid_fp16), report, must_end
     )
-    if request.get("restarted") or avoid_fp16:
-        training.saver.after_fault()
-    if failed_ram_bytes := request.get("failed_ram_bytes"):
+    if briefing.get("restarted") or avoid_fp16:
+        training.saver.brace()
+    if failed_ram_bytes := briefing.get("failed_ram_bytes"):
         training.steward.start_leaner_than(failed_ram_bytes)
-    training.steward.devices = request.get("devices", training.steward.devices)
-    training.steward.may_ask_for_fresh_process = not request.get("was_out_of_memory")
+    training.steward.devices = briefing.get("devices", training.steward.devices)
+    training.steward.may_ask_for_fresh_process = not briefing.get("was_out_of_memory")
     try:
         training.run()
     except (RankLost, JobError):
-        training.save_now()
+        training.saver.save_now()
         raise

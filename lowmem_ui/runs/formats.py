@@ -1,0 +1,38 @@
+"""The version of what a run stores. A release reads its own format and every older one, and refuses a newer one.
+
+Raise `FORMAT` with any change that an older release would misread, a new setting of the recipe included. Migrate in
+`read_stored`, and add a run in the new format to tests/stored/, beside the older ones.
+"""
+
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from lowmem_ui.errors import InputError
+from lowmem_ui.plan.base import read_json
+
+FORMAT = 1
+_Stored = TypeVar("_Stored", bound=BaseModel)
+
+
+class NewerFormat(InputError):
+    pass
+
+
+def read_stored(kind: type[_Stored], path: Path, remedy: str) -> _Stored:
+    """`remedy` is for a file that is damaged."""
+    damaged = InputError(f"{path} is damaged. {remedy}")
+    try:
+        content = read_json(path)
+    except InputError:
+        raise damaged from None
+    if isinstance(version := content.get("format"), int) and version > FORMAT:
+        raise NewerFormat(
+            f"{path.parent} was made by a newer lowmem_ui: it has format {version}, and this one reads up to {FORMAT}. "
+            "Nothing in it was changed. Update lowmem_ui to open it."
+        )
+    try:
+        return kind.model_validate(content)
+    except ValidationError:
+        raise damaged from None

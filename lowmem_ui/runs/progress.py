@@ -1,0 +1,48 @@
+"""progress.json: how far an adapter was trained, and against which weights."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from lowmem_ui.plan.base import Base
+from lowmem_ui.plan.settings import Compute, Quant
+from lowmem_ui.runs.checkpoints import PROGRESS
+from lowmem_ui.runs.formats import FORMAT, read_stored
+
+_SMOOTHING = 0.1
+
+
+class Lowest(BaseModel):
+    step: int
+    loss: float
+
+
+class Progress(BaseModel):
+    """The data position and every random number follow from the step, so they need no state of their own."""
+
+    format: int = FORMAT  # An adapter may travel without its run.
+    base: Base
+    quant: Quant
+    compute: Compute
+    step: int = 0
+    loss_scale: float = 1.0
+    steps_since_overflow: int = 0
+    smoothed_loss: float | None = None
+    lowest: dict[str, Lowest] = {}  # So far, of the "held-out" loss and of the "smoothed".
+    sampled_step: int = 0
+    sample_seconds: float | None = None  # Of the longest round. None until the base has answered.
+
+    @classmethod
+    def of(cls, adapter: Path) -> "Progress":
+        return read_stored(cls, adapter / PROGRESS, "Give another of the run's checkpoints.")
+
+    def advance(self, loss: float) -> None:
+        smoothed = self.smoothed_loss or loss
+        self.step, self.smoothed_loss = self.step + 1, smoothed + _SMOOTHING * (loss - smoothed)
+
+    def is_new_low(self, kind: str, loss: float) -> bool:
+        """Note a loss of this step."""
+        is_lower = kind not in self.lowest or loss < self.lowest[kind].loss
+        if is_lower:
+            self.lowest[kind] = Lowest(step=self.step, loss=loss)
+        return is_lower
