@@ -62,6 +62,7 @@ def install(extra: str = "") -> Path:
 
 def _install(extra: str) -> None:
     torch_build.require_supported(sys.version_info[:2], platform.system(), platform.machine())
+    _require_short_path()
     index, reason = torch_build.choose_index(platform.system(), torch_build.find_card())
     if _UNFINISHED.exists():
         if Path(sys.prefix) == VENV:
@@ -69,8 +70,9 @@ def _install(extra: str) -> None:
                 "The last install was interrupted, and .venv cannot repair itself. Run `deactivate`, then this again."
             )
         # pip may have been stopped halfway through a package, and would take that one for installed.
-        _say("The last install was interrupted, so it starts afresh. What was downloaded is reused.")
+        _say("The last install did not finish, so it starts afresh. What was downloaded is reused.")
         shutil.rmtree(VENV)
+    is_first = not any(VENV.glob("installed-*"))
     VENV.mkdir(exist_ok=True)
     _UNFINISHED.touch()
     if not PYTHON.exists() or subprocess.run([PYTHON, "-m", "pip", "--version"], capture_output=True).returncode:
@@ -78,19 +80,37 @@ def _install(extra: str) -> None:
         if subprocess.call([sys.executable, "-m", "venv", VENV]):
             sys.exit("Python could not make an environment. On Debian or Ubuntu, install the package python3-venv.")
     _say(f"Installing torch ({reason}). This can take some minutes, and happens once.")
-    _pip("torch", *(["--index-url", index] if index else []))
-    _say("Installing lowmem_ui and its other libraries.")
-    _pip("--editable", f".[{extra}]" if extra else ".")
-    _UNFINISHED.unlink()
-
-
-def _pip(*arguments: str) -> None:
-    versions = _VERSIONS.relative_to(ROOT)
-    code = subprocess.call([PYTHON, "-m", "pip", "install", "--constraint", versions, *arguments], cwd=ROOT)
-    if code == 1:  # pip gave up by itself, and so left nothing half done.
+    code = _pip("pip>=24") or _pip("torch", *_source_of_torch(index))  # An older pip misreads PyTorch's index.
+    if not code:
+        _say("Installing lowmem_ui and its other libraries.")
+        code = _pip("--editable", f".[{extra}]" if extra else ".")
+    if not code or (code == 1 and not is_first):  # pip puts back what it was replacing, but not what it was adding.
         _UNFINISHED.unlink()
     if code:
         sys.exit("The install failed, for the reason above. Check the network and the free disk space, and try again.")
+
+
+def _source_of_torch(index: str | None) -> list[str]:
+    if index == torch_build.CPU_INDEX:  # pip prefers this build, and where its index is blocked takes the usual one.
+        return ["--no-deps", "--retries", "1", "--extra-index-url", index]
+    return ["--index-url", index] if index else []
+
+
+def _pip(*arguments: str) -> int:
+    versions = _VERSIONS.relative_to(ROOT)
+    return subprocess.call([PYTHON, "-m", "pip", "install", "--constraint", versions, *arguments], cwd=ROOT)
+
+
+def _require_short_path() -> None:
+    """torch's deepest file lies 198 characters below this folder, and Windows allows 259 unless told otherwise."""
+    if sys.platform == "win32" and len(str(ROOT)) > 60:
+        import winreg
+
+        settings = r"SYSTEM\CurrentControlSet\Control\FileSystem"
+        with contextlib.suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, settings) as key:
+            if winreg.QueryValueEx(key, "LongPathsEnabled")[0]:
+                return
+        sys.exit(f"The path {ROOT} is too long for torch's files. Move the folder, for example to C:\\lowmem_ui.")
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ def main() -> int:
         [python, "-m", "ruff", "check"],
         [python, "-m", "ruff", "format", "--check"],
         [python, "-m", "mypy"],
-        [python, "-m", "mypy", "--platform", "win32", "lowmem_ui/system.py"],
+        [python, "-m", "mypy", "--platform", "win32", "lowmem_ui/system.py", "scripts/environment.py"],
         [str(environment.PYTHON.with_name("lint-imports")), "--no-cache"],
         [
             python,

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 OLDEST_PYTHON, NEWEST_PYTHON = (3, 11), (3, 14)
 _INDEX = "https://download.pytorch.org/whl/"
+CPU_INDEX = _INDEX + "cpu"
 _PLATFORMS = {("Linux", "x86_64"), ("Linux", "aarch64"), ("Windows", "AMD64"), ("Darwin", "arm64")}
 
 
@@ -36,22 +37,29 @@ def require_supported(python: tuple[int, int], system: str, machine: str) -> Non
 
 
 def find_card() -> Card | None:
-    """The newest NVIDIA card, as its driver reports it."""
+    """The NVIDIA card that decides the build, as its driver reports it."""
     if not shutil.which("nvidia-smi"):
         return None
     query = ["nvidia-smi", "--query-gpu=compute_cap,driver_version", "--format=csv,noheader"]
     try:
         output = subprocess.run(query, capture_output=True, encoding="ascii", timeout=60, check=True).stdout
         rows = [line.split(",") for line in output.splitlines() if line.strip()]
-        return max(Card(float(capability), int(driver.split(".")[0])) for capability, driver in rows)
+        return deciding([Card(float(capability), int(driver.split(".")[0])) for capability, driver in rows])
     except (OSError, ValueError, subprocess.SubprocessError):
         return None
 
 
+def deciding(cards: list[Card]) -> Card:
+    """The oldest that torch knows, since its build serves the newer ones too, up to but not the RTX 50 series."""
+    known = [card for card in cards if card.capability >= 5]
+    return min(known) if known and max(known).capability < 10 else max(cards)
+
+
 def choose_index(system: str, card: Card | None) -> tuple[str | None, str]:
     """PyTorch's own index to install from, or None for pip's usual one, and the reason in words."""
+    without_cuda = CPU_INDEX if system == "Linux" else None  # There, the usual build brings 4 GB of CUDA.
     if card is None:
-        return None, "no NVIDIA card was found, so the CPU will train"
+        return without_cuda, "no NVIDIA card was found, so the CPU will train"
     if card.capability >= 7.5 and card.driver >= 580:
         # The usual index has CUDA 13 on Linux, and no CUDA at all on Windows.
         return _INDEX + "cu130" if system == "Windows" else None, "with CUDA 13"
@@ -59,4 +67,4 @@ def choose_index(system: str, card: Card | None) -> tuple[str | None, str]:
         raise Unsupported(f"This card needs NVIDIA driver 580 or newer, and has {card.driver}. Update the driver.")
     if card.capability >= 5 and card.driver >= 528:
         return _INDEX + "cu126", "with CUDA 12.6, which suits this card and driver"
-    return None, "the NVIDIA card or its driver is too old for torch, so the CPU will train"
+    return without_cuda, "the NVIDIA card or its driver is too old for torch, so the CPU will train"

@@ -24,7 +24,10 @@ from tests.support.commands import ROOT
         ("Linux", Card(12.0, 580), None),
         ("Linux", Card(6.1, 580), "cu126"),  # A GTX 1080, which CUDA 13 has dropped.
         ("Windows", Card(8.9, 560), "cu126"),
-        ("Linux", Card(3.5, 470), None),
+        ("Linux", Card(3.5, 470), "cpu"),
+        ("Linux", None, "cpu"),
+        ("Linux", torch_build.deciding([Card(8.6, 581), Card(6.1, 581), Card(3.5, 581)]), "cu126"),
+        ("Windows", torch_build.deciding([Card(12.0, 581), Card(6.1, 581)]), "cu130"),
     ],
 )
 def test_the_build_of_torch_suits_both_card_and_driver(system, card, build):
@@ -46,7 +49,8 @@ def test_a_machine_with_no_build_of_torch_is_told_so(attempt, message):
         attempt()
 
 
-def test_an_interrupted_install_starts_afresh_and_a_finished_one_is_not_repeated(tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_interrupted", [True, False])
+def test_a_broken_install_starts_afresh_and_a_finished_one_is_not_repeated(is_interrupted, tmp_path, monkeypatch):
     folder, installs = tmp_path / ".venv", []
     python = folder / environment.PYTHON.relative_to(environment.VENV)
     for name, value in {"VENV": folder, "PYTHON": python, "_UNFINISHED": folder / "unfinished"}.items():
@@ -58,18 +62,26 @@ def test_an_interrupted_install_starts_afresh_and_a_finished_one_is_not_repeated
         elif not installs and "--editable" in command:
             installs.append("interrupted")
             (folder / "half a package").touch()
-            raise KeyboardInterrupt
+            if is_interrupted:
+                raise KeyboardInterrupt
+            return 1
         elif "--editable" in command:
             installs.append(command[-1])
         return 0
 
     monkeypatch.setattr(subprocess, "call", call)
-    with pytest.raises(SystemExit, match="Run the same command again"):
+    with pytest.raises(SystemExit, match="again"):
         environment.install()
     for extra in ("", "", "test", "", "test"):
         assert environment.install(extra) == python
     assert installs == ["interrupted", ".", ".[test]"]
     assert not (folder / "half a package").exists()
+
+    (folder / "installed-app").write_text("of an earlier release", encoding="ascii")
+    monkeypatch.setattr(subprocess, "call", lambda command, **_: "pip" in command)
+    with pytest.raises(SystemExit, match="The install failed"):
+        environment.install()
+    assert not (folder / "unfinished").exists()  # An update with no network must not cost a working environment.
 
 
 @pytest.mark.slow
