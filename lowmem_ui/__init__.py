@@ -3,6 +3,8 @@
 Another program's Python loads this file too, so it imports nothing.
 """
 
+__all__ = ["launch"]
+
 
 def launch(*, share: bool = False, password: str | None = None, port: int | None = None, height: int = 900) -> None:
     """Show the page in a notebook cell, and return at once. `share` adds a public link, behind a password."""

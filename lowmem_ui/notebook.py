@@ -14,6 +14,7 @@ from lowmem_ui.data.sources import Data, data_name
 from lowmem_ui.folders import PathLike
 from lowmem_ui.runs import backup as backups
 from lowmem_ui.runs.folder import RunFolder, find_run, is_run
+from lowmem_ui.runs.status import read_overview
 from lowmem_ui.ui.drawing import machine, results
 from lowmem_ui.ui.drawing import run as drawing
 from lowmem_ui.ui.drawing.html import bar, message, quiet
@@ -74,7 +75,7 @@ def watch(run: PathLike) -> dict[str, Any]:
     folder, output = find_run(run), _Output()
 
     def draw(footer: str = "") -> bool:
-        overview: Any = api.page_support.overview(str(folder.path))
+        overview: Any = read_overview(folder)
         status, gauge = overview["status"], dict(api.gauge())
         output.show(
             machine.gauge(gauge),
@@ -122,6 +123,7 @@ def export(source: PathLike, out: PathLike | None = None, **options: Any) -> str
 
 
 def show_page(*, share: bool, password: str | None, port: int | None, height: int) -> None:
+    from lowmem_ui.api import for_page
     from lowmem_ui.ui import server
 
     while _pages:  # A cell that is run again takes the place of its earlier page.
@@ -130,7 +132,7 @@ def show_page(*, share: bool, password: str | None, port: int | None, height: in
     if share and not password:
         password = secrets.token_urlsafe(9)
         print(f"The password is {password}, with any user name.")
-    blocks, url = server.start(api, port=port, share=share, password=password, inline_height=height)
+    blocks, url = server.start(for_page, port=port, share=share, password=password, inline_height=height)
     _pages.append(blocks)
     if share:
         print(f"The page is at {url}")

@@ -21,6 +21,7 @@ import psutil
 
 IS_WINDOWS = sys.platform == "win32"
 LEAN_HEAP_BYTES = 2**23
+_READ_AHEAD_BYTES = 2**17
 _SCANNER_PAUSES_SECONDS = (0.05, 0.2, 1.0, 3.0)
 
 
@@ -173,6 +174,14 @@ def _turnstile(path: Path) -> filelock.BaseFileLock:
 def read_chunks(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
         yield from iter(lambda: file.read(2**20), b"")
+
+
+def expect_read(path: Path, offset: int, num_bytes: int) -> None:
+    """Have Linux fetch part of a file into its own cache. One request covers no more than its read-ahead window."""
+    if sys.platform == "linux":
+        with path.open("rb", buffering=0) as file:
+            for start in range(offset, offset + num_bytes, _READ_AHEAD_BYTES):
+                os.posix_fadvise(file.fileno(), start, _READ_AHEAD_BYTES, os.POSIX_FADV_WILLNEED)
 
 
 def sync_file(file: IO[Any]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 OTHER_DATA = "These runs have different data or tokens, so a lower loss need not mean a better model."
@@ -46,8 +46,22 @@ def columns_in_words(columns: Mapping[str, str]) -> str:
     return " ".join(f'{part.capitalize()}: "{name}".' for part, name in columns.items())
 
 
+def files_in_words(files: Sequence[Mapping[str, str]]) -> str:
+    by_kind: dict[str, list[str]] = {}
+    for file in files:
+        by_kind.setdefault(file["read_as"], []).append(file["name"])
+    return " ".join(
+        f"{names[0] if len(names) == 1 else counted(len(names), 'file')}: {kind}." for kind, names in by_kind.items()
+    )
+
+
+def state_in_words(status: Mapping[str, Any]) -> str:
+    return "paused" if status["is_paused"] and status["state"] == "waiting" else str(status["state"])
+
+
 def totals_in_words(preview: Mapping[str, Any]) -> str:
-    text = f"{counted(preview['num_examples'], 'example')}; {preview['num_held_out']:,} held out to judge the run."
+    held_out = f"{preview['num_held_out']:,}" if preview["num_held_out"] else "none"
+    text = f"{counted(preview['num_examples'], 'example')}; {held_out} held out to judge the run."
     if preview["num_tokens"]:
         text += f" {counted(preview['num_tokens'], 'token')}, of which {preview['num_learned']:,} are learned."
         text += f" max_length is {preview['max_length']:,}."

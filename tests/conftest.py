@@ -27,6 +27,9 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    items.sort(
+        key=lambda item: item.path.parent.name != "ui"
+    )  # The longest first, so that no worker ends on one alone.
     if not config.getoption("--all"):
         for item in items:
             if "slow" in item.keywords:

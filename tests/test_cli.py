@@ -1,6 +1,7 @@
 """The commands that scripts rely on."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -12,8 +13,11 @@ import transformers
 from lowmem_ui import api
 from lowmem_ui.data.tokens import HELD_OUT, TRAINING, RowFile
 from tests.support import stock
-from tests.support.commands import ROOT, flags, json_of, lowmem, wait_until
+from tests.support.commands import OUR_WARNING, ROOT, flags, json_of, lowmem, wait_until
 from tests.support.runs import SETTINGS, notes_of, write_data
+
+# Python meets LC_ALL=C by turning to UTF-8, unless it is told not to. `lowmem` fails on a warning of ours.
+LEGACY_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONWARNDEFAULTENCODING": "1"}
 
 
 def test_the_whole_job_from_an_awkward_folder_in_an_ascii_locale(tiny_model, tmp_path):
@@ -22,7 +26,7 @@ def test_the_whole_job_from_an_awkward_folder_in_an_ascii_locale(tiny_model, tmp
     data = folder / "data.jsonl"
     data.write_text(json.dumps({"instruction": "Ça va?", "output": "Très bien"}, ensure_ascii=False), encoding="utf-8")
     (folder / "tokenizers.py").write_text("raise SystemExit('A file of the user was imported.')", encoding="utf-8")
-    here = {"cwd": folder, "env": {"LC_ALL": "C", "PYTHONIOENCODING": "utf-8", "PYTHONSAFEPATH": "1"}}
+    here = {"cwd": folder, "env": {**LEGACY_LOCALE, "PYTHONIOENCODING": "utf-8", "PYTHONSAFEPATH": "1"}}
     settings = {"max_steps": 60, "lr": 0.02, "rank": 8, "quant": "nf4", "compute": "fp32"}
 
     lowmem("train", "--model", f'"{model}"', "--data", data, "--run", "first", *flags(settings), "--detach", **here)
@@ -30,10 +34,12 @@ def test_the_whole_job_from_an_awkward_folder_in_an_ascii_locale(tiny_model, tmp
     wait_until(folder / "first", lambda status: status["step"] >= 1)
     lowmem("stop", "first", **here)
     stopped = json_of("status", "first")  # By name, from another folder.
+    assert re.search(r"first +(stopped|finished)", lowmem("runs").stdout)
     assert stopped["state"] in ("stopped", "finished")
     assert stopped["checkpoints"][-1].endswith(f"{stopped['step']:06d}")
     assert "finished, step 60 of 60" in lowmem("resume", "first", "--ram", "6GB", **here).stdout
 
+    assert not OUR_WARNING.search((folder / "first" / "worker.log").read_text(encoding="utf-8"))
     assert lowmem("chat", "first", "--prompt", "Ça va?", **here).stdout == "Très bien\n"
     exported = lowmem("export", "first", "--to", "merged", "--out", "merged", **here)
     assert "the model that was trained" in exported.stderr
@@ -176,8 +182,8 @@ def test_doctor_tries_torch_and_names_no_private_path():
 def test_neither_the_command_nor_the_page_loads_torch():
     pytest.importorskip("gradio")
     script = (
-        "import sys, gradio, lowmem_ui.cli; from lowmem_ui import api; from lowmem_ui.ui import page\n"
-        "with gradio.Blocks(analytics_enabled=False) as blocks: page.build(api, blocks)\n"
+        "import sys, gradio, lowmem_ui.cli; from lowmem_ui.api import for_page; from lowmem_ui.ui import page\n"
+        "with gradio.Blocks(analytics_enabled=False) as blocks: page.build(for_page, blocks)\n"
         "print([name for name in ('torch', 'transformers') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, encoding="utf-8") == "[]\n"

@@ -6,6 +6,7 @@ import pytest
 from tests.support.commands import ROOT
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="the soak forks its workers")
 def test_no_run_is_lost_or_changed_by_a_short_soak():
     command = [sys.executable, "-m", "scripts.soak", "--faults", "20"]

@@ -1,24 +1,15 @@
 """The public Python API. The command line and the page are thin views of it.
 
 Calls take and return plain data. Input that cannot be used raises `InputError`; work that fails raises `JobError`.
+Only the names in `__all__` are public, and only from this module.
 """
 
-from lowmem_ui.api import page_support as page_support
 from lowmem_ui.api.chatting import chat
 from lowmem_ui.api.choosing import presets, save_preset
-from lowmem_ui.api.exporting import (
-    add_to_ollama,
-    archive,
-    cancel_export,
-    export,
-    export_plan,
-    exports,
-    push,
-    start_export,
-)
+from lowmem_ui.api.exporting import export, push
 from lowmem_ui.api.machine import doctor, gauge
-from lowmem_ui.api.preparing import plan, train, trial
-from lowmem_ui.api.reading import columns, examples, preview, sample_data, speakers
+from lowmem_ui.api.preparing import plan, train
+from lowmem_ui.api.previewing import examples, preview, sample_data
 from lowmem_ui.api.running import (
     compare,
     delete,
@@ -39,18 +30,12 @@ from lowmem_ui.errors import InputError, JobError
 __all__ = [
     "InputError",
     "JobError",
-    "add_to_ollama",
-    "archive",
-    "cancel_export",
     "chat",
-    "columns",
     "compare",
     "delete",
     "doctor",
     "examples",
     "export",
-    "export_plan",
-    "exports",
     "finish",
     "follow",
     "gauge",
@@ -66,11 +51,8 @@ __all__ = [
     "runs",
     "sample_data",
     "save_preset",
-    "speakers",
-    "start_export",
     "status",
     "stop",
     "train",
-    "trial",
     "wait",
 ]

@@ -54,27 +54,31 @@ class Choices:
         start_from: PathLike | None,
         given: dict[str, Any],
     ) -> "Choices":
-        if not start_from:
-            if model is None or data is None:
-                raise InputError("Give a model and data, or an adapter to go on from with --start-from.")
-            return cls(model, data, eval_data, *parse_settings(preset, given))
-        origin, given = Origin.of(start_from, os.fspath(model) if model else None), _together(None, given)
-        record, chosen, shape = origin.record, _together(preset, given), origin.shape()
-        if not data and not record:
-            raise InputError(
-                f"{origin.trained.adapter} does not say what it was trained on. Give the data with --data."
+        if start_from:
+            return cls._further(
+                Origin.of(start_from, os.fspath(model) if model else None), data, eval_data, preset, given
             )
-        defaults = origin.defaults(with_its_data=not data, with_preset=bool(preset))
-        defaults |= {"max_steps": None} if "epochs" in chosen else {}
-        if record and not data:
-            data, eval_data = record.data, eval_data or record.eval_data
-        recipe, budget = parse_both(defaults | chosen | shape)
-        asked = parse_both(shape | given)[0]
-        if changed := [name for name in shape if getattr(asked, name) != getattr(recipe, name)]:
-            raise InputError(
-                f"The adapter's {changed[0]} is {shape[changed[0]] or 'auto'}, and cannot change. Leave it out."
-            )
-        return cls(origin.trained.base.name, data or [], eval_data, recipe, budget, origin)
+        if model is None or data is None:
+            raise InputError("Give a model and data, or an adapter to go on from with --start-from.")
+        return cls(model, data, eval_data, *parse_settings(preset, given))
+
+    @classmethod
+    def _further(
+        cls, origin: Origin, data: Data | None, eval_data: Data | None, preset: str | None, given: dict[str, Any]
+    ) -> "Choices":
+        inherited, chosen = origin.inherited(with_its_data=not data, with_preset=bool(preset)), _together(preset, given)
+        if "epochs" in chosen:  # It would lose to the old number of steps.
+            inherited.pop("max_steps", None)
+        recipe, budget = parse_both(inherited | chosen | origin.shape)  # The shape overrules a preset.
+        asked = parse_both(origin.shape | _together(None, given))[0]
+        for name, value in origin.shape.items():
+            if getattr(asked, name) != getattr(recipe, name):
+                raise InputError(f"The adapter's {name} is {value or 'auto'}, and cannot change. Leave it out.")
+        if not data:
+            if not origin.record:
+                raise InputError(f"{origin.trained.adapter} does not say what it was trained on. Give the data.")
+            data, eval_data = origin.record.data, eval_data or origin.record.eval_data
+        return cls(origin.trained.base.name, data, eval_data, recipe, budget, origin)
 
     def base(self) -> Base:
         if self.origin is None:

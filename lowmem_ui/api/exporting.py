@@ -47,9 +47,10 @@ def export(
     """Write a run, a checkpoint or a PEFT adapter in a form that other programs load, and check the result.
 
     The folder appears whole or not at all. If the call is interrupted, the same call goes on from where it was.
-    `program` picks the format and the folder for ollama, lm-studio, textgen, transformers or hub.
+    `program` picks the format and the folder for ollama, lm-studio, textgen, transformers, peft or hub.
     `push` names a Hub repository to upload to, and `ollama` a name to add a GGUF to Ollama under.
     """
+    program = program and "-".join(program.lower().split())
     request = _Request(source, out, {**settings, "program": program, "base": base, "overwrite": overwrite})
     target = request.draft.target
     if program == "ollama" and ollama_app.is_installed():
@@ -64,18 +65,17 @@ def export(
         pipeline.push(None, push, token, public=public, on_progress=on_progress)
     result = pipeline.export(request.trained, request.settings, request.draft, check=check, on_progress=on_progress)
     result["notes"] += _advice(request.trained)
-    if program and not ollama and not push and not out:
-        result["notes"].append(request.hint)
+    usage = [request.hint] if program and not ollama and not push and not out else []
     if ollama:
         on_progress({"title": "Adding it to Ollama", "done": 0, "total": 0, "seconds_left": None})
-        result["notes"].append(f"It is in Ollama: ollama run {add_to_ollama(target, ollama)}")
+        usage.append(f"It is in Ollama: ollama run {add_to_ollama(target, ollama)}")
     if push:
         try:
             url = pipeline.push(target, push, token, public=public, on_progress=on_progress)
         except (InputError, JobError) as error:
             raise JobError(f'{error}\nThe export is safe. To upload it: lowmem push "{target}" {push}') from None
-        result["notes"].append(f"It is on the Hub: {url}")
-    return result
+        usage.append(f"It is on the Hub: {url}")
+    return {**result, "usage": "\n".join(usage)}
 
 
 def start_export(source: PathLike, out: PathLike | None = None, **options: Any) -> str:

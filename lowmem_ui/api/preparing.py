@@ -3,42 +3,32 @@
 import hashlib
 import json
 import os
+import re
 import time
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 
 from lowmem_ui import folders, jobs, system
-from lowmem_ui.api import chatting, running
+from lowmem_ui.api import chatting
 from lowmem_ui.api.choosing import Choices
-from lowmem_ui.api.reading import Reading
+from lowmem_ui.api.previewing import FoundData
 from lowmem_ui.data.sources import Data, data_name, lasting_names, names_in
 from lowmem_ui.data.tokens import HELD_OUT, RowFile, data_hash
-from lowmem_ui.errors import InputError, JobError
+from lowmem_ui.errors import InputError
 from lowmem_ui.folders import PathLike
 from lowmem_ui.plan.base import Base, read_json
 from lowmem_ui.plan.forecast import Holding, Machine, Plan, Rows, forecast, this_machine
 from lowmem_ui.plan.settings import Budget, Recipe, parse_size
 from lowmem_ui.runs import backup as backups
-from lowmem_ui.runs import supervisor
+from lowmem_ui.runs import speeds, supervisor
 from lowmem_ui.runs.doctor import library_versions
 from lowmem_ui.runs.events import EventLog
-from lowmem_ui.runs.folder import RunFolder, RunRecord, all_runs, creating, unused_path
-from lowmem_ui.runs.history import history_of
-from lowmem_ui.runs.status import live_statuses, read_status
+from lowmem_ui.runs.folder import RunFolder, RunRecord, creating, unused_path
+from lowmem_ui.runs.status import live_statuses
 from lowmem_ui.words import counted
-
-_TRIAL_STEPS = 3
-_HIGH_DPO_RATE = 1e-4
-
-
-class Trial(TypedDict):
-    folder: str
-    activity: str
-    measured: dict[str, float] | None  # tokens_per_second, ram_bytes and vram_bytes.
 
 
 def plan(
@@ -58,12 +48,13 @@ def plan(
     """
     chosen = Choices.of(model, data, eval_data, preset, start_from, settings)
     recipe, budget = chosen.recipe, chosen.budget
-    cards = None if assume_vram is None else [parse_size("assume_vram", size) for size in str(assume_vram).split(",")]
+    sizes = re.split(r"(?<!\d),", str(assume_vram))  # The comma of 7,5GB is no separator.
+    cards = None if assume_vram is None else [parse_size("assume_vram", size) for size in sizes]
     ram = None if assume_ram is None else parse_size("assume_ram", assume_ram)
     machine = this_machine(budget, ram, cards, _holdings())
-    reading, base = Reading(chosen.data, chosen.eval_data, recipe), chosen.base()
-    result = _forecast(base, recipe, budget, machine, reading.survey(base), folders.runs())
-    if machine.is_real and (speed := _measured_speed(base, recipe)):
+    found_data, base = FoundData(chosen.data, chosen.eval_data, recipe), chosen.base()
+    result = _forecast(base, recipe, budget, machine, found_data.survey(base), folders.runs())
+    if machine.is_real and (speed := speeds.measured(base, recipe.quant)):
         result["seconds"] = result["total_tokens"] / speed
     return result
 
@@ -91,14 +82,14 @@ def train(
     """
     chosen = Choices.of(model, data, eval_data, preset, start_from, settings)
     recipe, budget, data = chosen.recipe, chosen.budget, chosen.data
-    reading = Reading(data, chosen.eval_data, recipe)
+    found_data = FoundData(data, chosen.eval_data, recipe)
     chatting.loaded.release()
     # A history's file is named after a contact, and a run's name goes into what is exported and shared.
     subject = "chat-history" if recipe.speaker else names_in(data)[0]
     path = folders.typed_path(run) if run else unused_path(os.fspath(chosen.model), subject)
     with creating(path) as draft:
         base = chosen.base()
-        survey = reading.survey(base, store_in=draft.data)
+        survey = found_data.survey(base, store_in=draft.data)
         recipe = recipe.model_copy(update={name: survey["preview"][name] for name in ("max_length", "method")})
         result = _forecast(base, recipe, budget, this_machine(budget, ahead=_holdings()), survey, path)
         if not result["fits"]:
@@ -137,42 +128,8 @@ def train(
     return str(path)
 
 
-def trial(model: PathLike, data: Data, **options: Any) -> Iterator[Trial]:
-    """Take a few real steps and throw them away. Yields how it is going, and last what was measured.
-
-    The plan then gives the time from this speed. `stop` on its folder, or leaving early, cancels it.
-    """
-    folder = folders.unused(folders.trials(), "trial")
-    options |= {"max_steps": _TRIAL_STEPS, "eval_fraction": 0, "eval_data": None}
-    options |= {"samples": 0, "sample_prompts": "", "early_stop": "never"}
-    run = RunFolder(Path(train(model, data, folder, **options)))
-    try:
-        for status in running.follow(folder):
-            activity = (
-                f"Step {status['step']} of {_TRIAL_STEPS}" if status["state"] == "running" else status["activity"]
-            )
-            yield {"folder": str(folder), "activity": activity, "measured": None}
-        if status["state"] == "failed":
-            raise JobError(status["activity"])
-        if status["state"] == "finished":
-            with history_of(run) as history:
-                steps = list(history.steps)[1:]  # The first also warms the libraries up.
-                vram_bytes = max((round(point[2]) for point in history.memory.points()), default=0)
-            speed = sum(step["tokens"] for step in steps) / sum(step["seconds"] for step in steps)
-            _speed_file(run.record.base, run.record.recipe).write_text(json.dumps(speed), encoding="ascii")
-            measured = {"tokens_per_second": speed, "ram_bytes": status["peak_ram_bytes"], "vram_bytes": vram_bytes}
-            yield {"folder": str(folder), "activity": "", "measured": measured}
-    finally:
-        running.stop(folder, force=True)
-        running.delete(folder)
-
-
 def _holdings() -> list[Holding]:
     return [Holding(run["worker_pid"], run["card"], run["vram_bytes"]) for run in live_statuses() if run["worker_pid"]]
-
-
-def _speed_file(base: Base, recipe: Recipe) -> Path:
-    return folders.trials() / f"{base.revision}-{recipe.quant}.json"
 
 
 def _forecast(
@@ -185,11 +142,6 @@ def _forecast(
     rows = Rows(lengths, survey["longest"], survey["shared_prefix"], may_pack=True)
     result = forecast(base, recipe, budget, machine, rows, run_path)
     result["warnings"] = survey["preview"]["warnings"]
-    if survey["preview"]["method"] == "dpo" and recipe.lr > _HIGH_DPO_RATE:
-        result["warnings"].append(
-            f"These are preferences, for which a learning rate of {recipe.lr:g} is high enough to wear down the "
-            "model's fluency. The preset prefer-better-answers suits them."
-        )
     return result
 
 
@@ -203,15 +155,3 @@ def _self_check(base: Base) -> jobs.Message:
         verdict.parent.mkdir(parents=True, exist_ok=True)
         system.write_file(verdict, json.dumps(found).encode())
     return read_json(verdict)
-
-
-def _measured_speed(base: Base, recipe: Recipe) -> float | None:
-    """Tokens a second in a trial of the same weights, or else in their latest run."""
-    with suppress(OSError, ValueError):
-        return float(_speed_file(base, recipe).read_bytes())
-    for run in all_runs():
-        with suppress(InputError):
-            is_alike = (run.record.base, run.record.recipe.quant) == (base, recipe.quant)
-            if is_alike and (speed := read_status(run)["tokens_per_second"]):
-                return speed
-    return None

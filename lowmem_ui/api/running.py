@@ -12,7 +12,8 @@ from lowmem_ui.folders import PathLike
 from lowmem_ui.plan.base import find_base
 from lowmem_ui.plan.devices import require_devices
 from lowmem_ui.plan.settings import Budget, parse
-from lowmem_ui.runs import backup, checkpoints, comparing, milestones, storage, supervisor
+from lowmem_ui.runs import backup as backups
+from lowmem_ui.runs import checkpoints, comparing, milestones, storage, supervisor
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG
 from lowmem_ui.runs.comparing import Comparison
 from lowmem_ui.runs.folder import RunFolder, all_runs, find_run, is_run
@@ -84,7 +85,7 @@ def finish(run: PathLike) -> Status:
     stop(folder.path)
     if not checkpoints.is_whole(folder.adapter):
         milestones.copy_adapter(find_trained(folder.path).adapter, folder.adapter)
-        backup.start(folder)
+        backups.start(folder)
     return read_status(folder)
 
 
@@ -120,18 +121,18 @@ def delete(run: PathLike) -> int:
 
 
 def restore(
-    backup_folder: PathLike, run: PathLike | None = None, *, base: str | None = None, backup_minutes: float = 10
+    backup: PathLike, run: PathLike | None = None, *, base: str | None = None, backup_minutes: float = 10
 ) -> str:
     """Verify a backup, and make a run on this machine from it that goes on backing up there. Returns its folder.
 
     `base` is the model's folder, if it lay elsewhere on the other machine.
     """
-    source = RunFolder(folders.typed_path(backup_folder))
+    source = RunFolder(folders.typed_path(backup))
     if not is_run(source.path):
         raise InputError(f"{source.path} holds no run. Check the path, and that its drive is connected.")
     target = folders.typed_path(run) if run else folders.unused(folders.runs(), source.path.name)
-    restored = backup.restore(source, target, find_base(base) if base else None)
-    backup.set_up(restored, source.path, 60 * backup_minutes)
+    restored = backups.restore(source, target, find_base(base) if base else None)
+    backups.set_up(restored, source.path, 60 * backup_minutes)
     restored.remember()
     return str(target)
 
@@ -150,7 +151,7 @@ def resume(run: PathLike, **budget: Any) -> str:
         folder.record.base.tensors()  # Refuses a model that is gone or has changed.
         supervisor.launch(folder)
     else:
-        backup.start(folder)  # In case the last copy failed.
+        backups.start(folder)  # In case the last copy failed.
     return str(folder.path)
 
 

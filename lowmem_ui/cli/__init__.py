@@ -1,6 +1,7 @@
 """The `lowmem` command. Exit 0: done. Exit 2: the input was refused. Exit 1: the work failed."""
 
 import io
+import os
 import sys
 
 from lowmem_ui.cli.commands import app
@@ -8,6 +9,8 @@ from lowmem_ui.errors import InputError, JobError
 
 
 def main() -> None:
+    if sys.getfilesystemencoding() == "ascii":  # A bare C locale, in which no path or argument could hold an é.
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A console's code page must not turn an answer into a crash.
             stream.reconfigure(errors="replace")

@@ -9,11 +9,13 @@ from typing import Annotated, Any
 import typer
 
 from lowmem_ui import api
-from lowmem_ui.cli import display
+from lowmem_ui.cli import display, flags
 from lowmem_ui.cli.flags import with_settings
+from lowmem_ui.exports.destinations import PROGRAMS
 from lowmem_ui.extension import install
-from lowmem_ui.plan import presets
 from lowmem_ui.plan.settings import Budget, Export, Recipe
+from lowmem_ui.runs.status import all_statuses
+from lowmem_ui.version import VERSION
 
 app = typer.Typer(
     help="Fine-tune language models that are larger than your memory.",
@@ -22,22 +24,26 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Model = Annotated[str | None, typer.Option(help="A Hub name or a folder.")]
-StartFrom = Annotated[str | None, typer.Option(help="A run, a checkpoint or a PEFT LoRA folder to train further.")]
-_DATA_HELP = "A file (JSON, a table, text, a book or a chat history), a folder, or a data set on the Hub."
-Data = Annotated[list[str] | None, typer.Option(help=f"{_DATA_HELP} May be repeated.")]
-EvalData = Annotated[list[str] | None, typer.Option(help="Other data, to judge the run by.")]
-Preset = Annotated[str | None, typer.Option(help=f"{', '.join(presets.paths())}, or a TOML file. Flags override it.")]
-Run = Annotated[str, typer.Argument(help="A run's folder or name.")]
-Source = Annotated[str, typer.Argument(help="A run, a checkpoint or a PEFT adapter folder.")]
-OtherBase = Annotated[str | None, typer.Option(help="The adapter's model, if it is not where the adapter says.")]
-BackupMinutes = Annotated[float, typer.Option(min=0, help="Minutes between copies to the backup folder.")]
-Detach = Annotated[bool, typer.Option("--detach", help="Return once the run has started.")]
-Public = Annotated[bool, typer.Option("--public", help="Let anyone see the Hub repository.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
+_training, _looking_after, _using, _setting_up = (
+    partial(app.command, rich_help_panel=title)
+    for title in ("Train", "Look after a run", "Use what was trained", "Set up")
+)
 
 
-@app.command()
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(VERSION)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+@_training()
 def ui(
     port: Annotated[int | None, typer.Option(help="Default: the first free port from 7860.")] = None,
     no_browser: Annotated[bool, typer.Option("--no-browser", help="Do not open the page.")] = False,
@@ -48,26 +54,27 @@ def ui(
     ] = None,
 ) -> None:
     """Open the page."""
+    from lowmem_ui.api import for_page
     from lowmem_ui.ui import server
 
-    blocks, url = server.start(api, port=port, listen=listen, share=share, password=password)
+    blocks, url = server.start(for_page, port=port, listen=listen, share=share, password=password)
     print(f"The page is at {url}\nCtrl-C closes it. Runs go on without it.", flush=True)
     if not no_browser:
         webbrowser.open(url)
     blocks.block_thread()
 
 
-@app.command()
+@_training()
 @with_settings(Recipe, Budget)
 def plan(
-    model: Model = None,
-    data: Data = None,
-    start_from: StartFrom = None,
-    eval_data: EvalData = None,
-    preset: Preset = None,
+    model: flags.Model = None,
+    data: flags.Data = None,
+    start_from: flags.StartFrom = None,
+    eval_data: flags.EvalData = None,
+    preset: flags.Preset = None,
     assume_vram: Annotated[str | None, typer.Option(help="Plan for such cards: 8GB, or 24GB,24GB.")] = None,
     assume_ram: Annotated[str | None, typer.Option(help="Plan for this much RAM, such as 16GB.")] = None,
-    as_json: Json = False,
+    as_json: flags.Json = False,
     **settings: Any,
 ) -> None:
     """Say whether a run fits and what it takes, without downloading weights."""
@@ -76,18 +83,18 @@ def plan(
     print(json.dumps(result) if as_json else display.describe_plan(result))
 
 
-@app.command()
+@_training()
 @with_settings(Recipe, Budget)
 def train(
-    model: Model = None,
-    data: Data = None,
-    start_from: StartFrom = None,
+    model: flags.Model = None,
+    data: flags.Data = None,
+    start_from: flags.StartFrom = None,
     run: Annotated[str | None, typer.Option(help="A new folder for the run. Default: one in the runs folder.")] = None,
-    eval_data: EvalData = None,
-    preset: Preset = None,
+    eval_data: flags.EvalData = None,
+    preset: flags.Preset = None,
     backup: Annotated[str | None, typer.Option(help="A new folder, on another drive, to keep a copy in.")] = None,
-    backup_minutes: BackupMinutes = 10,
-    detach: Detach = False,
+    backup_minutes: flags.BackupMinutes = 10,
+    detach: flags.Detach = False,
     no_start: Annotated[bool, typer.Option("--no-start", help="Only prepare the run, for accelerate launch.")] = False,
     **settings: Any,
 ) -> None:
@@ -97,8 +104,14 @@ def train(
     _attend(api.train(model, data, run, start_from=start_from, start=not no_start, **options), detach or no_start)
 
 
-@app.command()
-def status(run: Run, as_json: Json = False) -> None:
+@_looking_after()
+def runs(as_json: flags.Json = False) -> None:
+    """List the runs, newest first."""
+    print(json.dumps(api.runs())) if as_json else display.show_runs(*all_statuses())
+
+
+@_looking_after()
+def status(run: flags.Run, as_json: flags.Json = False) -> None:
     """Show how a run is doing."""
     result = api.status(run)
     notes = [f"Step {note['step']}: {note['text']}" for note in result["notes"][-10:]]
@@ -109,62 +122,64 @@ def status(run: Run, as_json: Json = False) -> None:
     )
 
 
-@app.command()
+@_looking_after()
 def stop(
-    run: Run,
+    run: flags.Run,
     force: Annotated[bool, typer.Option("--force", help="Stop even if the last steps cannot be saved.")] = False,
 ) -> None:
     """Save a run and stop it."""
     print(display.describe_status(api.stop(run, force=force)))
 
 
-@app.command()
-def pause(run: Run) -> None:
+@_looking_after()
+def pause(run: flags.Run) -> None:
     """Save a run and free its memory until it is resumed."""
     print(display.describe_status(api.pause(run)))
 
 
-@app.command()
-def finish(run: Run) -> None:
+@_looking_after()
+def finish(run: flags.Run) -> None:
     """End a run for good, with what it has learned so far as its result."""
     print(display.describe_status(api.finish(run)))
 
 
-@app.command()
+@_looking_after()
 def keep(source: Annotated[str, typer.Argument(help="A checkpoint, or a run for its present step.")]) -> None:
     """Keep a step's adapter from being pruned."""
     print(api.keep(source))
 
 
-@app.command()
-def compare(runs: Annotated[list[str], typer.Argument(help="Runs' folders or names.")], as_json: Json = False) -> None:
+@_looking_after()
+def compare(
+    runs: Annotated[list[str], typer.Argument(help="Runs' folders or names.")], as_json: flags.Json = False
+) -> None:
     """Show the losses of several runs, and the settings that differ."""
     result = api.compare(runs)
     print(json.dumps(result)) if as_json else display.show_comparison(result)
 
 
-@app.command()
+@_looking_after()
 def restore(
     backup: Annotated[str, typer.Argument(help="A run's backup folder.")],
     run: Annotated[str | None, typer.Option(help="A new folder for the run. Default: one in the runs folder.")] = None,
     base: Annotated[str | None, typer.Option(help="The model's folder, if it lies elsewhere on this machine.")] = None,
-    backup_minutes: BackupMinutes = 10,
-    detach: Detach = False,
+    backup_minutes: flags.BackupMinutes = 10,
+    detach: flags.Detach = False,
 ) -> None:
     """Verify a backup, copy it to this machine and go on from it."""
     _attend(api.resume(api.restore(backup, run, base=base, backup_minutes=backup_minutes)), detach)
 
 
-@app.command()
+@_looking_after()
 @with_settings(Budget)
-def resume(run: Run, detach: Detach = False, **settings: Any) -> None:
+def resume(run: flags.Run, detach: flags.Detach = False, **settings: Any) -> None:
     """Go on with a paused, stopped or interrupted run."""
     _attend(api.resume(run, **settings), detach)
 
 
-@app.command()
+@_looking_after()
 @with_settings(Budget)
-def limit(run: Run, **settings: Any) -> None:
+def limit(run: flags.Run, **settings: Any) -> None:
     """Change a run's memory settings, also while it trains. The value auto lifts a limit."""
     if not any(settings.values()):
         raise api.InputError("Nothing to change. Give a memory setting, such as --ram 4GB.")
@@ -172,13 +187,13 @@ def limit(run: Run, **settings: Any) -> None:
     print("The budget is changed. `lowmem status` shows what the run does about it.")
 
 
-@app.command()
+@_training()
 @with_settings(Recipe)
 def data(
-    sources: Annotated[list[str], typer.Argument(help=_DATA_HELP)],
+    sources: Annotated[list[str], typer.Argument(help=flags.DATA_HELP)],
     model: Annotated[str | None, typer.Option(help="Show this model's tokens and labels.")] = None,
-    eval_data: EvalData = None,
-    preset: Preset = None,
+    eval_data: flags.EvalData = None,
+    preset: flags.Preset = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every example, one a line.")] = False,
     **settings: Any,
 ) -> None:
@@ -190,15 +205,15 @@ def data(
         print(json.dumps(example))
 
 
-@app.command()
+@_using()
 @with_settings(Budget)
 def chat(
-    source: Source,
+    source: flags.Source,
     prompt: Annotated[str | None, typer.Option(help="Ask this and leave. Without it, the chat goes on.")] = None,
     with_base: Annotated[bool, typer.Option("--with-base", help="Show the base model's answer too.")] = False,
     beside: Annotated[str | None, typer.Option(help="A second adapter of the same model, to answer too.")] = None,
     strength: Annotated[float, typer.Option(help="Scales the adapter: 0 is the base, 1 as trained.")] = 1,
-    base: OtherBase = None,
+    base: flags.OtherBase = None,
     max_tokens: Annotated[int, typer.Option(help="The longest answer.")] = 256,
     temperature: Annotated[float, typer.Option(help="0 gives the likeliest answer; 0.7 varies it.")] = 0,
     **settings: Any,
@@ -215,21 +230,21 @@ def chat(
         )
 
 
-@app.command()
+@_using()
 @with_settings(Export)
 def export(
-    source: Source,
+    source: flags.Source,
     out: Annotated[str | None, typer.Option(help="A new folder. Default: one in the exports folder.")] = None,
     program: Annotated[
-        str | None, typer.Option("--for", help="Pick format and folder for ollama, lm-studio, textgen or transformers.")
+        str | None, typer.Option("--for", help=f"Pick the format and the folder for {', '.join(PROGRAMS)}.")
     ] = None,
-    base: OtherBase = None,
+    base: flags.OtherBase = None,
     no_check: Annotated[bool, typer.Option("--no-check", help="Do not compare the result with the run.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export in --out.")] = False,
     push: Annotated[str | None, typer.Option(help="Upload to this Hub repository, such as me/my-model.")] = None,
-    public: Public = False,
+    public: flags.Public = False,
     ollama: Annotated[str | None, typer.Option(help="Add a GGUF to Ollama under this name.")] = None,
-    as_json: Json = False,
+    as_json: flags.Json = False,
     **settings: Any,
 ) -> None:
     """Write what was trained in a form that other programs load, and check it. Run it again if it is interrupted."""
@@ -247,30 +262,30 @@ def export(
             on_progress=on_progress,
             **settings,
         )
-    print("\n".join([*result["notes"], result["check"]["text"]]), file=sys.stderr)
+    print("\n".join([*result["notes"], result["check"]["text"], result["usage"]]).strip(), file=sys.stderr)
     print(json.dumps(result) if as_json else result["folder"])
 
 
-@app.command()
+@_using()
 def push(
     folder: Annotated[str, typer.Argument(help="An export's folder.")],
     repo: Annotated[str, typer.Argument(help="A Hub repository, such as me/my-model.")],
-    public: Public = False,
+    public: flags.Public = False,
 ) -> None:
     """Upload an export to the Hugging Face Hub. The token comes from HF_TOKEN or `hf auth login`."""
     with display.showing_phases() as on_progress:
         print(api.push(folder, repo, public=public, on_progress=on_progress))
 
 
-@app.command()
+@_setting_up()
 def install_extension(host_folder: Annotated[str, typer.Argument(help="The folder of text-generation-webui.")]) -> None:
     """Add the page to text-generation-webui as a tab. Nothing is installed into its environment."""
     print(f"The extension is in {install.install_extension(host_folder)}")
     print("Start the host with --extensions lowmem_ui, or tick it on the Session tab.")
 
 
-@app.command()
-def doctor(as_json: Json = False) -> None:
+@_setting_up()
+def doctor(as_json: flags.Json = False) -> None:
     """Report the machine, the versions and what is wrong with them."""
     result = api.doctor()
     lines = [f"{name}: {value}" for name, value in result["facts"].items()]

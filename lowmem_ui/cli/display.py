@@ -23,10 +23,12 @@ from lowmem_ui.words import (
     comparison_in_words,
     counted,
     duration_in_words,
+    files_in_words,
     in_words,
     phase_in_words,
     reward_in_words,
     split_in_words,
+    state_in_words,
     totals_in_words,
 )
 
@@ -101,7 +103,7 @@ def show_reply(replies: Iterator[Reply]) -> Reply:
 
 
 def describe_status(status: Status) -> str:
-    lines = [f"{status['name']}: {status['state']}, step {status['step']} of {status['total_steps']}"]
+    lines = [f"{status['name']}: {state_in_words(status)}, step {status['step']} of {status['total_steps']}"]
     if status["is_live"]:
         lines += [_progress_line(status), split_in_words(status["layers"])]
     if evaluations := status["eval_losses"]:
@@ -114,9 +116,19 @@ def describe_status(status: Status) -> str:
         lines.append(f"Adapter: {status['adapter']}")
     if status["advice"]:
         lines += [status["advice"], f'Export it with: lowmem export "{status["best_adapter"]}"']
-    if status["state"] in ("stopped", "interrupted", "failed"):
+    if status["is_paused"] or status["state"] in ("stopped", "interrupted", "failed"):
         lines.append(f'Continue with: lowmem resume "{status["folder"]}"')
     return "\n".join(filter(None, lines))
+
+
+def show_runs(statuses: list[Status], problems: list[str]) -> None:
+    width = max((len(run["name"]) for run in statuses), default=0)
+    for run in statuses:
+        print(f"{run['name']:{width}}  {state_in_words(run):11}  step {run['step']:,} of {run['total_steps']:,}")
+    if not statuses and not problems:
+        print("There are no runs yet.")
+    for problem in problems:
+        print(problem, file=sys.stderr)
 
 
 def samples_of(status: Status) -> list[str]:
@@ -170,7 +182,7 @@ def show_preview(preview: Preview) -> None:
     lines += [
         f"{bar['up_to']:>8,} {'#' * -(-40 * bar['count'] // tallest)} {bar['count']:,}" for bar in preview["histogram"]
     ]
-    lines += ["", *(f"{file['name']} was read as {file['read_as']}." for file in preview["files"][:10])]
+    lines += ["", files_in_words(preview["files"])]
     lines += [columns_in_words(preview["columns"]), totals_in_words(preview), *preview["warnings"]]
     console.print(_CONTROL.sub("\ufffd", "\n".join(lines)))
 

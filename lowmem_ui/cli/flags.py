@@ -1,4 +1,4 @@
-"""Turns the settings models into flags, so that defaults and help have one home."""
+"""The flags that several commands have. Those for settings come from the models, the one home of their help."""
 
 import inspect
 from collections.abc import Callable
@@ -7,6 +7,21 @@ from typing import Annotated, Any, TypeVar
 import typer
 from pydantic import BaseModel
 
+from lowmem_ui.plan import presets
+
+Model = Annotated[str | None, typer.Option(help="A Hub name or a folder.")]
+StartFrom = Annotated[str | None, typer.Option(help="A run, a checkpoint or a PEFT LoRA folder to train further.")]
+DATA_HELP = "A file (JSON, a table, text, a book or a chat history), a folder, or a data set on the Hub."
+Data = Annotated[list[str] | None, typer.Option(help=f"{DATA_HELP} May be repeated.")]
+EvalData = Annotated[list[str] | None, typer.Option(help="Other data, to judge the run by.")]
+Preset = Annotated[str | None, typer.Option(help=f"{', '.join(presets.paths())}, or a TOML file. Flags override it.")]
+Run = Annotated[str, typer.Argument(help="A run's folder or name.")]
+Source = Annotated[str, typer.Argument(help="A run, a checkpoint or a PEFT adapter folder.")]
+OtherBase = Annotated[str | None, typer.Option(help="The adapter's model, if it is not where the adapter says.")]
+BackupMinutes = Annotated[float, typer.Option(min=0, help="Minutes between copies to the backup folder.")]
+Detach = Annotated[bool, typer.Option("--detach", help="Return once the run has started.")]
+Public = Annotated[bool, typer.Option("--public", help="Let anyone see the Hub repository.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
 

@@ -23,7 +23,7 @@ class Said:
 
 
 @dataclass(frozen=True)
-class History:
+class ChatHistory:
     messenger: str
     threads: list[list[Said]]
     num_left_out: int  # Service lines, attachments and what was forwarded.

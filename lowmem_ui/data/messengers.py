@@ -5,13 +5,13 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
-from lowmem_ui.data.histories import History, Said
+from lowmem_ui.data.histories import ChatHistory, Said
 from lowmem_ui.errors import InputError
 
 _DISCORD_WORDS = ("Default", "Reply", "0", "19")  # Older exports give the kind's number.
 
 
-def history_in(name: str, value: Any) -> History | None:
+def history_in(name: str, value: Any) -> ChatHistory | None:
     """None if this is not such an export."""
     chats = _chats(value)
     first = next((chat["messages"][0] for chat in chats if chat["messages"]), None)
@@ -29,7 +29,7 @@ def history_in(name: str, value: Any) -> History | None:
             threads.append([found for message in chat["messages"] if (found := read(message))])
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{name} is not as {messenger} exports it ({error!r}). Export the chat again.") from None
-    return History(
+    return ChatHistory(
         messenger, _told_apart(threads), sum(len(chat["messages"]) for chat in chats) - sum(map(len, threads))
     )
 

@@ -15,7 +15,7 @@ from lowmem_ui.data.findings import Findings, Unusable
 from lowmem_ui.data.preview import Tally
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.base import CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT, Base
-from lowmem_ui.plan.facts import context_length
+from lowmem_ui.plan.facts import context_length, text_config
 from lowmem_ui.plan.settings import Recipe
 
 if TYPE_CHECKING:
@@ -55,6 +55,7 @@ class Pipeline:
         for place, example in entries:
             for number, piece in enumerate(self.encoder.encode(place, example), 1):
                 found = True
+                self._require_known_tokens(place, piece)
                 yield (f"{place}, part {number}" if "text" in piece and number > 1 else place), piece
         if not found:
             raise InputError(f"Nothing is left to learn. The first row is {self.findings.first_skip or 'too short'}.")
@@ -96,6 +97,16 @@ class Pipeline:
                 first = example["messages"][0]
                 self._system_prompts.add(first["content"] if first["role"] == "system" else "")
             yield place, example
+
+    def _require_known_tokens(self, place: str, example: Example) -> None:
+        """A tokenizer may have been given tokens for which the model has no rows."""
+        assert self.encoder and self._base
+        highest = max(max(side["input_ids"]) for side in sides_of(example))
+        if highest >= (text_config(self._base.config).get("vocab_size") or math.inf):
+            raise InputError(
+                f"{place} holds {self.encoder.tokenizer.convert_ids_to_tokens(highest)}, which the model's tokenizer "
+                "knows and its weights do not. Take it out of the data, or choose another model."
+            )
 
     def _sample(self, entries: Iterator[tuple[str, Example]]) -> Iterator[tuple[str, Example]]:
         for entry in itertools.islice(entries, _LENGTH_SAMPLE):

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from lowmem_ui import jobs, system
-from lowmem_ui.data import samples
+from lowmem_ui.data import sample_prompts
 from lowmem_ui.data.examples import Example, Examples, sides_of
 from lowmem_ui.data.pipeline import Pipeline, split
 from lowmem_ui.data.preview import Preview, Tally
@@ -92,6 +92,7 @@ def _survey(
         "warnings": pipeline.findings.warnings() + reader.warnings(),
     }
     result: jobs.Message = {"preview": preview, "lengths": lengths[training].tolist()}
+    result["has_chats"] = pipeline.has_chats
     result["shared_prefix"] = len(tally.opening or [])
     result["num_training"] = total - (0 if others else preview["num_held_out"])
     result["longest"] = preview["max_length"] if scale != 1 else max(itertools.chain(tally.lengths, judged.lengths))
@@ -106,18 +107,18 @@ def _store_prompts(
     pipeline: Pipeline, recipe: Recipe, folder: Path, rows: RowFile, copy_name: str, numbers: list[int]
 ) -> None:
     assert pipeline.encoder
-    prompts = samples.typed_prompts(
+    prompts = sample_prompts.typed_prompts(
         pipeline.encoder, recipe, pipeline.shared_system_prompt, are_chats=pipeline.has_chats
     )
     if recipe.samples and not prompts:
         numbers = numbers[:: len(numbers) // _SAMPLE_CANDIDATES + 1]
         with (folder / copy_name).open("rb") as file:
             chats = [json.loads(line).get("messages", []) for number, line in enumerate(file) if number in numbers]
-        questions = map(samples.first_question, chats)
+        questions = map(sample_prompts.first_question, chats)
         firsts = list(rows.stream(numbers))[:: rows.rows_each]
-        prompts = samples.prompts_of(pipeline.encoder, zip(firsts, questions, strict=True), recipe.samples)
+        prompts = sample_prompts.prompts_of(pipeline.encoder, zip(firsts, questions, strict=True), recipe.samples)
     if prompts:
-        samples.store(folder, pipeline.encoder, prompts)
+        sample_prompts.store(folder, pipeline.encoder, prompts)
 
 
 def _take(pipeline: Pipeline, reader: Examples, copy: Path | None) -> tuple[Tally, float]:

@@ -12,7 +12,7 @@ import chardet
 from lowmem_ui.data import limits, tables, whatsapp
 from lowmem_ui.data.columns import named_in
 from lowmem_ui.data.findings import Findings
-from lowmem_ui.data.histories import History
+from lowmem_ui.data.histories import ChatHistory
 from lowmem_ui.data.json_rows import Rows, json_rows
 from lowmem_ui.data.sources import SUFFIXES
 from lowmem_ui.errors import InputError
@@ -56,9 +56,7 @@ class DataFile:
         self.share_read = lambda: 1.0
 
     def _textual(self, file: IO[bytes]) -> Rows:
-        encoding = self._recipe.encoding or _encoding_of(self._path.read_bytes())
-        if encoding is None:
-            raise InputError(f"{self.name} does not hold text. Save it as UTF-8, or name its encoding with --encoding.")
+        encoding, is_ascii = self._encoding()
         self.share_read = lambda: file.tell() / max(self.num_bytes, 1)
         stream = io.TextIOWrapper(file, "utf-8-sig" if encoding == "utf-8" else encoding)
         try:
@@ -66,10 +64,11 @@ class DataFile:
             stream.seek(0)
             kind, dialect = self._kind(sample)
             table = f"a table with {tables.SEPARATORS[dialect.separator]}"
-            self.description = f"{ {'json': 'JSON', 'table': table}.get(kind, 'plain text') }, in {encoding}"
+            self.description = {"json": "JSON", "table": table}.get(kind, "plain text")
+            self.description += "" if is_ascii else f", in {encoding}"
             if kind == "json":
                 for spot, row in json_rows(self.name, stream, self._findings):
-                    yield from self._history(row) if isinstance(row, History) else [(spot, row)]
+                    yield from self._history(row) if isinstance(row, ChatHistory) else [(spot, row)]
             elif not self._recipe.read_as and (phone := whatsapp.phone_of(sample)):
                 yield from self._history(whatsapp.history_of(self.name, phone, stream))
             elif kind == "table":
@@ -82,6 +81,19 @@ class DataFile:
                 f"{self.name} is not all in {encoding}. Save it again as UTF-8, or name its encoding with --encoding."
             ) from None
 
+    def _encoding(self) -> tuple[str, bool]:
+        """Also whether the file has nothing but ASCII, so that there is no need to speak of it."""
+        content = self._path.read_bytes()
+        encoding = self._recipe.encoding or _encoding_of(content)
+        if encoding is None:
+            raise InputError(f"{self.name} does not hold text. Save it as UTF-8, or name its encoding with --encoding.")
+        if not (self._recipe.encoding or content.isascii() or encoding.lower().startswith("utf")):
+            sentence = (
+                f"Read {{}} as {encoding}, which is a guess. If letters look wrong, name another with --encoding."
+            )
+            self._findings.add(sentence, self.name, "file")
+        return encoding, content.isascii()
+
     def _kind(self, sample: str) -> tuple[str, tables.Dialect]:
         dialect = tables.find_dialect(sample, self._named)
         by_name = _KINDS.get(self._path.suffix.lower())
@@ -91,7 +103,7 @@ class DataFile:
             return "json", dialect
         return by_name or ("table" if dialect.is_surely_a_table or len(self._named) > 1 else "text"), dialect
 
-    def _history(self, history: History) -> Rows:
+    def _history(self, history: ChatHistory) -> Rows:
         self.description, self.speakers = f"a {history.messenger} history", history.speakers()
         if self._recipe.speaker:
             chats = list(history.chats(self._recipe.speaker, self.name, self._findings))

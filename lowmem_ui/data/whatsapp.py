@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date
 
-from lowmem_ui.data.histories import History, Said
+from lowmem_ui.data.histories import ChatHistory, Said
 from lowmem_ui.errors import InputError
 
 _LEFT_MARK, _RIGHT_MARK = "\u200e", "\u200f"
@@ -66,7 +66,7 @@ def phone_of(sample: str) -> str | None:
     return None
 
 
-def history_of(name: str, phone: str, lines: Iterable[str]) -> History:
+def history_of(name: str, phone: str, lines: Iterable[str]) -> ChatHistory:
     parsed = [
         (line, _entry(phone, number, line)) for number, line in enumerate((each.rstrip("\n") for each in lines), 1)
     ]
@@ -87,7 +87,7 @@ def history_of(name: str, phone: str, lines: Iterable[str]) -> History:
         for entry in entries
         if entry.speaker and (text := _words(entry.lines))
     ]
-    return History("WhatsApp", [thread], len(entries) - len(thread))
+    return ChatHistory("WhatsApp", [thread], len(entries) - len(thread))
 
 
 def _entry(phone: str, number: int, line: str) -> _Entry | None:

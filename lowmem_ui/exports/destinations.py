@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from lowmem_ui import folders, preferences
+from lowmem_ui import folders, remembered
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.settings import Target
 
@@ -13,7 +13,8 @@ PROGRAMS = {
     "ollama": "Ollama",
     "lm-studio": "LM Studio",
     "textgen": "text-generation-webui",
-    "transformers": "transformers",
+    "transformers": "transformers, merged",
+    "peft": "PEFT, as an adapter",
     "hub": "The Hugging Face Hub",
 }
 
@@ -33,6 +34,8 @@ def destination(program: str | None, to: Target | None) -> Destination:
     match program:
         case None | "transformers" | "hub":
             return Destination(to or "merged", folders.exports(), "Its README.md says how to load it.")
+        case "peft":
+            return Destination(to or "adapter", folders.exports(), "Load it with PEFT's AutoPeftModelForCausalLM.")
         case "ollama":
             return Destination("gguf", folders.exports(), "Where Ollama is installed, run `ollama create NAME` in it.")
         case "lm-studio":
@@ -45,7 +48,7 @@ def destination(program: str | None, to: Target | None) -> Destination:
 
 
 def _textgen(to: Target | None) -> Destination:
-    host = preferences.read("textgen")
+    host = remembered.read("textgen")
     if not host or not Path(host["models"]).is_dir():
         hint = "Move it to user_data/models. After `lowmem install-extension`, exports go there by themselves."
         return Destination(to or "gguf", folders.exports(), hint)

@@ -9,14 +9,14 @@ from typing import TypedDict
 
 from lowmem_ui import jobs, system
 from lowmem_ui.errors import InputError, JobError
-from lowmem_ui.exports.card import CARD, model_card
 from lowmem_ui.exports.draft import RECORD, Draft, is_export
+from lowmem_ui.exports.model_card import CARD, model_card
 from lowmem_ui.exports.order import Order
 from lowmem_ui.exports.verdict import Check, judge, not_checked
 from lowmem_ui.plan.base import read_json
 from lowmem_ui.plan.exporting import choose_device, estimated_bytes, gguf_obstacle, require_room
 from lowmem_ui.plan.facts import stored_quantisation
-from lowmem_ui.plan.readings import read_disk, torch_has_cuda, visible_cards
+from lowmem_ui.plan.readings import read_disk, usable_cards
 from lowmem_ui.plan.settings import Export
 from lowmem_ui.runs.checkpoints import ADAPTER_WEIGHTS
 from lowmem_ui.runs.folder import RunFolder
@@ -49,6 +49,7 @@ class Exported(TypedDict):
     device: str
     notes: list[str]
     check: Check
+    usage: str  # How to use it where it has gone.
 
 
 OnProgress = Callable[[Phase], None]
@@ -79,7 +80,7 @@ def plan(trained: Trained, settings: Export, draft: Draft) -> ExportPlan:
 
 def _device(trained: Trained, settings: Export) -> tuple[str, str]:
     budget = RunFolder(trained.run).read_budget() if trained.run else None
-    cards = visible_cards() if torch_has_cuda() else []
+    cards = usable_cards()
     if cards and budget and budget.vram == 0 and settings.device is None:
         return "cpu", "The CPU does the work: this run's budget allows no VRAM."
     on_cards = [run for run in live_statuses() if run["budget"]["vram"] != 0 and not run["is_paused"]] if cards else []
@@ -107,7 +108,7 @@ def export(trained: Trained, settings: Export, draft: Draft, *, check: bool, on_
 def read_export(folder: Path) -> Exported:
     if not is_export(folder):
         raise InputError(f"{folder} is not an export. Give a folder that `lowmem export` wrote.")
-    return {"folder": str(folder), **read_json(folder / RECORD)}  # type: ignore[typeddict-item]
+    return {"folder": str(folder), "usage": "", **read_json(folder / RECORD)}  # type: ignore[typeddict-item]
 
 
 def push(folder: Path | None, repo: str, token: str | None, *, public: bool, on_progress: OnProgress) -> str:

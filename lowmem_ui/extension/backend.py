@@ -1,7 +1,6 @@
 """The other end of `client.py`: makes the API's calls in our own interpreter, each on a thread, until the host goes."""
 
 import base64
-import functools
 import json
 import sys
 import threading
@@ -10,6 +9,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from lowmem_ui import api, jobs
+from lowmem_ui.api import for_page
 
 
 class _Backend:
@@ -31,8 +31,7 @@ class _Backend:
 
     def _reply(self, request: jobs.Message) -> jobs.Message:
         if "call" in request:
-            function: Any = functools.reduce(getattr, request["call"].split("."), api)
-            result = function(*request["args"], **request["kwargs"])
+            result = getattr(for_page, request["call"])(*request["args"], **request["kwargs"])
             if not isinstance(result, Iterator):
                 return {"result": result}
             self._iterators[request["number"]] = result

@@ -1,4 +1,4 @@
-"""Stands in for `lowmem_ui.api` inside the host, and has each call made in our own interpreter, over a pipe."""
+"""Stands in for `lowmem_ui.api.for_page` inside the host, and has each call made in our own interpreter."""
 
 import base64
 import contextlib
@@ -8,7 +8,8 @@ import os
 import queue
 import subprocess
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,29 +40,18 @@ class Client:
         self._connection: _Connection | None = None
         self._lock = threading.Lock()
 
-    def __getattr__(self, name: str) -> "_Name":
-        return _Name(self, name)
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return partial(self._call, name)
 
-    def call(self, name: str, args: Any, kwargs: Any) -> Any:
+    def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         with self._lock:
             if self._connection is None or not self._connection.is_open:
                 self._connection = _Connection(self._python, self._environment)
             connection = self._connection
         reply = connection.ask({"call": name, "args": args, "kwargs": kwargs})
         return _items(connection, reply["iterator"]) if "iterator" in reply else reply["result"]
-
-
-class _Name:
-    def __init__(self, client: Client, path: str) -> None:
-        self._client, self._path = client, path
-
-    def __getattr__(self, name: str) -> "_Name":
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return _Name(self._client, f"{self._path}.{name}")
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._client.call(self._path, args, kwargs)
 
 
 def _items(connection: "_Connection", iterator: int) -> Iterator[Any]:

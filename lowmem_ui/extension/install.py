@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from lowmem_ui import folders, preferences, system
+from lowmem_ui import folders, remembered, system
 from lowmem_ui.errors import InputError
 
 
@@ -21,7 +21,7 @@ def install_extension(host_folder: folders.PathLike) -> Path:
     system.write_file(folder / "script.py", Path(__file__).with_name("script.py").read_bytes())
     # Until the tab itself says, from the host's flags.
     is_portable = (user_data.parent / "app" / "server.py").exists()
-    preferences.write(
+    remembered.write(
         "textgen",
         {"models": str(user_data / "models"), "loras": str(user_data / "loras"), "runs_only_gguf": is_portable},
     )

@@ -43,7 +43,7 @@ class Textgen:
 def build(place: dict[str, str]) -> None:
     api, host = _client(place["python"], place["package"], place["home"]), Textgen()
     folders = {"models": str(host.model_folder), "loras": str(host.lora_folder), "runs_only_gguf": host.runs_only_gguf}
-    api.page_support.remember("textgen", folders)
+    api.remember("textgen", folders)
     page.build(api, Context.root_block, host)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from lowmem_ui import folders
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan import hub
+from lowmem_ui.plan import downloads, hub
 from lowmem_ui.plan.headers import Span, read_header
 
 CHAT_TEMPLATE = "chat_template.jinja"
@@ -40,7 +40,7 @@ class Base:
     def folder(self) -> Path:
         """Holds the config and the tokenizer, and after `download` the weights."""
         if not self.is_local:
-            return hub.cached_folder(self.name, self.revision) or hub.fetch_small_files(self.name, self.revision)[0]
+            return downloads.snapshot_of(self.name, self.revision) or hub.fetch_small_files(self.name, self.revision)[0]
         if not Path(self.name).is_dir():
             raise InputError(f"The model folder {self.name} is gone. Put it back, or name its new place with --base.")
         if find_base(self.name) != self:

@@ -1,13 +1,13 @@
 """Which device each rank of a run computes on."""
 
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.readings import torch_has_cuda, visible_cards
+from lowmem_ui.plan.readings import usable_cards
 from lowmem_ui.plan.settings import Budget
 
 
 def rank_devices(budget: Budget) -> list[str | None]:
     """cpu or cuda:N for each rank. None leaves the choice to the rank, and cards that are not here are left out."""
-    num_cards = len(visible_cards()) if torch_has_cuda() and budget.vram != 0 else 0
+    num_cards = len(usable_cards()) if budget.vram != 0 else 0
     here = ["cpu", *(f"cuda:{index}" for index in range(num_cards))]
     names = here[1:] if budget.devices == "all" else (budget.devices or "").split(",")
     return [name for name in names if name in here] or [None]

@@ -14,15 +14,7 @@ from lowmem_ui.plan.devices import rank_devices, require_devices
 from lowmem_ui.plan.estimate import Footprint, Lengths, Work, heavy_steps, peak, runtime_footprint, shelved_bytes
 from lowmem_ui.plan.facts import read_facts, stored_quantisation
 from lowmem_ui.plan.layout import Pool
-from lowmem_ui.plan.readings import (
-    CardReading,
-    Memory,
-    first_full_drive,
-    read_ram,
-    roomiest,
-    torch_has_cuda,
-    visible_cards,
-)
+from lowmem_ui.plan.readings import CardReading, Memory, first_full_drive, read_ram, roomiest, usable_cards
 from lowmem_ui.plan.schedule import Schedule
 from lowmem_ui.plan.settings import Budget, Compute, Recipe
 from lowmem_ui.plan.split import layout_for, leanest, room_on_machine, steady, within_budget
@@ -89,10 +81,9 @@ def this_machine(
     is_real, devices = assume_ram is None and assume_vram is None, rank_devices(budget)
     if assume_vram is None:
         require_devices(budget)
-        cards = [_given_back(card, ahead) for card in (visible_cards() if torch_has_cuda() else [])]
-        cards = (
-            [cards[int(name[5:])] for name in devices if name and name != "cpu"] or [roomiest(cards)] if cards else []
-        )
+        cards = [_given_back(card, ahead) for card in usable_cards()]
+        named = [cards[int(name[5:])] for name in devices if name and name != "cpu"]
+        cards = (named or [roomiest(cards)]) if cards else []
     else:
         cards = [
             CardReading(f"a card with {in_words(size)}", "", True, Memory(size, size, 0))

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-import glob
 import hashlib
 import io
+import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -17,12 +18,14 @@ from huggingface_hub import errors as hf_errors
 from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars  # type: ignore[attr-defined]
 
-from lowmem_ui import preferences, system
+from lowmem_ui import system
 from lowmem_ui.errors import InputError
+from lowmem_ui.plan import downloads
 from lowmem_ui.plan.headers import Span, require_known_types
 from lowmem_ui.words import in_words
 
 _TIMEOUT_SECONDS = 15
+_PAUSES_SECONDS = (1, 5, 20, 60)
 # What a model needs beside its weights and config.json, and what an export carries over.
 COMPANION_PATTERNS = (
     "generation_config.json",
@@ -37,37 +40,10 @@ COMPANION_PATTERNS = (
 )
 
 
-def chosen_cache() -> str | None:
-    return next(iter(preferences.read("downloads") or []), None)
-
-
-def download_to(folder: Path | None) -> None:
-    """Folders that were chosen before are remembered, so that the models in them are still found."""
-    try:
-        if folder:
-            folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"{folder} cannot be made ({error.strerror}). Check that its drive is connected.") from None
-    preferences.write(
-        "downloads", list(dict.fromkeys([folder and str(folder), *(preferences.read("downloads") or [])]))
-    )
-
-
-def downloaded_models() -> dict[str, Path]:
-    """The language models whose weights are here, each with a snapshot's folder."""
-    found = {}
-    for cache in reversed(_caches()):
-        for weights in cache.glob("models--*/snapshots/*/model*.safetensors"):
-            config = weights.with_name("config.json")
-            if config.exists() and re.search(rb"CausalLM|LMHead|Gemma3For", config.read_bytes()):
-                found[weights.parents[2].name.removeprefix("models--").replace("--", "/")] = weights.parent
-    return dict(sorted(found.items()))
-
-
 def log_in(token: str) -> str:
     """Keep a token where `hf auth login` does. Returns the account's name."""
     try:
-        hf.login(token)
+        hf.login(token := token.strip())
         return str(hf.whoami(token)["name"])
     except Exception:  # Its message could hold the token.
         raise InputError(
@@ -75,35 +51,37 @@ def log_in(token: str) -> str:
         ) from None
 
 
-def _caches() -> list[Path]:
-    return [Path(folder or hf.constants.HF_HUB_CACHE) for folder in [*(preferences.read("downloads") or []), None]]
-
-
-def _cache_of(name: str) -> Path:
-    """Where the model's weights are, or else where downloads go."""
-    pattern = f"models--{glob.escape(name.replace('/', '--'))}/snapshots/*/model*.safetensors"
-    return next((cache for cache in _caches() if any(cache.glob(pattern))), _caches()[0])
-
-
 def fetch_small_files(name: str, revision: str | None = None) -> tuple[Path, list[str]]:
     """The model's folder in the Hub's cache, holding all but its weights, and the names of all its files."""
     try:
         with _explained(name), disable_progress_bars():
-            info = hf.model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
+            info = hf.model_info(name, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS)
             wanted = ["config.json", "model.safetensors.index.json", *COMPANION_PATTERNS]
             folder = Path(
-                hf.snapshot_download(name, revision=revision, allow_patterns=wanted, cache_dir=_cache_of(name))
+                hf.snapshot_download(name, revision=revision, allow_patterns=wanted, cache_dir=downloads.cache_of(name))
             )
+            _link_unchanged_weights(folder, info.siblings or [])
             return folder, [file.rfilename for file in info.siblings or []]
     except _UnreachableError:
-        if cached := cached_folder(name, revision):
+        if cached := downloads.snapshot_of(name, revision):
             return cached, [path.name for path in cached.iterdir()]
         raise
 
 
-def cached_folder(name: str, revision: str | None) -> Path | None:
-    config = hf.try_to_load_from_cache(name, "config.json", _cache_of(name), revision)
-    return Path(config).parent if isinstance(config, str) else None
+def _link_unchanged_weights(snapshot: Path, files: Sequence[Any]) -> None:
+    """A new commit often changes only the README, and must not cost the whole download again."""
+    for file in files:
+        if file.lfs and (blob := _blob(snapshot, file.lfs.sha256)).exists() and file.rfilename.endswith(".safetensors"):
+            with contextlib.suppress(OSError):
+                _link(blob, snapshot / file.rfilename)
+
+
+def _blob(snapshot: Path, checksum: str) -> Path:
+    return snapshot.parents[1] / "blobs" / Path(checksum).name
+
+
+def _link(blob: Path, path: Path) -> None:
+    path.symlink_to(os.path.relpath(blob, path.parent))
 
 
 @functools.cache
@@ -119,8 +97,8 @@ def remote_header(name: str, revision: str, file: str) -> dict[str, Span]:
 def remote_bytes(name: str, revision: str, span: Span) -> bytes:
     def fetch(start: int, num_bytes: int) -> bytes:
         headers = {**build_hf_headers(), "Range": f"bytes={start}-{start + num_bytes - 1}"}
-        response = hf.get_session().get(hf.hf_hub_url(name, span.path.name, revision=revision), headers=headers)
-        return response.raise_for_status().content
+        url = hf.hf_hub_url(name, span.path.name, revision=revision)
+        return hf.get_session().get(url, headers=headers, timeout=_TIMEOUT_SECONDS).raise_for_status().content
 
     with _explained(name):
         return fetch(8 + int.from_bytes(fetch(0, 8), "little") + span.offset, span.num_bytes)
@@ -155,23 +133,53 @@ def download(name: str, revision: str, targets: list[Path], on_progress: Callabl
             with filelock.FileLock(path.with_name(f"{path.name}.lock")):
                 if not path.exists():
                     _require_room(partial, total_bytes - done_bytes)
-                    with _WatchedFile(partial, on_progress, done_bytes, total_bytes) as output:
-                        sink, headers = cast(BinaryIO, output), build_hf_headers()
-                        http_get(urls[path], sink, resume_size=output.tell(), headers=headers, expected_size=file.size)
-                        system.sync_file(output)
-                    _require_checksum(partial, file.etag)
-                    system.rename(partial, path)
+                    if (file.size or 0) > hf.constants.MAX_HTTP_DOWNLOAD_SIZE:  # Served only over Xet.
+                        hf.hf_hub_download(name, path.name, revision=revision, cache_dir=downloads.cache_of(name))
+                    else:
+                        with _WatchedFile(partial, on_progress, done_bytes, total_bytes) as output:
+                            _fetch(urls[path], output, file.size)
+                        _require_checksum(partial, file.etag)
+                        _put_in_place(partial, path, file.etag)
             done_bytes += file.size or 0
+
+
+def _fetch(url: str, output: "_WatchedFile", size: int | None) -> None:
+    """huggingface_hub tries again after a lost connection, but not after an error of the server's."""
+    for pause_seconds in (*_PAUSES_SECONDS, None):
+        try:
+            http_get(
+                url, cast(BinaryIO, output), resume_size=output.tell(), headers=build_hf_headers(), expected_size=size
+            )
+        except hf_errors.HfHubHTTPError as error:
+            if pause_seconds is None or (_status_of(error) or 0) < 500:
+                raise
+            for _ in range(pause_seconds):
+                output.report()  # Which is also when the caller may stop it.
+                time.sleep(1)
+        else:
+            break
+    system.sync_file(output)
+
+
+def _put_in_place(partial: Path, path: Path, checksum: str | None) -> None:
+    """As huggingface_hub does: under its checksum, which revisions share, unless the system has no links."""
+    blob = _blob(path.parent, checksum or path.name)
+    blob.parent.mkdir(exist_ok=True)
+    try:
+        _link(blob, path)
+    except OSError:
+        blob = path
+    system.rename(partial, blob)
 
 
 class _WatchedFile(io.BufferedWriter):
     def __init__(self, path: Path, on_progress: Callable[[int, int], None], earlier_bytes: int, total_bytes: int):
         super().__init__(io.FileIO(path, "ab"))
-        self._report: Callable[[], None] = lambda: on_progress(earlier_bytes + self.tell(), total_bytes)
+        self.report: Callable[[], None] = lambda: on_progress(earlier_bytes + self.tell(), total_bytes)
 
     def write(self, chunk: Any, /) -> int:
         written = super().write(chunk)
-        self._report()
+        self.report()
         return written
 
 
@@ -195,6 +203,15 @@ def _require_checksum(partial: Path, etag: str | None) -> None:
             raise InputError(f"{partial.stem} arrived damaged and was deleted. Try again to download it afresh.")
 
 
+def _status_of(error: BaseException | None) -> int | None:
+    """huggingface_hub may wrap the Hub's refusal in an error that speaks only of the connection."""
+    while error:
+        if (response := getattr(error, "response", None)) is not None:
+            return int(response.status_code)
+        error = error.__cause__
+    return None
+
+
 class _UnreachableError(InputError):
     pass
 
@@ -209,13 +226,20 @@ def _explained(name: str, kind: str = "model") -> Iterator[None]:
             "then set HF_TOKEN to an access token or run `hf auth login`."
         ) from None
     except hf_errors.HFValidationError:
-        raise InputError(f"{name!r} is neither a folder nor a Hub name such as Qwen/Qwen3-0.6B. Check it.") from None
+        is_ollamas = re.fullmatch(r"[\w./-]{2,}:[\w.-]+", name)
+        hint = "Ollama's models cannot be trained; give the original's Hub name." if is_ollamas else "Check it."
+        raise InputError(f"{name!r} is neither a folder nor a Hub name such as Qwen/Qwen3-0.6B. {hint}") from None
     except Exception as error:
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403, 404):
+        if (status := _status_of(error)) == 403:
+            raise InputError(
+                f"The Hub does not let your token read {name}. At huggingface.co/settings/tokens, allow it to read "
+                "gated repositories, or make a token of the kind Read and give that to HF_TOKEN or `hf auth login`."
+            ) from None
+        if status in (401, 404):
             raise InputError(
                 f"{name} was not found: it does not exist here, and the Hub has no such {kind} that you may read. "
-                "Check the spelling. For a private one, set HF_TOKEN or run `hf auth login`."
+                "Check the spelling; a Hub name begins with its owner, as in Qwen/Qwen3-0.6B. "
+                "For a private one, set HF_TOKEN or run `hf auth login`."
             ) from None
         # huggingface_hub lets the errors of its HTTP library through, and changes that library between releases.
         from_network = any(kind.__module__.startswith("httpx") for kind in type(error).__mro__)

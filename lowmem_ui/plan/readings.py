@@ -90,6 +90,10 @@ def visible_cards() -> list[CardReading]:
     return [card for name in names for i, card in enumerate(cards) if name == str(i) or card.uuid.startswith(name)]
 
 
+def usable_cards() -> list[CardReading]:
+    return visible_cards() if torch_has_cuda() else []
+
+
 def roomiest(cards: Sequence[CardReading]) -> CardReading:
     return max(cards, key=lambda card: card.memory.free_bytes)
 

@@ -5,7 +5,7 @@ import difflib
 import io
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -16,6 +16,8 @@ from pydantic import (
     Field,
     TypeAdapter,
     ValidationError,
+    ValidationInfo,
+    field_validator,
 )
 
 from lowmem_ui.errors import InputError
@@ -32,6 +34,22 @@ def _tidy(value: Any) -> Any:
         return value
     word = value.strip().lower()
     return None if word == "auto" else word
+
+
+def _with_decimal_point(text: str) -> str:
+    """1,500 may mean either, and is left to be refused."""
+    return re.sub(r"^(0(?=,)|\d+(?=,\d\d?(?!\d))),", r"\1.", text)
+
+
+def _size(value: Any) -> Any:
+    """pydantic would read the 0 of 0,5GB and drop the rest."""
+    if not isinstance(text := _tidy(value), str):
+        return text
+    text = _with_decimal_point(text)
+    is_ambiguous = re.fullmatch(r"[1-9]\d{0,2}\.\d{3} *[km]i?b?", text)  # 16.384MB may mean thousands.
+    if is_ambiguous or not re.fullmatch(r"(\d+|\d*\.\d+) *([kmgt]i?b?|b)?", text):
+        raise ValueError("give a size with its unit, such as 1.5GB")
+    return text + "b" * text.endswith(tuple("kmgti"))
 
 
 def _listed(value: Any) -> Any:
@@ -77,26 +95,53 @@ def _is_encoding(name: str | None) -> str | None:
 
 _Tidy = BeforeValidator(_tidy)
 _Text = Annotated[str | None, BeforeValidator(lambda value: str(value) if value and str(value).strip() else None)]
-Size = Annotated[ByteSize | None, _Tidy, AfterValidator(_has_unit)]
+Size = Annotated[ByteSize | None, BeforeValidator(_size), AfterValidator(_has_unit)]
 
 
 class _Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _number_as_typed(cls, value: Any, info: ValidationInfo) -> Any:
+        """1,000 or 1.000 steps, a rate of 0,001 and a share of 5%."""
+        annotation = cls.model_fields[info.field_name or ""].annotation
+        kinds = (annotation, *get_args(annotation)) if isinstance(value, str) else ()
+        if int in kinds and re.fullmatch(r"[1-9]\d{0,2}([., ]\d{3})+", value.strip()):
+            return re.sub(r"\D", "", value)
+        if float in kinds:
+            text = _with_decimal_point(value.strip())
+            return float(text[:-1]) / 100 if re.fullmatch(r"\d+(\.\d+)? ?%", text) else text
+        return value
+
 
 class Recipe(_Settings):
     """What is learned. Nothing changes it once a run has begun."""
 
-    method: Annotated[Literal["sft", "dpo"] | None, _Tidy] = Field(
-        None,
-        description="sft learns the answers. dpo learns to prefer chosen answers to rejected ones. "
-        "Auto: dpo if the data has both, unless an answer column is named.",
-    )
     quant: Annotated[Quant, _Tidy] = Field(
         "none", description="Store the frozen weights as they are (none), in 4 bits (nf4, QLoRA) or in 8 (int8)."
     )
+    epochs: float = Field(1, gt=0, description="Passes over the data.")
+    lr: float = Field(
+        2e-4, gt=0, le=1, description="The peak learning rate. Too high, and the loss jumps about or rises."
+    )
+    batch_size: int = Field(8, ge=1, description="Examples in one step. It does not have to fit in memory at once.")
+    max_length: Annotated[int | None, _Tidy] = Field(
+        None, ge=2, description="Tokens in an example; longer ones are split or cut. Auto: 1024 to 4096, by the data."
+    )
     rank: int = Field(16, ge=1, le=1024, description="The adapter's rank. Higher can learn more and takes more memory.")
     alpha: float = Field(32, gt=0, description="The adapter's output is scaled by alpha / rank.")
+    max_steps: Annotated[int | None, _Tidy] = Field(
+        None, ge=1, description="Train for exactly this many steps, whatever the epochs."
+    )
+    warmup: Annotated[int | None, _Tidy] = Field(
+        None, ge=0, description="Steps over which the rate first rises. Auto: a twentieth of the run."
+    )
+    schedule: Annotated[Literal["linear", "cosine", "constant"], _Tidy] = Field(
+        "linear", description="After its peak the rate falls to zero, linear or cosine, or stays constant."
+    )
+    weight_decay: float = Field(0, ge=0, le=1, description="AdamW's pull of the adapter towards zero.")
+    dropout: float = Field(0, ge=0, lt=1, description="The share of the adapter's inputs that is dropped in training.")
     scaling: Annotated[Literal["standard", "rslora"], _Tidy] = Field(
         "standard", description="rslora scales by alpha / sqrt(rank) instead, which suits a high rank."
     )
@@ -105,25 +150,16 @@ class Recipe(_Settings):
         description="What gets an adapter: all, attention, mlp, or names such as q_proj,v_proj. "
         "Auto: all, but only attention in a mixture of experts.",
     )
-    dropout: float = Field(0, ge=0, lt=1, description="The share of the adapter's inputs that is dropped in training.")
-    lr: float = Field(2e-4, gt=0, le=1, description="The peak learning rate.")
-    schedule: Annotated[Literal["linear", "cosine", "constant"], _Tidy] = Field(
-        "linear", description="After its peak the rate falls to zero, linear or cosine, or stays constant."
+    method: Annotated[Literal["sft", "dpo"] | None, _Tidy] = Field(
+        None,
+        description="sft learns the answers. dpo learns to prefer chosen answers to rejected ones. "
+        "Auto: dpo if the data has both, unless an answer column is named.",
     )
-    weight_decay: float = Field(0, ge=0, le=1, description="AdamW's pull of the adapter towards zero.")
     dpo_beta: float = Field(0.1, gt=0, le=10, description="In dpo, how firmly the model is held to its base.")
-    warmup: Annotated[int | None, _Tidy] = Field(
-        None, ge=0, description="Steps over which the rate first rises. Auto: a twentieth of the run."
-    )
-    epochs: float = Field(1, gt=0, description="Passes over the data.")
-    max_steps: Annotated[int | None, _Tidy] = Field(
-        None, ge=1, description="Train for exactly this many steps, whatever the epochs."
-    )
-    batch_size: int = Field(8, ge=1, description="Examples in one step. It does not have to fit in memory at once.")
-    max_length: Annotated[int | None, _Tidy] = Field(
-        None, ge=2, description="Tokens in an example; longer ones are split or cut. Auto: 1024 to 4096, by the data."
-    )
     seed: int = Field(0, ge=0, lt=2**32, description="Decides the order of examples and the adapter's first values.")
+    compute: Annotated[Compute | None, _Tidy] = Field(
+        None, description="The arithmetic: fp32, bf16 or fp16. Auto: bf16 or else fp16 on a card, fp32 on a CPU."
+    )
     eval_fraction: Annotated[float | None, _Tidy] = Field(
         None, ge=0, lt=1, description="The share of examples held out to judge the run. Auto: 5%, at most 128."
     )
@@ -140,9 +176,6 @@ class Recipe(_Settings):
     samples: int = Field(3, ge=0, le=16, description="How many held-out prompts are answered now and then. 0: none.")
     sample_prompts: Annotated[_Text, BeforeValidator(_lines)] = Field(
         None, description="Your own prompts to answer in their place, one a line."
-    )
-    compute: Annotated[Compute | None, _Tidy] = Field(
-        None, description="The arithmetic: fp32, bf16 or fp16. Auto: bf16 or else fp16 on a card, fp32 on a CPU."
     )
     learn: Annotated[Literal["answers", "everything"], _Tidy] = Field(
         "answers", description="Of a chat, learn only the answers, or everything, the prompts too."
@@ -218,7 +251,7 @@ class Export(_Settings):
         description="The weights that the adapter is added to: original, nf4 or int8. "
         "Auto: those that it was trained against, which for another tool's adapter are taken to be the original.",
     )
-    shard_size: Annotated[ByteSize, _Tidy] = Field(
+    shard_size: Annotated[ByteSize, BeforeValidator(_size)] = Field(
         "5GB", ge=1000, validate_default=True, description="The largest safetensors file."
     )
     device: Annotated[str | None, _Tidy, AfterValidator(_is_device)] = Field(
@@ -257,7 +290,7 @@ def parse_size(name: str, value: str | int) -> int:
 
 def _describe(kind: type[_Settings], name: str, value: object, problem: str) -> str:
     if name in kind.model_fields:
-        problem = problem.removeprefix("Value error, ")
+        problem = problem.removeprefix("Value error, ").replace("Input should", "it must").partition(", unable")[0]
         return f"{name} cannot be {value!r}: {problem[0].lower()}{problem[1:]}. ({kind.model_fields[name].description})"
     if name in Recipe.model_fields and kind is Budget:
         return f"{name} is part of the recipe, which is fixed once a run has begun. Start a new run to change it."

@@ -85,6 +85,8 @@ def restore(source: RunFolder, target: Path, base: Base | None) -> RunFolder:
     """A new run's folder from what verifies in a backup. `base` is its model, if that lies elsewhere here."""
     if base and base.revision != source.record.base.revision:
         raise InputError(f"{base.name} has other weights than {source.record.base.name}, which the run trains on.")
+    if not base and source.record.base.is_local:
+        source.record.base.tensors()  # Refuses a model that is not here, while it can still be named.
     if not _has_data(source):
         raise InputError(f"The data in the backup {source.path} is incomplete, so the run cannot go on. Start it anew.")
     with creating(target) as draft:
@@ -95,8 +97,9 @@ def restore(source: RunFolder, target: Path, base: Base | None) -> RunFolder:
         _copy_milestones(source, draft)
         draft.write_record(source.record.model_copy(update={"base": base or source.record.base}))
         draft.adopt_events()
-        if (last := checkpoints.listed(source.checkpoints)[-1:]) and last != saved[:1]:
-            with contextlib.closing(EventLog(draft.events)) as log:
+        with contextlib.closing(EventLog(draft.events)) as log:
+            log.report("note", text="The run was restored from its backup.")
+            if (last := checkpoints.listed(source.checkpoints)[-1:]) and last != saved[:1]:
                 log.report("note", text=f"The backup's {last[0].name} is incomplete, so an earlier state was restored.")
     return RunFolder(target)
 

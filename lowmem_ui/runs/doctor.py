@@ -11,6 +11,7 @@ from packaging.requirements import Requirement
 from lowmem_ui import folders, jobs
 from lowmem_ui.errors import JobError
 from lowmem_ui.plan import readings
+from lowmem_ui.version import VERSION
 from lowmem_ui.words import in_words
 
 _LOW_DISK_BYTES = 5e9
@@ -22,7 +23,7 @@ class Diagnosis(TypedDict):
 
 
 def library_versions() -> dict[str, str]:
-    versions = {}
+    versions = {"lowmem_ui": VERSION}
     for name in ("torch", "transformers", "peft", "bitsandbytes", "accelerate", "huggingface-hub", "gradio"):
         try:
             versions[name] = importlib.metadata.version(name)

@@ -1,7 +1,7 @@
 """The version of what a run stores. A release reads its own format and every older one, and refuses a newer one.
 
-Raise `FORMAT` with any change that an older release would misread, a new setting of the recipe included. Migrate in
-`read_stored`, and add a run in the new format to tests/stored/, beside the older ones.
+Raise `FORMAT` with any change that an older release would misread, such as a new setting of the recipe or the budget.
+Migrate in `read_stored`, and add the new format to tests/stored/ with scripts/store_runs.py.
 """
 
 from pathlib import Path
@@ -33,6 +33,6 @@ def read_stored(kind: type[_Stored], path: Path, remedy: str) -> _Stored:
             "Nothing in it was changed. Update lowmem_ui to open it."
         )
     try:
-        return kind.model_validate(content)
+        return kind.model_validate({**content, "format": FORMAT})
     except ValidationError:
         raise damaged from None

@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,42 +20,47 @@ from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from lowmem_ui.runs.folder import RunFolder, RunRecord
 from lowmem_ui.runs.trained import Trained, find_trained
 
-_SHAPE = ("rank", "alpha", "scaling", "modules")
-_FOR_ANY_DATA = {"seed", "system_prompt", "learn", "eval_fraction"}
+_FOR_ITS_DATA = {*DATA_SETTINGS, "max_steps"} - {"seed", "system_prompt", "learn", "eval_fraction"}
 
 
 @dataclass(frozen=True)
 class Origin:
     trained: Trained
+    record: RunRecord | None  # Of its own run.
+    matrices: dict[tuple[int, str, str], Span]
 
     @classmethod
     def of(cls, source: PathLike, model: str | None) -> "Origin":
+        """`model` may only be its own, or the same weights in another place."""
         trained = find_trained(source, model)
-        matrices_of(trained.adapter)
-        own = find_trained(source) if trained.compute else trained  # Only ours say which weights they were made for.
-        if own.base.name != trained.base.name and own.base.revision != trained.base.revision:
-            raise InputError(f"{own.name} was trained on {own.base.name}. Choose that model, or start anew.")
-        return cls(own if own.base.name == trained.base.name else trained)
+        if trained.is_ours:
+            own = find_trained(source)
+            if own.base.name == trained.base.name:  # At the revision that it was trained on.
+                trained = own
+            elif own.base.revision != trained.base.revision:
+                raise InputError(f"{own.name} was trained on {own.base.name}. Choose that model, or start anew.")
+        return cls(trained, RunFolder(trained.run).record if trained.run else None, matrices_of(trained.adapter))
 
-    @property
-    def record(self) -> RunRecord | None:
-        return RunFolder(self.trained.run).record if self.trained.run else None
-
+    @cached_property
     def shape(self) -> dict[str, Any]:
         """The settings that a new run cannot change."""
         if self.record:
-            return self.record.recipe.model_dump(include=set(_SHAPE))
+            return self.record.recipe.model_dump(include={"rank", "alpha", "scaling", "modules"})
         config = read_json(self.trained.adapter / ADAPTER_CONFIG)
-        modules = ",".join(sorted({name.lower() for _, name, _ in matrices_of(self.trained.adapter)}))
-        scaling = "rslora" if config.get("use_rslora") else "standard"
-        return dict(zip(_SHAPE, (config.get("r", 8), config.get("lora_alpha", 8), scaling, modules), strict=True))
+        return {
+            "rank": config.get("r", 8),
+            "alpha": config.get("lora_alpha", 8),
+            "scaling": "rslora" if config.get("use_rslora") else "standard",
+            "modules": ",".join(sorted({name.lower() for _, name, _ in self.matrices})),
+        }
 
-    def defaults(self, *, with_its_data: bool, with_preset: bool) -> dict[str, Any]:
-        """Its own run's settings. A preset takes the place of all but those that say how its data is read."""
+    def inherited(self, *, with_its_data: bool, with_preset: bool) -> dict[str, Any]:
+        """Its own run's settings, less those that were for other data and those that a preset takes the place of."""
         recipe = self.record.recipe.model_dump() if self.record else {}
-        of_data = DATA_SETTINGS if with_its_data else set() if with_preset else _FOR_ANY_DATA
-        others = set() if with_preset else recipe.keys() - DATA_SETTINGS - (set() if with_its_data else {"max_steps"})
-        return {name: recipe[name] for name in recipe.keys() & (of_data | others)} | {"quant": self.trained.quant}
+        names = set(recipe) if with_its_data else recipe.keys() - _FOR_ITS_DATA
+        if with_preset:
+            names &= DATA_SETTINGS if with_its_data else set()
+        return {name: recipe[name] for name in names} | {"quant": self.trained.quant}
 
     def count_learned(self, held_out: RowFile) -> int:
         """How many of these rows its own run has trained on."""
@@ -68,7 +74,7 @@ class Origin:
     def require_fit(self, base: Base) -> None:
         """By the headers' names and sizes. The worker holds it to the model itself."""
         weights = {place_in_a_stack(key): span for key, span in base.tensors().items() if not is_beside_the_text(key)}
-        for (layer, name, side), span in matrices_of(self.trained.adapter).items():
+        for (layer, name, side), span in self.matrices.items():
             weight = weights.get((layer, f"{name}.weight"))
             if weight is None or (weight.dtype != "U8" and span.shape[side == "A"] not in weight.shape):
                 raise InputError(f"The adapter's {name} does not fit {base.name}. Name its own model with --model.")

@@ -12,7 +12,7 @@ import filelock
 from lowmem_ui import folders
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.devices import rank_devices
-from lowmem_ui.plan.readings import torch_has_cuda, visible_cards
+from lowmem_ui.plan.readings import usable_cards
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.history import history_of
 
@@ -50,7 +50,7 @@ def waits_for(run: RunFolder) -> RunFolder | None:
 def _devices(run: RunFolder) -> tuple[set[str], bool]:
     """The CPU or some cards' UUIDs, and whether the run needs them all or any one."""
     budget = run.read_budget()
-    cards = [card.uuid for card in visible_cards()] if torch_has_cuda() and budget.vram != 0 else []
+    cards = [card.uuid for card in usable_cards()] if budget.vram != 0 else []
     named = {name if name == "cpu" else cards[int(name[5:])] for name in rank_devices(budget) if name}
     return named or set(cards) or {"cpu"}, bool(named)
 

@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.schedule import steps_between_evaluations
 from lowmem_ui.runs import checkpoints, milestones
-from lowmem_ui.runs.backup import Backup, read_backup
+from lowmem_ui.runs.backup import read_backup
 from lowmem_ui.runs.folder import RunFolder, all_runs
 from lowmem_ui.runs.history import Evaluation, History, Mark, Note, Sample, State, history_of
 from lowmem_ui.runs.progress import Progress
@@ -23,6 +23,13 @@ class Reward(TypedDict):
     accuracy: float
     margin: float
     is_held_out: bool  # Or else it is of the latest training steps.
+
+
+class BackupStatus(TypedDict):
+    folder: str
+    step: int | None  # Of the last good copy.
+    time: float | None
+    problem: str | None
 
 
 class Status(TypedDict):
@@ -49,7 +56,7 @@ class Status(TypedDict):
     samples: list[Sample]
     save_interval_seconds: float | None
     saved_at: float | None  # Seconds since 1970.
-    backup: Backup | None
+    backup: BackupStatus | None
     budget: dict[str, int | str | None]
     worker_pid: int | None
     card: str | None  # The UUID of a live run's card: empty on the CPU, None until it has chosen.
@@ -96,6 +103,17 @@ def read_overview(run: RunFolder) -> Overview:
         }
 
 
+def all_statuses() -> tuple[list[Status], list[str]]:
+    """The brief status of each run, newest first, and what is wrong with each that cannot be read."""
+    statuses, problems = [], []
+    for run in all_runs():
+        try:
+            statuses.append(read_brief_status(run))
+        except (InputError, OSError) as error:
+            problems.append(str(error))
+    return statuses, problems
+
+
 def live_statuses() -> list[Status]:
     statuses = []
     for run in all_runs():
@@ -140,7 +158,7 @@ def _status(run: RunFolder, history: History, is_live: bool) -> Status:
         "samples": history.samples(),
         "save_interval_seconds": history.last("save_interval", "seconds"),
         "saved_at": history.last("saved", "time"),
-        "backup": read_backup(run),
+        "backup": _backup(run),
         "budget": run.read_budget().model_dump(),
         "worker_pid": history.last("worker", "pid") if is_live else None,
         "card": history.last("device", "card") if is_live else None,
@@ -148,6 +166,12 @@ def _status(run: RunFolder, history: History, is_live: bool) -> Status:
         "vram_bytes": (history.last("reading", "vram_bytes") or 0) if history.last("worker", "pid") and is_live else 0,
         "notes": history.notes[-_RECENT_NOTES:],
     }
+
+
+def _backup(run: RunFolder) -> BackupStatus | None:
+    if (backup := read_backup(run)) is None:
+        return None
+    return {"folder": backup["folder"], "step": backup["step"], "time": backup["time"], "problem": backup["problem"]}
 
 
 def _state(reported: State, is_live: bool, has_result: bool) -> State:

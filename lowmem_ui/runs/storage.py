@@ -10,7 +10,8 @@ from typing import TypedDict
 
 from lowmem_ui import folders, system
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan import hub
+from lowmem_ui.plan import downloads
+from lowmem_ui.runs import backup
 from lowmem_ui.runs.folder import RunFolder, all_runs
 
 
@@ -21,17 +22,21 @@ class Cache(TypedDict):
 
 
 def size_of(folder: Path) -> int:
-    total = 0
+    """A file counts once, however many links lead to it."""
+    sizes = {}
     for parent, _, names in os.walk(folder):
         for name in names:
             with contextlib.suppress(OSError):  # A live run may prune it meanwhile.
-                total += Path(parent, name).lstat().st_size
-    return total
+                path = Path(parent, name).resolve()
+                sizes[path] = path.stat().st_size
+    return sum(sizes.values())
 
 
 def delete_run(run: RunFolder) -> int:
     if run.is_live():
         raise InputError(f"{run.path.name} is still running. Stop it first.")
+    if backup.is_copying(run):
+        raise InputError(f"{run.path.name} is still being copied to its backup. Try again in a moment.")
     freed = size_of(run.path)
     system.remove_folder(run.path)
     return freed
@@ -40,7 +45,7 @@ def delete_run(run: RunFolder) -> int:
 def caches() -> list[Cache]:
     """No run needs any of these to be kept."""
     named = {f"Quantised copy: {path.name}": path for path in (folders.cache() / "quantised").glob("*")}
-    named |= {f"Download: {name}": folder.parents[1] for name, folder in hub.downloaded_models().items()}
+    named |= {f"Download: {name}": folder for name, folder in downloads.models().items()}
     named |= {f"Unfinished export: {path.stem[1:]}": path for path in folders.exports().glob(".*.partial")}
     named["Files dropped on the page"] = _uploads()
     found: list[Cache] = [
@@ -55,7 +60,7 @@ def clear_cache(folder: str) -> int:
         raise InputError("That is not one of the caches. Choose one from the list.")
     if system.is_locked(Path(folder) / "owner.lock") or any(run.is_live() for run in all_runs()):
         raise InputError("A run or an export may be using it. Wait until that has ended, or stop it.")
-    system.remove_folder(Path(folder))
+    (downloads.delete if Path(folder) in downloads.models().values() else system.remove_folder)(Path(folder))
     return cache["size_bytes"]
 
 

@@ -17,7 +17,7 @@ from typing import IO
 from lowmem_ui import system
 from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.plan.devices import rank_devices
-from lowmem_ui.runs import backup, queue
+from lowmem_ui.runs import backup, checkpoints, queue
 from lowmem_ui.runs.events import EventLog
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.ranks import Briefing, Ranks
@@ -97,7 +97,8 @@ class Supervisor:
             if leaner and outcome.peak_ram_bytes:
                 briefing["failed_ram_bytes"] = outcome.peak_ram_bytes
             manner = ", with less memory" if leaner else ""
-            text = f"The worker {cause}. Restarting from the newest checkpoint{manner}."
+            place = "the newest checkpoint" if checkpoints.listed(self._run.checkpoints) else "the beginning"
+            text = f"The worker {cause}. Restarting from {place}{manner}."
             self._log.report("note", step=outcome.step, text=text)
             self._log.report("activity", state="starting", text="Restarting")
 

@@ -70,7 +70,7 @@ class ChatTab:
         page.on(self._clear.click, self._forget, [self._turns], [self._transcript], self._message)
 
     def _offer(self, values: Values) -> Values:
-        choices = [_NOTHING, *adapter_choices(self._page.support.summaries())]
+        choices = [_NOTHING, *adapter_choices(self._page.api.summaries())]
         value = next((path for _, path in choices if path == values[self._beside]), "")
         return {self._beside: gr.update(choices=choices, value=value)}
 

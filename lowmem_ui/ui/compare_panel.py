@@ -31,7 +31,7 @@ class ComparePanel:
         self._page.on([self._choice.input, *shown], self._draw, [self._choice], [], self._drawing)
 
     def _offer(self, values: Values) -> Values:
-        runs = {run["folder"]: run["name"] for run in self._page.support.summaries()}
+        runs = {run["folder"]: run["name"] for run in self._page.api.summaries()}
         chosen = [folder for folder in values[self._choice] or [] if folder in runs]
         return {self._choice: gr.update(choices=[(name, folder) for folder, name in runs.items()], value=chosen)}
 

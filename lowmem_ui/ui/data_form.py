@@ -7,7 +7,8 @@ from typing import Any
 import gradio as gr
 
 from lowmem_ui.ui.drawing.html import heading
-from lowmem_ui.ui.wiring import Page, Values, edits_of, filled, label_of, setting_input
+from lowmem_ui.ui.drawing.labels import label_of
+from lowmem_ui.ui.wiring import Page, Values, edits_of, filled, lines_of, setting_input
 
 COLUMNS = ("prompt_column", "answer_column", "context_column", "text_column", "chosen_column", "rejected_column")
 _OTHERS = ("system_prompt", "learn", "sheet", "encoding", "read_as")
@@ -45,7 +46,8 @@ class DataForm:
                 self._others = {name: setting_input(name, fields[name]) for name in _OTHERS}
         self._message = gr.HTML()
         self.inputs = [self.data, self._speaker, *self._columns.values(), *self._others.values()]
-        self._sources = gr.State([])  # Those that the columns were offered for.
+        # The data that the columns were offered for. Not a State: it must be of the same moment as the other inputs.
+        self._sources = gr.Textbox(visible=False)
         self.loaded_parts = [*self.inputs, self._of_host, self._sources]
 
     def sample(self) -> str:
@@ -53,7 +55,7 @@ class DataForm:
         return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
     def sources(self, values: Values) -> list[str]:
-        return [line.strip() for line in values[self.data].splitlines() if line.strip()]
+        return lines_of(values[self.data])
 
     def settings(self, values: Values) -> dict[str, Any]:
         given = filled(values, {**self._columns, "speaker": self._speaker, **self._others})
@@ -67,20 +69,20 @@ class DataForm:
         host_sets = [(Path(path).name, path) for path in (self._page.host.data_sets() if self._page.host else [])]
         return {
             self.data: "\n".join(sources),
-            self._sources: sources,
+            self._sources: "\n".join(sources),
             self._speaker: settings.get("speaker"),
             self._of_host: gr.update(choices=[("None", ""), *host_sets], value=""),
             **{each: settings.get(name, _BY_NAME) for name, each in self._columns.items()},
             **{each: settings.get(name, "") for name, each in self._others.items()},
         }
 
-    def wire(self, after_loads: list[Any]) -> list[Any]:
-        """Returns the events after which the preview is out of date."""
+    def wire(self, after_loads: list[Any], meanwhile: Values) -> list[Any]:
+        """Returns the events after which the preview is out of date. `meanwhile` shows while new data is read."""
         page, columns = self._page, list(self._columns.values())
 
         def take_drop(values: Values) -> Iterator[Values]:
             yield {
-                self.data: "\n".join(page.support.keep_uploads(list(map(str, values[self._drop])))),
+                self.data: "\n".join(page.api.keep_uploads(list(map(str, values[self._drop])))),
                 self._drop: None,
             }
 
@@ -90,9 +92,10 @@ class DataForm:
         def offer_columns(values: Values) -> Iterator[Values]:
             """How one file was to be read says nothing of the next, so other data starts afresh."""
             sources, updates = self.sources(values), {}
-            if sources != values[self._sources]:
+            if sources != lines_of(values[self._sources]):
                 updates = {self._others[name]: "" for name in _OF_ONE_FILE} | dict.fromkeys(columns, _BY_NAME)
                 values |= updates | {self._speaker: None}
+                yield dict(meanwhile)
             try:
                 names = page.api.columns(sources, **filled(values, self._others))
                 speakers = (
@@ -104,7 +107,7 @@ class DataForm:
             offers[self._speaker] = gr.update(
                 choices=list(speakers), value=values[self._speaker], visible=bool(speakers)
             )
-            yield {**updates, **offers, self._sources: sources}
+            yield {**updates, **offers, self._sources: "\n".join(sources)}
 
         chosen = [
             page.on(self._drop.upload, take_drop, [self._drop], [self.data, self._drop], self._message).then,
@@ -112,8 +115,6 @@ class DataForm:
             self.data.blur,
             *after_loads,
         ]
-        offered = [
-            page.on(each, offer_columns, [*self.inputs, self._sources], self.loaded_parts, self._message).then
-            for each in chosen
-        ]
-        return [*offered, *edits_of([*columns, self._speaker, *self._others.values()])]
+        outputs = [*self.loaded_parts, *meanwhile]
+        offered = page.on_latest(chosen, offer_columns, [*self.inputs, self._sources], outputs, self._message)
+        return [offered.then, *edits_of([*columns, self._speaker, *self._others.values()])]

@@ -8,15 +8,15 @@ import gradio as gr
 from lowmem_ui.ui.downloads import Downloads
 from lowmem_ui.ui.drawing import results
 from lowmem_ui.ui.drawing.html import heading, message
-from lowmem_ui.ui.source_picker import SourcePicker
+from lowmem_ui.ui.source_picker import NOTHING_CHOSEN, SourcePicker
 from lowmem_ui.ui.wiring import Page, Values, edits_of, filled, hidden_unless, setting_input
 
 
 class ExportTab:
     def __init__(self, page: Page) -> None:
         self._page, self._downloads = page, Downloads(page)
-        programs = [(title, name) for name, title in page.support.programs().items()]
-        fields = {name: field for name, field in page.support.fields().items() if field["group"] == "Export"}
+        programs = [(title, name) for name, title in page.api.programs().items()]
+        fields = {name: field for name, field in page.api.fields().items() if field["group"] == "Export"}
         with gr.Tab("Export", id="export") as self._tab, gr.Row():
             with gr.Column(min_width=320):
                 self.source = SourcePicker(page, "What to export")
@@ -54,8 +54,7 @@ class ExportTab:
             *self.source.wire(self._tab, self._message),
             *edits_of([self._program, self._out, *self._settings.values()]),
         ]
-        page.on(changes, self._show_plan, self._form, [self._hub], self._plan, trigger_mode="always_last")
-        page.on(self._tab.select, self._show_plan, self._form, [self._hub], self._plan)
+        page.on_latest([*changes, self._tab.select], self._show_plan, self._form, [self._hub], self._plan)
         inputs = [*self._form, self._repo, self._token, self._public, self._check]
         page.on(self._export.click, self._start, inputs, [], self._message, concurrency_limit=1)
         page.on(self._cancel.click, self._cancel_all, [], [], self._message)
@@ -72,8 +71,11 @@ class ExportTab:
 
     def _show_plan(self, values: Values) -> Iterator[Values]:
         yield {self._hub: hidden_unless(values[self._program] == "hub")}
+        if self.source.is_empty(values):
+            yield {self._plan: message(NOTHING_CHOSEN)}
+            return
         source, options = self._options(values)
-        adds_to_ollama = values[self._program] == "ollama" and self._page.support.has_ollama()
+        adds_to_ollama = values[self._program] == "ollama" and self._page.api.has_ollama()
         plan = results.export_plan(self._page.api.export_plan(source, **options), adds_to_ollama=adds_to_ollama)
         scaled = (
             f"It is exported at strength {options['strength']}, as set under Format." if "strength" in options else ""
@@ -105,7 +107,7 @@ class ExportTab:
             self._list: results.exports(exports, self._downloads.link),
             self._export: gr.update(interactive=not is_busy),
             self._cancel: gr.update(interactive=is_busy),
-            self._to_ollama: hidden_unless(_ggufs(exports) and self._page.support.has_ollama()),
+            self._to_ollama: hidden_unless(_ggufs(exports) and self._page.api.has_ollama()),
         }
 
 

@@ -39,36 +39,36 @@ class ModelForm:
         self.loaded_parts = [self._list, self.model, self._folder]
 
     def loaded(self, model: str) -> Values:
+        return {self._list: self._listed(model), self.model: model, self._folder: self._page.api.download_folder()}
+
+    def _listed(self, model: str) -> Any:
         page = self._page
-        choices = [(_label(each), each["name"]) for each in page.support.models()]
+        choices = [(_label(each), each["name"]) for each in page.api.models()]
         choices += [
             (f"{PurePath(path).name} · in the host's folder", path)
             for path in (page.host.models() if page.host else [])
         ]
         is_listed = any(model == value for _, value in choices)
-        return {
-            self._list: gr.update(choices=[*choices, _OTHER], value=model if is_listed else ""),
-            self.model: model,
-            self._folder: page.support.download_folder(),
-        }
+        return gr.update(choices=[*choices, _OTHER], value=model if is_listed else "")
 
     def wire(self) -> list[Any]:
         """Returns the events after which the plan is out of date."""
         page = self._page
 
         def log_in(values: Values) -> Iterator[Values]:
-            name = page.support.log_in(values[self._token])
+            name = page.api.log_in(values[self._token])
             yield {self._token: "", self._message: message(f"You are logged in to the Hub as {name}.")}
 
         def move_downloads(values: Values) -> Values:
-            folder = page.support.download_folder(values[self._folder])
+            folder = page.api.download_folder(values[self._folder])
             return {self._message: message(f"New downloads go to {folder}" if folder else "")}
 
         def pick(values: Values) -> Values:
             return {self.model: values[self._list]} if values[self._list] else {}
 
         def follow_typing(values: Values) -> Values:
-            return {} if values[self.model] == values[self._list] else {self._list: ""}
+            typed = values[self.model].strip()
+            return {} if typed == values[self._list] else {self._list: self._listed(typed)}
 
         typed = [self.model.blur, self.model.submit]
         return [

@@ -71,7 +71,7 @@ class _Top:
         page.on(self._button.click, go_on, [], outputs, self._message)
 
     def _unfinished(self) -> dict[str, Any] | None:
-        runs = [run for run in self._page.support.summaries() if run["state"] != "finished"]
+        runs = [run for run in self._page.api.summaries() if run["state"] != "finished"]
         return max(runs, key=lambda run: (run["is_live"], run["state"] != "queued"), default=None)
 
 

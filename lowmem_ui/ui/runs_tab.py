@@ -10,6 +10,7 @@ from lowmem_ui.ui.compare_panel import ComparePanel
 from lowmem_ui.ui.drawing import run as drawing
 from lowmem_ui.ui.drawing.html import message
 from lowmem_ui.ui.source_picker import SourcePicker
+from lowmem_ui.ui.storage_panel import StoragePanel
 from lowmem_ui.ui.wiring import Page, Values, hidden_unless
 from lowmem_ui.words import in_words
 
@@ -52,35 +53,27 @@ class RunsTab:
                 self._cancel = gr.Button("Cancel", size="sm", scale=0, min_width=100)
             self._message = gr.HTML(elem_id="lowmem-run-message")
             self._charts = gr.HTML(elem_id="lowmem-charts")
-            self._samples = gr.HTML(elem_id="lowmem-samples")
             with gr.Row():
                 self._sliders = {
                     pool: gr.Slider(0.1, most, most, step=0.1, label=f"{pool.upper()} this run may use (GB)")
                     for pool, most in self._most_gb.items()
                 }
             self._notes = gr.HTML(elem_id="lowmem-notes")
+            self._samples = gr.HTML(elem_id="lowmem-samples")
             with gr.Accordion("Log", open=False):
                 self._log = gr.HTML()
             with gr.Accordion("All runs", open=True):
                 self._list = gr.HTML(elem_id="lowmem-runs")
             self._compare = ComparePanel(page)
-            with gr.Accordion("Caches", open=False):
-                self._cache = gr.Dropdown(
-                    _NONE,
-                    value="",
-                    label="Cache",
-                    info="Models are fetched and quantised again when needed. Other programs share the downloads.",
-                )
-                self._clear = gr.Button("Clear this cache", size="sm")
-                self._cache_message = gr.HTML(elem_id="lowmem-cache-message")
+            self._storage = StoragePanel(page)
         self.train_more = self._buttons["more"]
         self.chosen_parts = [page.run, self._choice, self._message, self._confirming, *self._sliders.values()]
 
     def choose(self, folder: str | None) -> Values:
         """Look at this run, or if it is gone at the newest."""
-        runs = {run["folder"]: run["name"] for run in self._page.support.summaries()}
+        runs = {run["folder"]: run["name"] for run in self._page.api.summaries()}
         folder = folder if folder in runs else next(iter(runs), None)
-        budget = self._page.support.overview(folder)["status"]["budget"] if folder else {}
+        budget = self._page.api.overview(folder)["status"]["budget"] if folder else {}
         return {
             self._page.run: folder,
             self._choice: gr.update(choices=[(name, path) for path, name in runs.items()] or _NONE, value=folder or ""),
@@ -96,7 +89,6 @@ class RunsTab:
         page, buttons = self._page, self._buttons
         on = partial(page.on, problem=self._message)
         on([page.blocks.load, self._tab.select], lambda values: self.choose(values[page.run]), [], self.chosen_parts)
-        on([page.blocks.load, self._tab.select], lambda _: self._caches(), [], [self._cache])
         on(self._choice.input, lambda values: self.choose(values[self._choice]), [self._choice], self.chosen_parts)
         self._compare.wire([page.blocks.load, self._tab.select])
         on(buttons["keep"].click, self._keep_step, [], [])
@@ -112,7 +104,7 @@ class RunsTab:
         on([self._cancel.click, self._finish.click], lambda _: {self._confirming: hidden_unless(False)}, [], asking)
         on(self._finish.click, partial(self._act, "finish", "Saving and finishing..."), [], [])
         on(self._delete.click, self._delete_run, [], self.chosen_parts)
-        page.on(self._clear.click, self._clear_cache, [self._cache], [self._cache], self._cache_message)
+        self._storage.wire([page.blocks.load, self._tab.select], self.choose, self.chosen_parts)
         page.live(
             self._draw,
             [self._charts, self._samples, self._notes, self._log, self._list, *buttons.values()],
@@ -120,13 +112,13 @@ class RunsTab:
         )
 
     def _draw(self, values: Values) -> Values:
-        support, folder = self._page.support, values[self._page.run]
-        updates: Values = {self._list: drawing.table(support.summaries())}
+        api, folder = self._page.api, values[self._page.run]
+        updates: Values = {self._list: drawing.table(*api.run_list())}
         if not folder:
             blank = dict.fromkeys([self._charts, self._samples, self._notes, self._log], "")
             disabled = {button: gr.update(interactive=False) for button in self._buttons.values()}
             return {**updates, **blank, **disabled, self._status: message("No run yet. Start one on the Train tab.")}
-        overview = support.overview(folder)
+        overview = api.overview(folder)
         run = overview["status"]
         enabled = {
             "pause": run["is_live"] and not run["is_paused"],
@@ -148,7 +140,7 @@ class RunsTab:
             self._charts: drawing.charts(overview),
             self._samples: drawing.samples(run["samples"]),
             self._notes: drawing.notes(run["notes"]),
-            self._log: drawing.log(support.log(folder)),
+            self._log: drawing.log(api.log(folder)),
         }
 
     def _act(self, action: str, doing: str, values: Values) -> Iterator[Values]:
@@ -168,7 +160,7 @@ class RunsTab:
 
     def _ask_to_delete(self, values: Values) -> Values:
         folder = values[self._page.run]
-        size = in_words(self._page.support.size_of_run(folder))
+        size = in_words(self._page.api.size_of_run(folder))
         text = (
             f"Delete {folder}, with its adapter and checkpoints? That frees {size} and cannot be undone. Exports stay."
         )
@@ -181,16 +173,6 @@ class RunsTab:
     def _delete_run(self, values: Values) -> Values:
         freed = self._page.api.delete(values[self._page.run])
         return {**self.choose(None), self._message: message(f"The run is deleted, which freed {in_words(freed)}.")}
-
-    def _caches(self) -> Values:
-        caches = [
-            (f"{each['name']} · {in_words(each['size_bytes'])}", each["folder"]) for each in self._page.support.caches()
-        ]
-        return {self._cache: gr.update(choices=[*_NONE, *caches], value="")}
-
-    def _clear_cache(self, values: Values) -> Iterator[Values]:
-        freed = self._page.support.clear_cache(values[self._cache])
-        yield {**self._caches(), self._cache_message: message(f"That freed {in_words(freed)}.")}
 
 
 def _go_to(tabs: Any, name: str, source: SourcePicker, values: Values) -> Values:

@@ -4,6 +4,7 @@ import os
 import secrets
 import socket
 import sys
+import urllib.request
 from typing import Any
 
 import gradio as gr
@@ -13,6 +14,7 @@ from lowmem_ui.ui import page
 from lowmem_ui.ui.guard import LOOPBACK, Guard
 
 _FIRST_PORT, _PORTS_TRIED = 7860, 100
+_LET_PARTS_STICK = ".gradio-container { overflow: clip !important; }"
 
 
 def start(
@@ -33,6 +35,7 @@ def start(
             "address needs a password. Give --password, or set LOWMEM_PASSWORD."
         )
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+    _bypass_proxy(address)
     with gr.Blocks(title="lowmem_ui", analytics_enabled=False, fill_width=True, delete_cache=(3600, 3600)) as blocks:
         page.build(api, blocks)
     # System fonts, so that the page asks no other site for anything.
@@ -50,7 +53,7 @@ def start(
         inline=bool(inline_height),
         height=inline_height or 500,
         theme=theme,
-        css=page.CSS,
+        css=page.CSS + _LET_PARTS_STICK,
         footer_links=[],
         run_history=False,
         enable_monitoring=False,
@@ -59,6 +62,15 @@ def start(
         quiet=True,
     )
     return blocks, public_url or url
+
+
+def _bypass_proxy(address: str) -> None:
+    """Gradio calls its own server as it starts, and would do so through a system proxy, whose exceptions it misses."""
+    proxies = urllib.request.getproxies()
+    if proxies and (exceptions := proxies.pop("no", "")) != "*":
+        for scheme, url in proxies.items():  # With no_proxy alone set, the system's proxy would no longer be seen.
+            os.environ.setdefault(f"{scheme}_proxy", url)
+        os.environ["no_proxy"] = ",".join(filter(None, [exceptions, *LOOPBACK, address]))
 
 
 def _free_port(api: Any, address: str, first: int) -> int:

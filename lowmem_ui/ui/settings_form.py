@@ -6,10 +6,12 @@ import gradio as gr
 
 from lowmem_ui.ui import data_form
 from lowmem_ui.ui.drawing.html import heading, message, quiet
-from lowmem_ui.ui.wiring import Page, Values, edits_of, filled, label_of, placeholder_of, setting_input
+from lowmem_ui.ui.drawing.labels import label_of
+from lowmem_ui.ui.wiring import Page, Values, choices_of, edits_of, filled, lines_of, placeholder_of, setting_input
 
 FIRST_GOAL = "talk-like-someone"
-_GROUPS = {"Budget": "Memory", "Recipe": "Training settings"}
+_MEMORY, _TRAINING, _JUDGING = "Memory", "Training settings", "Held-out loss and samples"
+_OF_JUDGING = ("eval_fraction", "eval_every", "early_stop", "patience", "keep_every", "samples", "sample_prompts")
 
 
 class SettingsForm:
@@ -19,15 +21,22 @@ class SettingsForm:
         self.goal = gr.Radio(self._goals(), value=FIRST_GOAL, label="Goal", show_label=False, container=False)
         self._about = gr.HTML()
         self._settings: dict[str, Any] = {}
-        for group, title in _GROUPS.items():
+        for title in (_MEMORY, _TRAINING, _JUDGING):
             with gr.Accordion(title, open=False), gr.Row():
                 for name, field in fields.items():
-                    if ("Budget" if name == "quant" else field["group"]) == group and name not in data_form.SETTINGS:
+                    if _section_of(name, field) == title:
                         self._settings[name] = setting_input(name, field)
+                if title == _JUDGING:
+                    self._eval_data = gr.Textbox(
+                        label=label_of("eval_data"),
+                        info="Other data to judge by, one a line.",
+                        max_lines=4,
+                        min_width=230,
+                    )
         with gr.Accordion("Name, backup and your own presets", open=False):
             self.name = gr.Textbox(label="Name of the run", placeholder="After the model and the data", max_lines=1)
             self._options = {
-                "eval_data": gr.Textbox(label="Held-out data", placeholder="A share of the data", max_lines=1),
+                "eval_data": self._eval_data,
                 "backup": gr.Textbox(
                     label="Backup folder",
                     info="A new folder on another drive, for a copy every ten minutes.",
@@ -47,12 +56,15 @@ class SettingsForm:
         self.loaded_parts = [*self.inputs, self._about, self._further]
 
     def settings(self, values: Values) -> dict[str, Any]:
-        return {"preset": values[self.goal], **filled(values, self._settings | self._options)}
+        given = filled(values, self._settings | self._options)
+        if "eval_data" in given:
+            given["eval_data"] = lines_of(given["eval_data"])
+        return {"preset": values[self.goal], **given}
 
     def loaded(self, settings: dict[str, Any]) -> Values:
         goals = self._goals()
         goal = next((name for _, name in goals if name == settings.get("preset")), FIRST_GOAL)
-        hints = self._hints(goal)
+        hints, settings = self._hints(goal), {**settings, "eval_data": "\n".join(settings.get("eval_data", []))}
         values = {
             each: {**hints.get(each, gr.update()), "value": settings.get(name, "")}
             for name, each in (self._settings | self._options).items()
@@ -81,18 +93,23 @@ class SettingsForm:
         return [chosen.then, *edits_of([*self._settings.values(), *self._options.values()])]
 
     def _goals(self) -> list[tuple[str, str]]:
-        return [
-            (label_of(name), name) for name in sorted(self._page.support.goals(), key=lambda name: name != FIRST_GOAL)
-        ]
+        return [(label_of(name), name) for name in sorted(self._page.api.goals(), key=lambda name: name != FIRST_GOAL)]
 
     def _hints(self, goal: str) -> Values:
         """An empty box shows the value that it stands for."""
-        preset = self._page.api.presets()[goal]
-        boxes = {name: each for name, each in self._settings.items() if isinstance(each, gr.Textbox)}
-        return {
-            self._about: quiet(self._page.support.goals()[goal]),
-            **{
-                each: gr.update(placeholder=placeholder_of(preset.get(name, self._fields[name]["default"])))
-                for name, each in boxes.items()
-            },
-        }
+        preset, hints = self._page.api.preset(goal), {self._about: quiet(self._page.api.goals()[goal])}
+        for name, each in self._settings.items():
+            field = self._fields[name]
+            default = preset.get(name, field["default"])
+            hints[each] = (
+                gr.update(choices=choices_of(field, default))
+                if field["choices"]
+                else gr.update(placeholder=placeholder_of(default))
+            )
+        return hints
+
+
+def _section_of(name: str, field: dict[str, Any]) -> str | None:
+    if field["group"] == "Export" or name in data_form.SETTINGS:
+        return None
+    return _MEMORY if field["group"] == "Budget" or name == "quant" else _JUDGING if name in _OF_JUDGING else _TRAINING

@@ -7,6 +7,7 @@ import gradio as gr
 
 from lowmem_ui.ui.wiring import Page, Values
 
+NOTHING_CHOSEN = "Nothing is chosen. A run is listed here once it has saved; or give another adapter's folder."
 _OTHER = ("An adapter from another tool", "")
 
 
@@ -35,16 +36,19 @@ class SourcePicker:
         self.inputs = [self.choice, self._folder, self._base, self._picked_at]
         self.parts = [self.choice, self._other]
 
+    def is_empty(self, values: Values) -> bool:
+        return not values[self.choice] and not values[self._folder].strip()
+
     def chosen(self, values: Values) -> tuple[str, dict[str, Any]]:
         """The source, and the options that go with it."""
         if values[self.choice]:
             return values[self.choice], {}
-        if not values[self._folder].strip():
-            raise self._page.api.InputError("Nothing is chosen. Train a run first, or give an adapter's folder.")
+        if self.is_empty(values):
+            raise self._page.api.InputError(NOTHING_CHOSEN)
         return values[self._folder], {"base": values[self._base].strip() or None}
 
     def offer(self, values: Values, *, keep: bool = True) -> Values:
-        runs = self._page.support.summaries()
+        runs = self._page.api.summaries()
         choices = adapter_choices(runs)
         in_view = next((run for run in runs if run["folder"] == values[self._page.run]), None)
         offered = in_view and (in_view["best_adapter"] if in_view["advice"] else in_view["folder"])

@@ -12,10 +12,13 @@ from lowmem_ui.ui.model_form import FIRST_MODEL, ModelForm
 from lowmem_ui.ui.settings_form import FIRST_GOAL, SettingsForm
 from lowmem_ui.ui.wiring import Page, Values, hidden_unless
 
+_WORKING = message("Working out the plan...")
+_CHECKING = "Checking the model and reading the data. The first time with a model, this takes half a minute..."
+
 
 class TrainTab:
     def __init__(self, page: Page) -> None:
-        self._page, fields = page, page.support.fields()
+        self._page, fields = page, page.api.fields()
         with gr.Tab("Train", id="train"), gr.Row():
             with gr.Column(min_width=320):
                 self._model, self._data, self._settings = (
@@ -23,9 +26,9 @@ class TrainTab:
                     DataForm(page, fields),
                     SettingsForm(page, fields),
                 )
-            with gr.Column(min_width=320):
+            with gr.Column(min_width=320, elem_id="lowmem-verdict"):
                 gr.HTML(heading("Plan"))
-                self._plan = gr.HTML(message("Working out the plan..."), elem_id="lowmem-plan")
+                self._plan = gr.HTML(_WORKING, elem_id="lowmem-plan")
                 with gr.Row(visible=False, elem_classes="lowmem-banner") as self._occupied:
                     self._occupant = gr.HTML()
                     self._unload = gr.Button("Unload it", size="sm", scale=0, min_width=120)
@@ -36,7 +39,6 @@ class TrainTab:
                 self._message = gr.HTML(elem_id="lowmem-start-message")
                 with gr.Accordion("The same on the command line", open=False):
                     self._command = gr.HTML(elem_id="lowmem-command")
-                gr.HTML(heading("What will be learned"))
                 self._preview = gr.HTML(elem_id="lowmem-preview")
                 self._trial, self._planned = gr.State(None), gr.State(None)
         self._started: dict[str, str] = {}  # By what was asked, so that a second click leads to the first one's run.
@@ -50,39 +52,28 @@ class TrainTab:
         def go_on(values: Values) -> Values:
             return {
                 tabs: gr.update(selected="train"),
-                **self._loaded(*page.support.to_train_more(values[page.run], FIRST_GOAL)),
+                **self._loaded(*page.api.to_train_more(values[page.run], FIRST_GOAL)),
             }
 
         continued = page.on(train_more.click, go_on, [], [tabs, *parts], self._message)
         changes = [
             *self._model.wire(),
-            *self._data.wire([loaded.then, continued.then]),
+            *self._data.wire([loaded.then, continued.then], {self._plan: _WORKING, self._preview: ""}),
             *self._settings.wire(self._data),
         ]
         if page.host:
             page.live(self._draw_occupant, [self._occupied, self._occupant], self._occupant)
             changes.append(page.on(self._unload.click, self._unload_host, [], [], self._message).then)
-        # Every change goes through one event, so that an older plan can never arrive after a newer one.
-        revision = gr.Number(0, visible=False)
         shown = [self._preview, self._command, self._model.gate, self._data.mapping, self._planned]
-        page.on(
-            revision.change,
-            self._show_plan,
-            [*self._form, self._planned],
-            shown,
-            self._plan,
-            trigger_mode="always_last",
-        )
-        for change in changes:
-            change(None, None, [revision], js="() => Date.now()", api_name=False)
+        page.on_latest(changes, self._show_plan, [*self._form, self._planned], shown, self._plan)
 
         def start(values: Values) -> Iterator[Values]:
-            yield {self._message: message("Checking the model and reading the data...")}
+            yield {self._message: message(_CHECKING)}
             name, (model, sources, settings) = values[self._settings.name].strip(), self._chosen(values)
             request = repr((name, model, sources, settings))
             folder = self._started.get(request, "")
-            if not any(run["folder"] == folder and run["is_live"] for run in page.support.summaries()):
-                path = page.support.run_path(name) if name else None
+            if not any(run["folder"] == folder and run["is_live"] for run in page.api.summaries()):
+                path = page.api.run_path(name) if name else None
                 folder = self._started[request] = page.api.train(model, sources, path, **settings)
             yield {self._message: "", **show_run(folder)}
 
@@ -99,23 +90,23 @@ class TrainTab:
         return values[self._model.model], self._data.sources(values), settings
 
     def _restore(self, _: Values) -> Values:
-        return self._loaded(*self._page.support.remembered("form") or (FIRST_MODEL, [self._data.sample()], {}))
+        return self._loaded(*self._page.api.remembered("form") or (FIRST_MODEL, [self._data.sample()], {}))
 
     def _loaded(self, model: str, sources: list[str], settings: dict[str, Any]) -> Values:
         return self._model.loaded(model) | self._data.loaded(sources, settings) | self._settings.loaded(settings)
 
     def _show_plan(self, values: Values) -> Iterator[Values]:
-        api, support = self._page.api, self._page.support
+        api = self._page.api
         model, sources, settings = self._chosen(values)
-        support.remember("form", [model, sources, {name: settings[name] for name in settings.keys() - {"start_from"}}])
-        origin = settings.get("start_from", "")
-        command = planning.command(support.command_line(model, sources, settings))
+        api.remember("form", [model, sources, {name: settings[name] for name in settings.keys() - {"start_from"}}])
+        command = planning.command(api.command_line(model, sources, settings))
         settings.pop("backup", None)
+        origin = settings.pop("start_from", "")
         if values[self._planned] != [model, sources]:
-            yield {self._plan: message("Working out the plan..."), self._preview: "", self._planned: [model, sources]}
+            yield {self._plan: _WORKING, self._preview: "", self._planned: [model, sources]}
         try:
-            plan = api.plan(model, sources, **settings)
-            preview = api.preview(sources, model, **{**settings, "start_from": None})
+            plan = api.plan(model, sources, start_from=origin, **settings)
+            preview = api.preview(sources, model, **settings)
         except api.InputError as error:
             needs_columns = {self._data.mapping: gr.update(open=True)} if "-column" in str(error) else {}
             gate = hidden_unless("token" in str(error).lower() and "hf auth login" in str(error))
@@ -133,27 +124,19 @@ class TrainTab:
 
     def _run_trial(self, values: Values) -> Iterator[Values]:
         api, (model, sources, settings) = self._page.api, self._chosen(values)
-        settings.pop("backup", None)
-        yield {self._message: message("Trial: checking the model and reading the data...")}
-        self._require_no_live_run()
+        yield {self._message: message(_CHECKING)}
         measured = activity = None
         for trial in api.trial(model, sources, **settings):
             if trial["activity"] != activity:
                 text = message(f"Trial: {trial['activity']}")
                 yield {self._message: text, self._trial: trial["folder"], self._cancel: hidden_unless(True)}
             measured, activity = trial["measured"], trial["activity"]
+        settings.pop("backup", None)
         yield {self._message: "", self._plan: planning.plan(api.plan(model, sources, **settings), measured)}
 
     def _cancel_trial(self, values: Values) -> Iterator[Values]:
         self._page.api.stop(values[self._trial], force=True)
         yield {self._message: ""}
-
-    def _require_no_live_run(self) -> None:
-        for run in self._page.support.summaries():
-            if run["is_live"] and not run["is_paused"]:
-                raise self._page.api.InputError(
-                    f"{run['name']} is still training, and would slow a trial. Pause it first."
-                )
 
     def _draw_occupant(self, _: Values) -> Values:
         name = self._page.host and self._page.host.loaded_model()

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import gradio as gr
 
 from lowmem_ui.ui.drawing.html import message
+from lowmem_ui.ui.drawing.labels import label_of
 
 Values = dict[Any, Any]  # By component: the inputs that a handler is given, or the updates that it returns.
 # No event is a public route, and none covers its outputs with a spinner.
@@ -37,7 +38,7 @@ class Page:
     """What the tabs share."""
 
     def __init__(self, api: Any, blocks: Any, host: Host | None) -> None:
-        self.api, self.support, self.blocks, self.host = api, api.page_support, blocks, host
+        self.api, self.blocks, self.host = api, blocks, host
         self.run = gr.State(None)  # The folder of the run that is being looked at.
         self._views: list[_View] = []
 
@@ -70,6 +71,15 @@ class Page:
         outputs = list(dict.fromkeys([*outputs, problem]))
         listen = partial(gr.on, triggers) if isinstance(triggers, list) else triggers
         return listen(streaming if streams else quick, {*inputs, self.run}, outputs, **options)
+
+    def on_latest(
+        self, changes: list[Any], handler: Any, inputs: Iterable[Any], outputs: Iterable[Any], problem: Any
+    ) -> Any:
+        """One event for all the changes, so that none is dropped and an older result never comes after a newer."""
+        revision = gr.Number(0, visible=False)
+        for change in changes:
+            change(None, None, [revision], js="() => Date.now() + Math.random()", api_name=False)
+        return self.on(revision.change, handler, inputs, outputs, problem, trigger_mode="always_last")
 
     def explained(self, error: Exception) -> str:
         if isinstance(error, self.api.InputError | self.api.JobError | OSError):
@@ -116,30 +126,26 @@ def filled(values: Values, components: dict[str, Any]) -> dict[str, Any]:
     return {name: values[each] for name, each in components.items() if str(values[each] or "").strip()}
 
 
-def label_of(name: str) -> str:
-    special = {
-        "lr": "Learning rate (lr)",
-        "ram": "RAM",
-        "vram": "VRAM",
-        "gguf_type": "GGUF type",
-        "to": "Format",
-        "dpo_beta": "DPO beta",
-    }
-    return special.get(name, name.replace("_", " ").replace("-", " ").capitalize())
+def lines_of(text: str) -> list[str]:
+    return [line.strip() for line in text.splitlines() if line.strip()]
 
 
-def setting_input(name: str, field: dict[str, Any], **options: Any) -> Any:
+def setting_input(name: str, field: dict[str, Any]) -> Any:
     """Empty means the default, so that a form holds only what its user has changed."""
-    shared = {"label": label_of(name), "info": field["help"], "min_width": 230, **options}
+    shared = {"label": label_of(name), "info": field["help"], "min_width": 230}
     if field["choices"]:
-        return gr.Dropdown([("Default", ""), *field["choices"]], value="", filterable=False, **shared)
+        return gr.Dropdown(choices_of(field, field["default"]), value="", filterable=False, **shared)
     return gr.Textbox(
         "",
-        placeholder=placeholder_of(field["default"]),
+        placeholder="" if name == "system_prompt" else placeholder_of(field["default"]),
         lines=1 + (name == "sample_prompts"),
         max_lines=4 if "prompt" in name else 1,
         **shared,
     )
+
+
+def choices_of(field: dict[str, Any], default: Any) -> list[Any]:
+    return [("Auto" if default is None else f"Default ({default})", ""), *field["choices"]]
 
 
 def placeholder_of(default: Any) -> str:

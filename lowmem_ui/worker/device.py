@@ -12,7 +12,7 @@ import torch
 from lowmem_ui import system
 from lowmem_ui.plan.estimate import CUDA_CONTEXT_BYTES, Footprint
 from lowmem_ui.plan.layout import Home, Pool
-from lowmem_ui.plan.readings import Memory, read_cards, roomiest, unusable_card_warning, visible_cards
+from lowmem_ui.plan.readings import Memory, read_cards, unusable_card_warning, visible_cards
 from lowmem_ui.plan.settings import Budget, Compute
 
 DTYPES: dict[Compute, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -167,12 +167,15 @@ def choose_device(budget: Budget, name: str | None = None) -> tuple[Device, str 
     if not torch.cuda.is_available():
         return Device(), unusable_card_warning(f"torch {torch.__version__} finds no CUDA") if read_cards() else None
     cards = visible_cards()
-    try:
-        return Card(int(name.partition(":")[2]) if name else cards.index(roomiest(cards)) if cards else 0), None
-    except RuntimeError as error:
-        if lacking_memory(error):
-            raise
-        return Device(), unusable_card_warning(str(error).splitlines()[0])
+    roomiest_first = sorted(range(len(cards)), key=lambda index: -cards[index].memory.free_bytes)
+    for index in [int(name.partition(":")[2])] if name else roomiest_first or [0]:
+        try:
+            return Card(index), None
+        except RuntimeError as error:  # This torch may lack kernels for an old card, and have them for the next.
+            if lacking_memory(error):
+                raise
+            reason = str(error).splitlines()[0]
+    return Device(), unusable_card_warning(reason)
 
 
 def open_device(name: str, on_note: Callable[[str], None]) -> Device:

@@ -9,6 +9,7 @@ import pytest
 import transformers
 
 from lowmem_ui import api
+from lowmem_ui.api import for_page
 from lowmem_ui.data.examples import Examples
 from lowmem_ui.data.findings import Findings
 from lowmem_ui.data.tokens import IGNORED, TRAINING, RowFile
@@ -122,7 +123,7 @@ def test_every_export_of_one_talk_gives_the_same_chats(kind, encoding, tmp_path)
 def test_a_run_learns_the_speakers_words_alone(tiny_model, tmp_path):
     group = [*TALK[:2], (2, "Cy", "Me too"), *TALK[3:]]
     path = saved(tmp_path, whatsapp(STAMPS[0], group))
-    assert api.speakers(path) == {"Bo Lind": 4, "Ann": 3, "Cy": 1}
+    assert for_page.speakers(path) == {"Bo Lind": 4, "Ann": 3, "Cy": 1}
     assert turns_of(read(path, speaker="Bo Lind"))[0][0] == "Ann: Yes: just about\nCy: Me too"
     run = prepare_run(tmp_path, tiny_model(), path, speaker="Bo Lind", eval_fraction=0)
     tokenizer, rows = transformers.AutoTokenizer.from_pretrained(tiny_model()), RowFile(run.data / TRAINING)
@@ -139,7 +140,7 @@ def test_the_speaker_is_asked_for_with_the_choices(speaker, message, tmp_path):
 def test_two_accounts_with_one_name_are_told_apart(tmp_path):
     export = telegram()
     export["messages"][2]["from_id"] = "user7"
-    assert set(api.speakers(saved(tmp_path, export))) == {"Bo Lind", "Ann (userAnn)", "Ann (user7)"}
+    assert set(for_page.speakers(saved(tmp_path, export))) == {"Bo Lind", "Ann (userAnn)", "Ann (user7)"}
 
 
 @pytest.mark.parametrize("pasted", ["2024-02-14 09:30 - Flight: LH123", "14/02/2024 09:30 - Flight: LH123"])

@@ -330,3 +330,10 @@ def test_a_hub_data_set_gives_its_training_split_and_asks_among_variants(tmp_pat
         online = lowmem("data", "some/set/main", "--json", env=env).stdout
     assert list(map(json.loads, online.splitlines())) == chats()
     assert lowmem("data", "some/set/main", "--json", env=env | {"HF_HUB_OFFLINE": "1"}).stdout == online
+
+
+@pytest.mark.parametrize(("encoding", "is_a_guess"), [("cp1251", True), ("utf-8", False), ("utf-16", False)])
+def test_a_guessed_code_page_is_a_warning_wherever_the_data_is_read(encoding, is_a_guess, tmp_path):
+    (tmp_path / "a.csv").write_bytes(table().encode(encoding))
+    list(Examples([tmp_path / "a.csv"], Recipe(), findings := Findings()))
+    assert any("Windows-1251, which is a guess" in warning for warning in findings.warnings()) == is_a_guess

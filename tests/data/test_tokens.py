@@ -18,7 +18,7 @@ from lowmem_ui.data.encode import Encoder
 from lowmem_ui.data.findings import Findings
 from lowmem_ui.data.tokens import IGNORED
 from lowmem_ui.plan.settings import Recipe
-from tests.support import templates
+from tests.support import templates, vocabularies
 from tests.support.commands import lowmem
 from tests.support.exports import export
 from tests.support.runs import prepare_run, work
@@ -213,7 +213,7 @@ def test_a_turn_ending_that_the_base_never_learned_gives_way_to_the_plain_templa
     base = shutil.copytree(trained, tmp_path / "base")
     data = write(tmp_path / "a.jsonl", [{"q": "Hi", "a": "Ahoy"}])
     assert not api.preview(data, trained)["warnings"]
-    tensors = load_file(base / "model.safetensors")
+    tensors = {key: value.bfloat16() for key, value in load_file(base / "model.safetensors").items()}
     tensors["lm_head.weight"][-20:] = tensors["lm_head.weight"][4]
     save_file({key: value.clone() for key, value in tensors.items()}, base / "model.safetensors")
     preview = api.preview(data, base)
@@ -233,3 +233,16 @@ def test_the_export_is_prompted_and_stopped_as_it_was_trained(tiny_model, tmp_pa
         tokenizer.convert_tokens_to_ids("<|turn|>")
         in transformers.GenerationConfig.from_pretrained(folder).eos_token_id
     )
+
+
+def test_a_token_for_which_the_model_has_no_row_is_refused(tiny_model, tmp_path):
+    base = tiny_model(vocabulary="qwen", vocab_size=vocabularies.SIZE - 19)
+    with pytest.raises(api.InputError, match="line 2 holds </think>"):
+        api.preview(write(tmp_path / "a.jsonl", [{"q": "Hi", "a": "Yes"}, {"q": "Hi", "a": "So</think>Yes"}]), base)
+
+
+def test_a_rate_for_chats_is_a_warning_on_plain_text(tmp_path):
+    (tmp_path / "a.txt").write_text("The tide turns at noon.", encoding="utf-8")
+    (warning,) = api.preview(tmp_path / "a.txt", preset="talk-like-someone")["warnings"]
+    assert "write-like-these-texts" in warning
+    assert not api.preview(tmp_path / "a.txt", preset="write-like-these-texts")["warnings"]

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lowmem_ui import api
+from lowmem_ui.api import for_page
 from lowmem_ui.worker.export.gguf import encoding
 from tests.support import programs, stock, vocabularies
 from tests.support.commands import lowmem
@@ -160,6 +161,15 @@ def test_a_model_with_no_gguf_mapping_is_flagged_when_it_is_chosen(options, caus
         export(our_adapter(tiny_model(**options), tmp_path / "adapter"), tmp_path / "out", to="gguf")
 
 
+def test_the_modelfile_names_its_gguf_relatively_and_states_the_template_and_the_stop(tiny_model, tmp_path):
+    adapter = our_adapter(tiny_model(vocabulary="llama3", template=STYLES["gemma"]), tmp_path / "a é")
+    path = gguf_of(adapter, tmp_path / "My Models (new) é 模型")
+    text = path.with_name("Modelfile").read_text(encoding="utf-8")
+    assert text.startswith(f"FROM ./{path.name}\n")
+    assert "ADAPTER" not in text
+    assert all(part in text for part in ("<|start|>model\n", ".Messages", 'PARAMETER stop "<|turn|>"'))
+
+
 @pytest.fixture(scope="module")
 def ollama(tmp_path_factory):
     with programs.private_ollama(tmp_path_factory.mktemp("ollama")):
@@ -172,7 +182,7 @@ def ollama(tmp_path_factory):
 def test_ollama_renders_the_prompt_that_the_template_does(style, ollama, tmp_path):
     base = save_model(tmp_path / "base", vocabulary="llama3", template=STYLES[style])
     folder = export(our_adapter(base, tmp_path / "adapter"), tmp_path / "out", to="gguf")
-    name = api.add_to_ollama(shutil.move(folder, tmp_path / f"My Models (new) é {style}"))
+    name = for_page.add_to_ollama(shutil.move(folder, tmp_path / f"My Models (new) é {style}"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
     system, *turns = (
         {"role": role, "content": content}

@@ -11,7 +11,9 @@ from safetensors.torch import load_file, save_file
 
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.base import find_base
+from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.export import pipe
+from lowmem_ui.worker.weights import files
 from tests.support import stock
 from tests.support.exports import export, foreign_adapter, load, logits, our_adapter
 from tests.support.models import FAMILIES, VOCAB_SIZE
@@ -32,7 +34,8 @@ def test_merged_logits_equal_those_of_the_trained_weights_with_the_adapter(famil
 
 
 def test_a_merge_keeps_the_float_type_and_the_tokenizer_and_shards_on_request(tiny_model, tmp_path):
-    base = tiny_model(dtype=torch.bfloat16)
+    base = shutil.copytree(tiny_model(dtype=torch.bfloat16), tmp_path / "base")
+    (base / "tokenizer.model").write_bytes(b"pieces")
     adapter = our_adapter(base, tmp_path / "adapter", "nf4")
     shutil.rmtree(find_base(str(base)).quantised_folder("nf4"))  # A cleared cache is not needed, and is not made again.
     model = load(export(adapter, tmp_path / "out", shard_size="60kB"))
@@ -41,7 +44,7 @@ def test_a_merge_keeps_the_float_type_and_the_tokenizer_and_shards_on_request(ti
     assert len(shards) > 3
     assert {tensor.dtype for shard in shards for tensor in load_file(shard).values()} == {torch.bfloat16}
     assert stock.distance(logits(model.float()), logits(stock.load_tuned(base, adapter, "nf4"))) < 0.02
-    for name in ("tokenizer.json", "chat_template.jinja", "generation_config.json"):
+    for name in ("tokenizer.json", "tokenizer.model", "chat_template.jinja", "generation_config.json"):
         assert (tmp_path / "out" / name).read_bytes() == (base / name).read_bytes()
 
 
@@ -202,3 +205,13 @@ def test_an_adapter_of_another_model_is_refused(tiny_model, tmp_path):
     adapter = our_adapter(tiny_model(), tmp_path / "adapter")
     with pytest.raises(InputError, match="trained on another model"):
         export(adapter, tmp_path / "out", base=str(tiny_model(intermediate_size=128)))
+
+
+def test_a_merge_holds_only_a_few_blocks_whatever_the_size_of_a_tensor(tiny_model, tmp_path, monkeypatch):
+    adapter, sizes, real = our_adapter(tiny_model(vocab_size=2000), tmp_path / "adapter"), [], files.read_into
+    monkeypatch.setattr(files, "read_into", lambda buffer, *rest: (sizes.append(len(buffer)), real(buffer, *rest)))
+    export(adapter, tmp_path / "out")
+    assert max(sizes) <= 4 * 1500 < 2000 * 64 * 4 < sum(sizes)
+    blocks = iter(range(999))
+    next(pipe.Pipe(Device(), print).map(lambda block, _: block, blocks))
+    assert next(blocks) < 20

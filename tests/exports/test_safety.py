@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from lowmem_ui import api
+from lowmem_ui.api import for_page
 from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.exports.draft import Draft
 from lowmem_ui.plan import readings
@@ -165,10 +166,10 @@ def test_a_plain_merge_imports_neither_transformers_nor_peft(adapter, tmp_path):
 def test_too_little_disk_is_refused_before_anything_is_written(settings, adapter, tmp_path, monkeypatch):
     size = sum(map(len, contents(export(adapter, tmp_path / "whole", **settings)).values()))
     shutil.rmtree(tmp_path / "whole")
-    for free in (size // 3, size - 2000):  # The estimate refuses the first, and the job itself the second.
+    for free, call in ((size // 3, for_page.export_plan), (size - 2000, export)):  # By the estimate, then to the byte.
         monkeypatch.setattr(readings, "read_disk", lambda path, free=free: Memory(10**9, free, 0))
         with pytest.raises(InputError, match="free, and the export needs"):
-            export(adapter, tmp_path / "out", **settings)
+            call(adapter, tmp_path / "out", **settings)
         assert not list(tmp_path.iterdir())
 
 
@@ -201,9 +202,9 @@ def test_a_checkpoint_that_is_pruned_during_its_export_is_exported_whole(new_run
 
 
 def test_a_cancelled_export_leaves_nothing(adapter, tmp_path):
-    folder = api.start_export(adapter, tmp_path / "out")
-    api.cancel_export(folder)
-    while (status := next(each for each in api.exports() if each["folder"] == folder))["state"] == "running":
+    folder = for_page.start_export(adapter, tmp_path / "out")
+    for_page.cancel_export(folder)
+    while (status := next(each for each in for_page.exports() if each["folder"] == folder))["state"] == "running":
         time.sleep(0.05)
     assert status["state"] == "cancelled"
     assert not list(tmp_path.iterdir())
@@ -237,13 +238,13 @@ def test_a_pair_that_the_engine_cannot_run_is_exported_and_not_checked(adapter, 
 
 def test_an_archive_holds_the_export_and_comes_in_small_pieces(tiny_model, tmp_path):
     folder = export(our_adapter(tiny_model(vocab_size=20_000), tmp_path / "adapter"), tmp_path / "out")
-    pieces = list(api.archive(folder))
+    pieces = list(for_page.archive(folder))
     with zipfile.ZipFile(BytesIO(b"".join(pieces))) as archive:
         archive.extractall(tmp_path / "unzipped")
     assert contents(tmp_path / "unzipped" / "out") == contents(folder)
     assert max(map(len, pieces)) < 2**21 < 10**7 < sum(map(len, pieces))
     with pytest.raises(InputError, match="is not an export"):
-        api.archive(tmp_path)
+        for_page.archive(tmp_path)
 
 
 def test_a_push_is_private_has_a_card_and_leaks_neither_token_nor_paths(undisturbed, tmp_path, lowmem_home):

@@ -1,11 +1,15 @@
 """The real command against a stand-in for the Hub."""
 
+import os
 import shutil
 import socket
+import subprocess
+import sys
 
 import pytest
 
-from tests.support.commands import json_of, lowmem
+from lowmem_ui.runs import storage
+from tests.support.commands import ROOT, json_of, lowmem
 from tests.support.hub import Hub
 from tests.support.runs import write_data
 
@@ -60,12 +64,16 @@ def test_only_needed_files_are_fetched_a_broken_download_resumes_and_then_no_net
         ("someone/typo", "was not found"),
         ("someone/gated", "is gated. Accept its licence"),
         ("someone/GGUF", "is a GGUF model"),
+        ("someone/forbidden", "does not let your token read"),
+        ("llama3:8b", "Ollama's models cannot be trained"),
     ],
 )
 def test_a_model_that_cannot_be_had_is_refused(name, message, hub, client, tiny_model, tmp_path):
     (tmp_path / "gguf").mkdir()
     (tmp_path / "gguf" / "tiny-Q4_K_M.gguf").touch()
     hub.models, hub.gated = {"someone/gated": tiny_model(), "someone/GGUF": tmp_path / "gguf"}, {"someone/gated"}
+    if "forbidden" in name:  # As a fine-grained token is answered that may not read gated models.
+        hub.models[name], hub.refusals = tiny_model(), {("HEAD", "config.json"): [403] * 9}
     arguments = ["--model", name, "--data", write_data(tmp_path / "data.json"), "--run", tmp_path / "run"]
     assert message in lowmem("train", *arguments, env=client, expect=2).stderr
     assert not list(tmp_path.glob("*run*"))
@@ -75,3 +83,22 @@ def test_no_network_is_named_as_the_cause(client, tmp_path):
     arguments = ["--model", "someone/tiny", "--data", write_data(tmp_path / "data.json")]
     refusal = lowmem("train", *arguments, env={**client, "HF_ENDPOINT": closed_port_url()}, expect=2)
     assert "the Hub cannot be reached" in refusal.stderr
+
+
+def test_a_download_outlasts_a_server_error_serves_a_new_commit_and_can_be_cleared(hub, client, tiny_model, tmp_path):
+    def run(code):
+        prelude = "from lowmem_ui.plan.base import find_base; from lowmem_ui.runs import storage; "
+        env = {**os.environ, **client, "LOWMEM_HOME": str(tmp_path / "home")}
+        return subprocess.check_output([sys.executable, "-c", prelude + code], env=env, cwd=ROOT, encoding="utf-8")
+
+    hub.models = {"someone/tiny": tiny_model(), "someone/twin": tiny_model()}
+    hub.refusals = {("GET", "model.safetensors"): [503]}
+    run("[find_base(f'someone/{name}').download(lambda *_: None) for name in ('tiny', 'twin')]")
+    hub.commit = "d" * 40
+    assert run("base = find_base('someone/tiny'); print(base.revision, base.download_bytes())") == f"{hub.commit} 0\n"
+
+    before = storage.size_of(tmp_path / "hf")
+    freed = run("print(storage.clear_cache(next(c['folder'] for c in storage.caches() if 'twin' in c['name'])))")
+    assert int(freed) == pytest.approx((tiny_model() / "model.safetensors").stat().st_size, rel=0.05)
+    assert before - storage.size_of(tmp_path / "hf") == int(freed)
+    assert run("print(find_base('someone/tiny').download_bytes())") == "0\n"

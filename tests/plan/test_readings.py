@@ -1,6 +1,7 @@
 """The gauge, against stand-ins for drivers and containers."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pynvml
 import pytest
@@ -9,6 +10,8 @@ from lowmem_ui import api, system
 from lowmem_ui.api import machine
 from lowmem_ui.plan import forecast, readings
 from lowmem_ui.plan.settings import Budget
+from lowmem_ui.worker import device
+from lowmem_ui.worker.train import start
 
 GB = 10**9
 
@@ -54,10 +57,27 @@ def test_our_vram_is_told_from_other_programs(processes, driver, monkeypatch):
 
 
 def test_a_t4_is_not_given_bf16(driver, monkeypatch):
-    monkeypatch.setattr(forecast, "torch_has_cuda", lambda: True)
+    monkeypatch.setattr(readings, "torch_has_cuda", lambda: True)
     assert not forecast.this_machine(Budget()).has_bf16
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert forecast.this_machine(Budget()).vram is None
+
+
+def test_the_worker_gives_a_t4_fp16_and_passes_over_a_card_that_torch_cannot_use(monkeypatch):
+    def set_device(index):
+        if index == 0:
+            raise RuntimeError("no kernel image is available")
+
+    cards = [readings.CardReading("", "", False, readings.Memory(24 * GB, free * GB, 0)) for free in (24, 8, 16)]
+    torch = mock.MagicMock(OutOfMemoryError=MemoryError)
+    torch.cuda.set_device, torch.cuda.get_device_capability.return_value = set_device, (7, 5)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for name, value in {"torch": torch, "read_cards": list, "visible_cards": lambda: cards}.items():
+        monkeypatch.setattr(device, name, value)
+    chosen, warning = device.choose_device(Budget())
+    assert (chosen.home, chosen.best_compute, warning) == ("vram", "fp16", None)
+    torch.device.assert_called_with("cuda", 2)
+    assert start._compute_type(None, "bf16", chosen) == "fp16"
 
 
 def test_a_card_that_torch_cannot_use_is_a_warning(driver, monkeypatch):

@@ -6,17 +6,42 @@ from lowmem_ui.plan.settings import parse_both
 
 
 @pytest.mark.parametrize(
-    ("typed", "size"), [("1.5GB", 1_500_000_000), (" 2 gib ", 2 * 2**30), ("800mb", 8 * 10**8), ("Auto", None)]
+    ("typed", "size"),
+    [
+        ("1.5GB", 15e8),
+        ("1,5GB", 15e8),
+        ("0,5 GB", 5e8),
+        ("4G", 4e9),
+        (" 2 gib ", 2 * 2**30),
+        ("800mb", 8e8),
+        ("Auto", None),
+    ],
 )
 def test_sizes_are_read_as_people_type_them(typed, size):
     assert parse_both({"ram": typed})[1].ram == size
 
 
 @pytest.mark.parametrize(
+    ("name", "typed", "value"),
+    [
+        ("lr", "0,001", 1e-3),
+        ("epochs", "2,5", 2.5),
+        ("eval_fraction", "5%", 0.05),
+        *(("max_steps", f"1{mark}000", 1000) for mark in ",. "),
+    ],
+)
+def test_numbers_are_read_as_people_type_them(name, typed, value):
+    assert getattr(parse_both({name: typed})[0], name) == value
+
+
+@pytest.mark.parametrize(
     ("values", "message"),
     [
         ({"ram": "8"}, "with its unit"),
-        ({"ram": "1,5GB"}, "ram cannot be '1,5GB'"),
+        ({"ram": "1,500MB"}, "ram cannot be '1,500MB'"),
+        ({"ram": "16.384MB"}, "with its unit"),
+        ({"vram": "0 or so"}, "with its unit"),
+        ({"epochs": "1,500"}, "it must be a valid number"),
         ({"rank": 0}, "rank cannot be 0"),
         ({"lr": "nan"}, "lr cannot be"),
         ({"quant": "gptq"}, "'none', 'nf4' or 'int8'"),

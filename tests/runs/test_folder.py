@@ -1,4 +1,3 @@
-import json
 import re
 import shutil
 import threading
@@ -53,13 +52,6 @@ def test_a_made_up_name_stays_a_plain_folder_among_the_runs(model):
     path = unused_path(model, "../my data?.json")
     assert path.parent == folders.runs()
     assert re.fullmatch(r"\w[\w.-]{0,32}-my-data", path.name)
-
-
-def test_a_run_from_a_newer_format_is_refused(new_run):
-    path = new_run().path / "run.json"
-    path.write_text(json.dumps({**json.loads(path.read_bytes()), "format": 2}), encoding="utf-8")
-    with pytest.raises(api.InputError, match="newer lowmem_ui"):
-        api.status(path.parent)
 
 
 def test_the_recipe_cannot_be_changed_on_resuming(new_run):

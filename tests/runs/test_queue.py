@@ -65,8 +65,7 @@ def test_a_paused_run_gives_up_its_turn_and_a_queued_one_can_be_stopped(new_run)
 def test_a_run_waits_only_for_a_device_that_it_needs(ahead, own, waits, new_run, monkeypatch):
     cards = [CardReading("card", uuid, True, Memory(1, 1, 0)) for uuid in "ab"]
     for module in ("lowmem_ui.runs.queue", "lowmem_ui.plan.devices"):
-        monkeypatch.setattr(f"{module}.visible_cards", lambda: cards)
-        monkeypatch.setattr(f"{module}.torch_has_cuda", lambda: True)
+        monkeypatch.setattr(f"{module}.usable_cards", lambda: cards)
     with contextlib.ExitStack() as locks:
         for run in map(new_run, [*ahead, own]):
             locks.callback(system.take_lock(run.supervisor_lock).release)

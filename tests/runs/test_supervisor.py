@@ -97,4 +97,4 @@ def test_a_worker_killed_for_memory_is_restarted_with_less(new_run, monkeypatch)
     first, second, *_ = supervise(run, script, monkeypatch)
     assert "failed_ram_bytes" not in first
     assert '"failed_ram_bytes": 7000' in second
-    assert "ran out of RAM. Restarting from the newest checkpoint, with less memory" in notes_of(api.status(run.path))
+    assert "ran out of RAM. Restarting from the beginning, with less memory" in notes_of(api.status(run.path))

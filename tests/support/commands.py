@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -11,6 +12,7 @@ from lowmem_ui import api
 from tests.support.runs import notes_of
 
 ROOT = Path(__file__).parents[2]
+OUR_WARNING = re.compile(r"lowmem_ui[/\\](?!.*site-packages).*\.py:\d+: \w+Warning")
 
 
 def lowmem(*arguments, expect=0, env=None, cwd=None):
@@ -23,6 +25,7 @@ def lowmem(*arguments, expect=0, env=None, cwd=None):
     result = subprocess.run(command, capture_output=True, encoding="utf-8", env=environment, cwd=cwd, timeout=900)
     assert result.returncode == expect, result.stdout + result.stderr
     assert "Traceback" not in result.stderr
+    assert not OUR_WARNING.search(result.stderr)
     return result
 
 

@@ -47,7 +47,7 @@ class FileFaults:
             return call
 
         def failing_open(path, mode="r", *args, **kwargs):
-            if "w" not in mode or not self._is_watched(path):
+            if not {"w", "+"} & set(mode) or not self._is_watched(path):
                 return real_open(path, mode, *args, **kwargs)
             self._operation()
             return _FailingFile(real_open(path, mode, *args, **kwargs), self._operation)
@@ -65,14 +65,14 @@ class _FailingFile(contextlib.AbstractContextManager):
 
     def __init__(self, file, operation):
         self._file, self._operation = file, operation
-        self.tell, self.fileno = file.tell, file.fileno
+        self.tell, self.fileno, self.seek, self.truncate = file.tell, file.fileno, file.seek, file.truncate
 
     def write(self, piece):
-        if not self._file.tell():
-            self._file.write(piece[: len(piece) // 2])
-            self._operation()
-            piece = piece[len(piece) // 2 :]
-        return self._file.write(piece)
+        if self._file.tell():
+            return self._file.write(piece)
+        half = self._file.write(piece[: len(piece) // 2])
+        self._operation()
+        return half + self._file.write(piece[half:])
 
     def flush(self):
         self._operation()

@@ -18,6 +18,7 @@ class Hub(ThreadingHTTPServer):
         self.models, self.gated = {}, set()
         self.sent = []  # (file, first byte, number of bytes) of each download.
         self.token, self.repos, self.blobs = "hf_secret0token", {}, {}  # Each repo: whether private, and its files.
+        self.commit, self.refusals = COMMIT, {}  # By method and file: the statuses of the next answers.
         self.fails_after = None  # Weights are cut off at this byte, and then not served at all.
 
     @contextlib.contextmanager
@@ -45,12 +46,13 @@ class _Handler(BaseHTTPRequestHandler):
             entries = [{"type": "file", "path": path, "size": size, "oid": COMMIT} for path, size in sizes.items()]
             return self._answer(200, json.dumps(entries).encode())
         if is_api:
-            info = {
-                "id": name,
-                "sha": COMMIT,
-                "siblings": [{"rfilename": path, "size": size} for path, size in sizes.items()],
-            }
-            return self._answer(200, json.dumps(info).encode())
+            siblings = [{"rfilename": path, "size": size} for path, size in sizes.items()]
+            for each in (each for each in siblings if each["rfilename"].endswith(".safetensors")):
+                checksum = hashlib.sha256((folder / each["rfilename"]).read_bytes()).hexdigest()
+                each["lfs"] = {"sha256": checksum, "size": each["size"], "pointerSize": 1}
+            return self._json({"id": name, "sha": self.server.commit, "siblings": siblings})
+        if refusals := self.server.refusals.get((self.command, file)):
+            return self._answer(refusals.pop(), b"")
         if name in self.server.gated:
             return self._answer(401, b"", {"X-Error-Code": "GatedRepo"})
         return self._send_file(self.server.models[name] / file)
@@ -100,7 +102,7 @@ class _Handler(BaseHTTPRequestHandler):
         if not path.exists():
             return self._answer(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
         content = path.read_bytes()
-        headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": COMMIT}
+        headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": self.server.commit}
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         first, stop = (int(wanted[1]), int(wanted[2] or len(content)) + 1) if wanted else (0, len(content))
         body, limit = content[first:stop], self.server.fails_after

@@ -47,10 +47,11 @@ def get_a_good_model(page, folder):
     choose(page, "Whose messages to learn", "Bo")
     expect(page.locator("#lowmem-preview")).to_contain_text("28 examples")
     unfold(page, "Training settings")
+    unfold(page, "Held-out loss and samples")
     for label, value in {
         "Max steps": 5000,
         "Eval every": 20,
-        "Eval fraction": 0.2,
+        "Held-out share": 0.2,
         "Learning rate": 0.01,
         "Warmup": 0,
     }.items():

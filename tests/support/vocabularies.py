@@ -25,8 +25,25 @@ _TEKKEN = (
 )
 _QWEN = _LLAMA3.replace("{1,3}", "")
 _QWEN35 = _QWEN.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
-_PATTERNS = {"llama3": _LLAMA3, "qwen": _QWEN, "qwen3.5": _QWEN35, "tekken": _TEKKEN, "unknown": r"\w+|\W"}
-KINDS = ["gpt2", "digits", "llama3", "qwen", "qwen3.5", "tekken", "sentencepiece", "sentencepiece-unspaced"]
+_PATTERNS = {
+    "llama3": _LLAMA3,
+    "whole-words": _LLAMA3,
+    "qwen": _QWEN,
+    "qwen3.5": _QWEN35,
+    "tekken": _TEKKEN,
+    "unknown": r"\w+|\W",
+}
+KINDS = [
+    "gpt2",
+    "digits",
+    "llama3",
+    "whole-words",
+    "qwen",
+    "qwen3.5",
+    "tekken",
+    "sentencepiece",
+    "sentencepiece-unspaced",
+]
 
 
 def trained_tokenizer(kind, template=None):
@@ -40,7 +57,7 @@ def trained_tokenizer(kind, template=None):
 
 
 def _byte_level(kind):
-    inner = Tokenizer(models.BPE())
+    inner = Tokenizer(models.BPE(ignore_merges=kind == "whole-words"))
     # Merges are learned across all boundaries, so that a wrong way of splitting gives other ids.
     inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import shutil
 import socket
 import zipfile
 
@@ -12,6 +13,7 @@ import transformers
 
 from lowmem_ui import api
 from tests.support import stock
+from tests.support.commands import ROOT
 from tests.support.hub import Hub
 from tests.support.pages import MARKUP, choose, drop, fill, get_a_good_model, press, unfold
 from tests.support.programs import free_port
@@ -20,6 +22,7 @@ from tests.support.runs import write_data
 serving = pytest.importorskip("scripts.browser").serving
 expect = pytest.importorskip("playwright.sync_api").expect
 pytestmark = pytest.mark.slow
+BACKUP = ROOT / "tests/stored/format-1/backup"
 
 
 def test_from_the_empty_page_to_a_downloaded_model(page, tiny_model, tmp_path):
@@ -79,7 +82,7 @@ def test_from_the_empty_page_to_a_downloaded_model(page, tiny_model, tmp_path):
         expect(transcript).to_contain_text(re.compile(rf"{re.escape(MARKUP)}Tuned.*Base.*tokens a second", re.S))
 
         press(page, "Export", "tab")
-        page.get_by_label("transformers", exact=True).check()
+        page.get_by_label("transformers, merged", exact=True).check()
         expect(page.locator("#lowmem-export-plan")).to_contain_text(re.compile(r"Merged.*Free space.*Device"))
         press(page, "Start the export")
         expect(page.locator("#lowmem-exports")).to_contain_text("the model that was trained")
@@ -129,8 +132,10 @@ def test_each_refusal_is_shown_with_its_remedy_and_markup_stays_text(page, home,
         fill(page, "Files, folders or Hub data sets", "nowhere.json")
         expect(plan).to_contain_text("does not exist")
         (table := tmp_path / "a.csv").write_text(f"text;{MARKUP}\nHi;{MARKUP}\nBye;\n", encoding="utf-8")
+        drop(page, tiny_model() / "config.json")  # The wrong file, and the right one before that has been read.
+        expect(page.get_by_label("Files, folders")).to_have_value(re.compile("config"))
         drop(page, table)
-        expect(plan).to_contain_text("It is not clear what to learn")
+        expect(plan).to_contain_text(re.compile("a.csv.*It is not clear what to learn.*“Prompt column”"))
         choose(page, "Prompt column", "text")
         choose(page, "Answer column", MARKUP)
         expect(preview.locator("pre mark")).to_have_text(f"{MARKUP}<|end|>")
@@ -165,7 +170,15 @@ def test_each_refusal_is_shown_with_its_remedy_and_markup_stays_text(page, home,
         press(page, "Chat", "tab")
         press(page, "Send")
         expect(page.locator("#lowmem-chat-message")).to_contain_text("Nothing is chosen")
-    assert "hf_wrong" not in json.dumps(json.loads((home / "preferences.json").read_bytes()))
+
+        press(page, "Runs", "tab")
+        unfold(page, "Restore a backup")
+        for folder, answer in ((tmp_path, "holds no run"), (shutil.copytree(BACKUP, tmp_path / "kept"), "restored")):
+            fill(page, "Folder to restore", folder)
+            press(page, "Verify and restore it")
+            expect(page.locator("#lowmem-backup-message")).to_contain_text(answer)
+        expect(page.locator("#lowmem-status")).to_contain_text("3 of 6")
+    assert "hf_wrong" not in json.dumps(json.loads((home / "remembered.json").read_bytes()))
 
 
 def test_from_a_chat_history_to_the_best_step_and_a_second_try(page, tiny_model, tmp_path):

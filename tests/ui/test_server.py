@@ -1,6 +1,7 @@
 """Who may reach the page, and what it costs to draw."""
 
 import json
+import re
 import subprocess
 import urllib.error
 import urllib.request
@@ -8,8 +9,10 @@ import urllib.request
 import pytest
 
 from lowmem_ui import api
+from lowmem_ui.api import for_page
 from lowmem_ui.runs.events import event_line
 from lowmem_ui.ui.drawing import run as drawing
+from lowmem_ui.ui.drawing.labels import for_the_page
 from tests.support.commands import ROOT, lowmem
 from tests.support.pages import MARKUP
 from tests.support.programs import free_port
@@ -25,18 +28,21 @@ def answer(url, body=None, **headers):
         return error
 
 
-def test_only_the_page_itself_drives_the_app_and_no_file_is_served(home):
-    blocks, url = server.start(api, port=free_port())
+def test_only_the_page_itself_drives_the_app_and_no_file_is_served(home, monkeypatch):
+    for name, value in {"http_proxy": f"http://127.0.0.1:{free_port()}", "no_proxy": ""}.items():
+        monkeypatch.setenv(name, value)  # It starts all the same, though this proxy answers nothing.
+    blocks, url = server.start(for_page, port=free_port())
     try:
         call = (f"{url}gradio_api/queue/join", json.dumps({"data": [], "fn_index": 0, "session_hash": "a"}).encode())
         json_type = {"Content_Type": "application/json"}
-        assert answer(*call, **json_type, Origin=url.rstrip("/")).status != 403
+        assert answer(*call, **json_type, Origin=url.rstrip("/")).status == 200
         assert answer(*call, **json_type, Origin="http://127.0.0.1:1").status == 403
         assert answer(*call, **json_type, Sec_Fetch_Site="same-site").status == 403
         assert answer(f"{url}config", Host="rebound.invalid").status == 403
         assert answer(url, Sec_Fetch_Site="cross-site", Sec_Fetch_Mode="navigate").headers["X-Frame-Options"] == "DENY"
         assert answer(f"{url}gradio_api/file={ROOT / 'README.md'}").status == 403
-        assert not json.load(answer(f"{url}gradio_api/info"))["named_endpoints"]
+        assert not any(json.load(answer(f"{url}gradio_api/info")).values())
+        assert {event["api_visibility"] for event in blocks.config["dependencies"]} == {"private"}
     finally:
         blocks.close()
 
@@ -44,7 +50,7 @@ def test_only_the_page_itself_drives_the_app_and_no_file_is_served(home):
 def test_a_password_guards_the_page_and_is_needed_to_expose_it(home):
     for exposing in (["--listen", "0.0.0.0"], ["--share"]):
         assert "needs a password" in lowmem("ui", "--no-browser", *exposing, expect=2).stderr
-    blocks, url = server.start(api, port=free_port(), password="sésame")
+    blocks, url = server.start(for_page, port=free_port(), password="sésame")
     try:
         assert answer(f"{url}config").status == 401
         assert answer(f"{url}login", b"username=me&password=guess").status == 400
@@ -56,7 +62,23 @@ def test_a_password_guards_the_page_and_is_needed_to_expose_it(home):
 @pytest.mark.parametrize("name", ["..", "../x", "a/b", "a\\b", "C:x", ".hidden", "nul", "x.", ""])
 def test_a_name_cannot_leave_its_folder(name):
     with pytest.raises(api.InputError, match="cannot be a name"):
-        api.page_support.run_path(name)
+        for_page.run_path(name)
+
+
+def test_the_page_names_boxes_where_a_message_names_flags():
+    advice = "Raise it with --ram 1.5GB. It would also fit with --quant nf4 --max-length 512, or try --sheet."
+    assert for_the_page(advice) == (
+        "Raise it with “RAM: 1.5GB”. It would also fit with “Quant: nf4” “Max length: 512”, or try “Sheet”."
+    )
+    sources = (
+        path
+        for part in ("api", "data", "exports", "plan", "runs", "worker")
+        for path in ROOT.glob(f"lowmem_ui/{part}/**/*.py")
+    )
+    left = {
+        flag for path in sources for flag in re.findall(r" (--[a-z][a-z-]+)", for_the_page(path.read_text("utf-8")))
+    }
+    assert left == {"--force", "--model", "--overwrite", "--start-from"}
 
 
 def test_a_long_run_takes_no_more_to_draw_than_a_short_one(new_run):
@@ -68,7 +90,7 @@ def test_a_long_run_takes_no_more_to_draw_than_a_short_one(new_run):
                 log.write(event_line("step", step=step, loss=1 / step, tokens=9, seconds=1, peak_ram_bytes=1))
                 log.write(event_line("reading", ram_bytes=10**9, vram_bytes=0) * (step % 10 == 0))
                 log.write(event_line("note", text=MARKUP) * (step % 3 == 0))
-        overview = api.page_support.overview(str(run.path))
+        overview = for_page.overview(str(run.path))
         html = (
             drawing.charts(overview) + drawing.status(overview["status"]) + drawing.notes(overview["status"]["notes"])
         )

@@ -13,6 +13,7 @@ from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.model.frozen import Matrix
 from tests.support import stock
 from tests.support.exports import export, foreign_adapter, load, our_adapter
+from tests.support.templates import STYLES
 
 
 @pytest.mark.parametrize(("family", "quant"), [("llama", "nf4"), ("gemma2", "none"), ("gpt2", "none")])
@@ -68,3 +69,11 @@ def test_two_adapters_answer_side_by_side_and_a_strength_is_the_exports(tiny_mod
     assert len(answers) == 5
     with pytest.raises(api.InputError, match="different weights"):
         api.chat(first, "Hi", beside=our_adapter(tiny_model("qwen2"), tmp_path / "third"))
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_a_chat_is_prompted_with_the_tokenizers_own_ids_and_so_with_one_bos(style, tiny_model, tmp_path):
+    base, hello = tiny_model(vocabulary="llama3", template=STYLES[style]), [{"role": "user", "content": "Hi"}]
+    loaded = chat.Chat(find_trained(our_adapter(base, tmp_path / "adapter")), Device(), Budget(), print)
+    own = transformers.AutoTokenizer.from_pretrained(base).apply_chat_template(hello, add_generation_prompt=True)
+    assert loaded._prompt_ids("tuned", hello) == own["input_ids"]

@@ -2,16 +2,19 @@
 
 import dataclasses
 import json
+import re
 
 import pytest
 import torch
 import transformers
 
-from lowmem_ui import api
+from lowmem_ui import api, folders
+from lowmem_ui.plan import readings
 from lowmem_ui.plan.base import Base, find_base
 from lowmem_ui.plan.estimate import Footprint, peak
-from lowmem_ui.plan.forecast import Rows, forecast, this_machine, work_of
+from lowmem_ui.plan.forecast import Machine, Rows, forecast, this_machine, work_of
 from lowmem_ui.plan.headers import Span
+from lowmem_ui.plan.readings import Memory
 from lowmem_ui.plan.settings import Budget, Recipe
 from lowmem_ui.plan.split import choose, leanest
 from lowmem_ui.worker.model.skeleton import Skeleton
@@ -70,3 +73,29 @@ def test_a_full_disk_under_long_rows_names_the_cause(tiny_model, device, monkeyp
     monkeypatch.setattr("tempfile.TemporaryFile", lambda dir: open("/dev/full", "r+b", buffering=0))  # noqa: PTH123, SIM115
     with pytest.raises(api.JobError, match="No space left"):
         stepper.gradients(random_rows())
+
+
+@pytest.mark.parametrize("full", ["cache", "run"])
+def test_a_run_is_refused_if_any_drive_that_it_writes_to_is_too_full(full, seventy_b, tmp_path, monkeypatch):
+    low = folders.cache() if full == "cache" else tmp_path / "run"
+    monkeypatch.setattr(readings, "read_disk", lambda path: Memory(10**13, 10**13 * (not path.is_relative_to(low)), 0))
+    machine = Machine(Memory(10**12, 10**12, 0), None)
+    plan = forecast(seventy_b, Recipe(quant="nf4"), Budget(), machine, Rows([512] * 8, 512), tmp_path / "run")
+    assert not plan["fits"]
+    assert f"The disk holding {low}" in plan["advice"]
+
+
+def test_a_card_that_is_too_small_is_refused_with_what_is_needed_and_what_there_is(seventy_b, tmp_path):
+    machine = this_machine(Budget(), 16 * 10**9, [10**9])
+    plan = forecast(seventy_b, Recipe(quant="nf4", rank=4), Budget(), machine, Rows([64] * 8, 64), tmp_path)
+    assert re.search(r"needs [\d.]+ GB of VRAM, and 9\d\d MB can be had", plan["advice"])
+
+
+def test_evaluating_more_rows_takes_no_more_memory(tiny_model, simulated_card):
+    stepper = build_stepper(tiny_model(), Recipe(), simulated_card, layout_on(simulated_card, wave_tokens=64))
+    peaks = []
+    for count in (4, 40):
+        simulated_card.peak_bytes = 0
+        stepper.losses(random_rows([32]) * count)
+        peaks.append(simulated_card.peak_bytes)
+    assert 0 < peaks[1] <= 1.05 * peaks[0]

@@ -32,7 +32,10 @@ from tests.support.runs import adapter_bytes, at_step, distance_of_b, notes_of, 
         ),
     ],
 )
-def test_a_run_learns_what_a_plain_peft_loop_learns(recipe, targets, schedule, new_run, tiny_model, device):
+def test_a_run_learns_what_a_plain_peft_loop_learns(
+    recipe, targets, schedule, new_run, tiny_model, device, monkeypatch
+):
+    monkeypatch.setattr("lowmem_ui.worker.train.objective._EXAMPLES_AT_ONCE", 1)
     run = new_run({"save_every": 1}, dropout=0, warmup=2, max_steps=None, epochs=2, **recipe)
     start = {}
     # The rate is zero at the first step of a warm-up, so its checkpoint is the adapter as it was made.
@@ -66,7 +69,9 @@ def test_a_stopped_run_resumes_to_the_same_bits_from_a_moved_folder(step, new_ru
     status = work(run, on_event=at_step(step, run.stop_request.touch))
     assert (status["state"], status["step"], status["adapter"]) == ("stopped", step, status["checkpoints"][-1])
     moved = RunFolder(run.path.rename(tmp_path / "My Runs (new) é 模型"))
-    status = work(moved)
+    taken = []
+    status = work(moved, on_event=lambda kind, fields: kind == "step" and taken.append(fields["step"]))
+    assert taken == list(range(step + 1, 7))
     assert adapter_bytes(moved) == adapter_bytes(undisturbed())
     assert (status["state"], len(status["losses"])) == ("finished", 6)
 

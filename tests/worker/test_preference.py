@@ -14,7 +14,7 @@ from lowmem_ui import api
 from lowmem_ui.data.tokens import HELD_OUT, TRAINING, RowFile
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.worker.device import Device
-from lowmem_ui.worker.train.objective import Crew, Preference, Totals
+from lowmem_ui.worker.train.objective import Crew, Preference
 from lowmem_ui.worker.train.step import Stepper
 from tests.support import exports, stock
 from tests.support.engine import build_stepper, gradients_of, layout_on, weights_of
@@ -47,8 +47,8 @@ def finished(template):
 
 def our_step(template, model, **layout):
     stepper = build_stepper(model, template.record.recipe, Device(), layout_on(Device(), **layout), packs_up_to=99)
-    examples, totals = RowFile(template.data / TRAINING, 2), Totals()
-    Preference(examples, Crew(), 0.3).add_to(totals, stepper, range(4), scale=1)
+    examples = RowFile(template.data / TRAINING, 2)
+    totals = Preference(examples, Crew(), 0.3).measure(stepper, range(4), dropout_seed=None, scale=1)
     tuned = stock.with_lora(stock.load_base(model), template.record.recipe, weights_of(stepper))
     return totals.means(), gradients_of(stepper), tuned, list(examples.stream(range(4)))
 

@@ -4,7 +4,7 @@ from html import escape
 from typing import Any
 
 from lowmem_ui.ui.drawing.chart import Points, loss_chart, smoothed
-from lowmem_ui.ui.drawing.html import card, message
+from lowmem_ui.ui.drawing.html import message, panel
 from lowmem_ui.words import OTHER_DATA, comparison_in_words
 
 _KINDS = ("solid", "dashed", "dotted", "dash-dotted")
@@ -27,7 +27,7 @@ def comparison(compared: dict[str, Any]) -> str:
         f"<tr><th scope='row'>{title}</th>{''.join(f'<td>{escape(value)}</td>' for value in values)}</tr>"
         for title, values in comparison_in_words(compared).items()
     )
-    return card(
+    return panel(
         f"<div class='lowmem-pair'>{''.join(charts)}</div>",
         f"<table><tr><td></td>{head}</tr>{rows}</table>",
         message("" if compared["have_same_data"] else OTHER_DATA, "warning"),

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from html import escape
 from typing import Literal
 
+from lowmem_ui.ui.drawing.labels import for_the_page
 from lowmem_ui.words import counted
 
 Kind = Literal["plain", "good", "warning", "problem"]
@@ -16,7 +17,7 @@ def message(text: str, kind: Kind = "plain") -> str:
         return ""
     sign = f"<span class='lowmem-sign' aria-hidden='true'>{_SIGNS[kind]}</span>" if _SIGNS[kind] else ""
     role = "alert" if kind == "problem" else "status"
-    return f"<div class='lowmem-box lowmem-{kind}' role='{role}'>{sign}<div>{escape(text)}</div></div>"
+    return f"<div class='lowmem-box lowmem-{kind}' role='{role}'>{sign}<div>{escape(for_the_page(text))}</div></div>"
 
 
 def heading(text: str, number: int | None = None) -> str:
@@ -53,8 +54,8 @@ def layers(split: Mapping[str, int]) -> str:
     )
 
 
-def card(*parts: str) -> str:
-    return f"<div class='lowmem-card'>{''.join(parts)}</div>"
+def panel(*parts: str) -> str:
+    return f"<div class='lowmem-panel'>{''.join(parts)}</div>"
 
 
 def exchange(asker: str, prompt: str, answers: Mapping[str, str]) -> str:

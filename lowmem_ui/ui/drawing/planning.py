@@ -3,8 +3,8 @@
 from html import escape
 from typing import Any
 
-from lowmem_ui.ui.drawing.html import card, figures, layers, message, quiet
-from lowmem_ui.words import columns_in_words, duration_in_words, in_words, totals_in_words
+from lowmem_ui.ui.drawing.html import figures, heading, layers, message, panel, quiet
+from lowmem_ui.words import columns_in_words, duration_in_words, files_in_words, in_words, totals_in_words
 
 _NUM_EXAMPLES = 3
 
@@ -26,10 +26,11 @@ def plan(result: dict[str, Any], measured: dict[str, float] | None = None) -> st
         source = f"Measured in a trial of a few steps, at {measured['tokens_per_second']:,.0f} tokens a second."
     else:
         source = "Estimated." if result["seconds"] else "Estimated. Try a few steps to measure the peak and the time."
+    source += " Spare memory is used for speed; a limit under Memory lowers the peak." * (not result["layers"]["disk"])
     verdict = message(
         f"It fits. It trains on {result['device'].replace('CPU', 'the CPU')}, in {result['compute']}.", "good"
     )
-    return card(verdict, layers(result["layers"]), figures(values), quiet(source))
+    return panel(verdict, layers(result["layers"]), figures(values), quiet(source))
 
 
 def command(line: str) -> str:
@@ -37,10 +38,9 @@ def command(line: str) -> str:
 
 
 def preview(result: dict[str, Any]) -> str:
-    files = " ".join(f"{file['name']} is {file['read_as']}." for file in result["files"][:4])
-    return card(
+    return heading("What will be learned") + panel(
         f"<p>{escape(totals_in_words(result))}</p>",
-        quiet(f"{files} {columns_in_words(result['columns'])}"),
+        quiet(f"{files_in_words(result['files'])} {columns_in_words(result['columns'])}"),
         *(message(warning, "warning") for warning in result["warnings"]),
         "<p class='lowmem-quiet'>The model learns to write what is <mark>marked</mark>, and only reads the rest.</p>",
         *map(_example, result["examples"][:_NUM_EXAMPLES]),

@@ -5,7 +5,7 @@ from html import escape
 from pathlib import PurePath
 from typing import Any
 
-from lowmem_ui.ui.drawing.html import Kind, bar, card, exchange, figures, message, quiet
+from lowmem_ui.ui.drawing.html import Kind, bar, exchange, figures, message, panel, quiet
 from lowmem_ui.words import in_words, phase_in_words
 
 _NUM_EXPORTS = 8
@@ -15,7 +15,7 @@ _FORMATS = {"adapter": "Adapter", "merged": "Merged", "nf4": "Merged, NF4", "int
 
 def transcript(turns: list[dict[str, Any]]) -> str:
     if not turns:
-        return card(
+        return panel(
             quiet("Ask something that your data did not, and see how the tuning answers beside the base model.")
         )
     parts = []
@@ -26,7 +26,7 @@ def transcript(turns: list[dict[str, Any]]) -> str:
         parts.append(exchange("You", turn["prompt"], {title: tuned, **others}))
     speed = turns[-1].get("tokens_per_second")
     note = f"{speed:.1f} tokens a second. The model frees its memory after two idle minutes." if speed else ""
-    return card(*parts, quiet(note), message(turns[-1].get("advice", ""), "warning"))
+    return panel(*parts, quiet(note), message(turns[-1].get("advice", ""), "warning"))
 
 
 def export_plan(plan: dict[str, Any], *, adds_to_ollama: bool) -> str:
@@ -37,7 +37,7 @@ def export_plan(plan: dict[str, Any], *, adds_to_ollama: bool) -> str:
     }
     values |= {"Download": in_words(plan["download_bytes"])} if plan["download_bytes"] else {}
     where = f"It goes to {plan['folder']}{', and into Ollama' * adds_to_ollama}."
-    return card(
+    return panel(
         figures({**values, "Device": plan["device"].replace("cpu", "CPU")}), quiet(plan["device_reason"]), quiet(where)
     )
 
@@ -51,17 +51,17 @@ def _export(entry: dict[str, Any], link: Callable[[str], str]) -> str:
     name, phase, result = f"<b>{escape(PurePath(entry['folder']).name)}</b>", entry["phase"], entry["result"]
     if entry["state"] == "running":
         share = phase["done"] / phase["total"] if phase and phase["total"] else 0
-        return card(name, bar({"ours": share}), quiet(phase_in_words(phase) if phase else "Starting"))
+        return panel(name, bar({"ours": share}), quiet(phase_in_words(phase) if phase else "Starting"))
     if result is None:
-        return card(
+        return panel(
             name, message(entry["error"], "problem") if entry["error"] else quiet("Cancelled. Nothing is left of it.")
         )
     download = f"<a href='{link(entry['folder'])}' download>Download ({in_words(result['size_bytes'])})</a>"
-    return card(
+    return panel(
         f"<div class='lowmem-ends'>{name}{download}</div>", verdict(result), message(entry["error"] or "", "problem")
     )
 
 
 def verdict(result: dict[str, Any]) -> str:
     check = message(result["check"]["text"], _KINDS.get(result["check"]["verdict"], "plain"))
-    return check + "".join(map(quiet, [f"It is in {result['folder']}", *result["notes"]]))
+    return check + message(result["usage"]) + "".join(map(quiet, [f"It is in {result['folder']}", *result["notes"]]))

@@ -5,8 +5,9 @@ from html import escape
 from typing import Any
 
 from lowmem_ui.ui.drawing.chart import Chart, loss_chart, smoothed
-from lowmem_ui.ui.drawing.html import bar, card, exchange, figures, layers, message, quiet
-from lowmem_ui.words import ago_in_words, backup_in_words, duration_in_words, reward_in_words
+from lowmem_ui.ui.drawing.html import bar, exchange, figures, layers, message, panel, quiet
+from lowmem_ui.ui.drawing.labels import for_the_page
+from lowmem_ui.words import ago_in_words, backup_in_words, duration_in_words, reward_in_words, state_in_words
 
 _NUM_NOTES, _NUM_RUNS = 8, 30
 _NEXT = {
@@ -19,8 +20,7 @@ _DIAMOND, _TRIANGLE = "m0,-5l5,5l-5,5l-5,-5z", "m-5,-4h10l-5,9z"
 
 
 def badge(run: dict[str, Any]) -> str:
-    words = "Paused" if run["is_paused"] and run["state"] == "waiting" else run["state"].capitalize()
-    return f"<b class='lowmem-state lowmem-{run['state']}'>{words}</b>"
+    return f"<b class='lowmem-state lowmem-{run['state']}'>{state_in_words(run).capitalize()}</b>"
 
 
 def status(run: dict[str, Any]) -> str:
@@ -36,11 +36,11 @@ def status(run: dict[str, Any]) -> str:
         **reward_in_words(run["reward"]),
         "Speed": run["tokens_per_second"] and f"{run['tokens_per_second']:,.0f} tokens/s",
     }
-    detail = _NEXT.get(run["state"], run["activity"])
+    detail = _NEXT.get(run["state"], for_the_page(run["activity"]))
     if run["state"] == "running" and run["save_interval_seconds"]:
         detail += f" It saves every {duration_in_words(run['save_interval_seconds'])}."
     backup = run["backup"]
-    return card(
+    return panel(
         f"<p>{badge(run)} {escape(detail)}</p>",
         bar({"ours": run["step"] / run["total_steps"]}),
         figures(values),
@@ -57,6 +57,8 @@ def _clock_after(seconds: float) -> str:
 
 
 def charts(overview: dict[str, Any]) -> str:
+    if not overview["memory"] and not overview["curve"]:
+        return ""
     return f"<div class='lowmem-pair'>{_loss_chart(overview)}{_memory_chart(overview)}</div>"
 
 
@@ -90,12 +92,12 @@ def samples(entries: list[dict[str, Any]]) -> str:
     for each in entries:
         latest = {f"Step {each['step']:,}": each["latest"]} if each["step"] else {"Tuned": "Not yet answered."}
         parts.append(exchange("Prompt", each["prompt"], {"Base": each["base"], **latest}))
-    return card("<b>Samples</b>", *parts) if parts else ""
+    return panel("<b>Samples</b>", *parts) if parts else ""
 
 
 def notes(entries: list[dict[str, Any]]) -> str:
     items = "".join(
-        f"<li><small>Step {note['step']:,}</small>{escape(note['text'])}</li>"
+        f"<li><small>Step {note['step']:,}</small>{escape(for_the_page(note['text']))}</li>"
         for note in entries[: -_NUM_NOTES - 1 : -1]
     )
     return items and f"<b>Notes</b><ul class='lowmem-notes'>{items}</ul>"
@@ -105,10 +107,11 @@ def log(text: str) -> str:
     return f"<pre class='lowmem-text' tabindex='0'>{escape(text) or 'The libraries have printed nothing.'}</pre>"
 
 
-def table(runs: list[dict[str, Any]]) -> str:
+def table(runs: list[dict[str, Any]], problems: list[str]) -> str:
     rows = "".join(
         f"<li><b>{escape(run['name'])}</b><span>{escape(run['model'])}</span>"
         f"<span>{run['step']:,} of {run['total_steps']:,}</span><span>{badge(run)}</span></li>"
         for run in runs[:_NUM_RUNS]
     )
-    return f"<ul class='lowmem-table'>{rows}</ul>" if rows else quiet("There are none yet.")
+    listed = f"<ul class='lowmem-table'>{rows}</ul>" if rows else quiet("" if problems else "There are none yet.")
+    return listed + "".join(message(problem, "warning") for problem in problems)

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from lowmem_ui import jobs
 from lowmem_ui.data.tokens import IGNORED, Row
 from lowmem_ui.errors import InputError
-from lowmem_ui.exports.examples import rows_to_check
+from lowmem_ui.exports.check_rows import rows_to_check
 from lowmem_ui.exports.order import Order
 from lowmem_ui.exports.verdict import Predictions
 from lowmem_ui.plan.base import find_base

@@ -17,7 +17,7 @@ from lowmem_ui.worker.export.merged import Merged, MergedWeight
 from lowmem_ui.worker.export.pipe import Pipe
 from lowmem_ui.worker.export.writing import Piece
 from lowmem_ui.worker.weights import files
-from lowmem_ui.worker.weights.quantise import GROUP_SIZE, Packing, quantise_block
+from lowmem_ui.worker.weights.quantise import GROUP_SIZE, QuantisedMatrix, quantise_block
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,12 @@ def _in_floats(key: str, weight: MergedWeight, pipe: Pipe) -> _Group:
 
 def _quantised(key: str, weight: MergedWeight, quant: Quant, pipe: Pipe) -> _Group:
     shape = weight.shape[::-1] if weight.inputs_first else weight.shape
-    packing = Packing(key, shape, files.TORCH_TYPES[weight.dtype], quant)
+    matrix = QuantisedMatrix(key, shape, files.TORCH_TYPES[weight.dtype], quant)
 
     def chunks() -> Iterator[memoryview]:
-        return packing.chunks(weight.blocks(pipe, partial(quantise_block, quant=quant), GROUP_SIZE, outputs_first=True))
+        return matrix.chunks(weight.blocks(pipe, partial(quantise_block, quant=quant), GROUP_SIZE, outputs_first=True))
 
-    return _Group(packing.contents(), Piece(_size(packing.contents()), chunks))
+    return _Group(matrix.contents(), Piece(_size(matrix.contents()), chunks))
 
 
 def _quantisation(base: Base, merged: Merged, quant: Quant) -> tuple[set[str], dict[str, Any]]:

@@ -56,5 +56,5 @@ class FiniteGuard:
 
     def _leave_fp16(self) -> None:
         if self._progress.compute == "fp16":
-            self._requests.hold_until(self._saver.save_now)
+            self._requests.save_before_leaving()
             raise OverflowsFp16

@@ -56,7 +56,7 @@ class Training:
             self.saver.offer(steward.budget, steward.headroom_bytes, snapshot=steward.layout.snapshot)
             self._sampler.after_step(stepper, seconds)
         self._team.disband()
-        self._requests.hold_until(self.saver.save_result)
+        self._requests.save_before_leaving(as_result=True)
         self._sampler.at_the_end(stepper)
 
     def _take_step(self, stepper: Stepper, step: int) -> float:

@@ -49,8 +49,9 @@ class Requests:
                 raise Paused
             run.pause_request.unlink(missing_ok=True)
 
-    def hold_until(self, save: Callable[[], bool]) -> None:
-        """Before the process ends: try until the save succeeds, and answer requests meanwhile."""
+    def save_before_leaving(self, *, as_result: bool = False) -> None:
+        """Try until it succeeds, and answer requests meanwhile."""
+        save = self._saver.save_result if as_result else self._saver.save_now
         if not save():
             text = "The run cannot write what it has learned. It holds on to it, and tries until it can."
             self._report("activity", state="waiting", text=text)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from lowmem_ui.data import samples
+from lowmem_ui.data import sample_prompts
 from lowmem_ui.plan import sampling
 from lowmem_ui.plan.estimate import Work, cacheable_tokens
 from lowmem_ui.plan.facts import context_length
@@ -33,7 +33,7 @@ class Sampler:
         self, run: RunFolder, work: Work, steward: Steward, progress: Progress, report: Report, *, leads: bool
     ) -> None:
         self._run, self._work, self._steward, self._progress, self._report = run, work, steward, progress, report
-        self._prompts = samples.read_prompts(run.data) if leads else None
+        self._prompts = sample_prompts.read_prompts(run.data) if leads else None
         self._step_seconds: deque[float] = deque(maxlen=9)
 
     def after_step(self, stepper: Stepper, seconds: float) -> None:
@@ -68,7 +68,7 @@ class Sampler:
         assert self._prompts
         started, progress = time.monotonic(), self._progress
         try:
-            texts = samples.decode(self._run.data, self._answers(stepper))
+            texts = sample_prompts.decode(self._run.data, self._answers(stepper))
         except _Abandoned as abandoned:
             raise abandoned.args[0] from None
         except Exception as error:  # No sample is worth a run.

@@ -140,7 +140,7 @@ class Steward:
         self._is_outgrown = False
         leaves_card = self.budget.vram == 0 and self._steering.work.on_card
         if leaves_card or self.budget.devices != self.devices:
-            self._requests.hold_until(self._saver.save_now)
+            self._requests.save_before_leaving()
             target = "the CPU, since the budget allows no VRAM" if leaves_card else self.budget.devices or "one device"
             raise ChangesDevice(f"The run goes on on {target}.")
         move = self._steering.decide(self._read_at, self._room, self.budget)
@@ -186,7 +186,7 @@ class Steward:
             self._note(f"Ran out of {pool.upper()}. The work is repeated with less memory, to the same result.")
             return
         if pool == "ram" and self.may_ask_for_fresh_process:
-            self._requests.hold_until(self._saver.save_now)
+            self._requests.save_before_leaving()
             raise NeedsFreshProcess
         self._start_waiting(f"Even the leanest settings ran out of {pool.upper()}. Close other programs.")
         resume_at = time.monotonic() + min(_FIRST_PAUSE_SECONDS * 2 ** max(failures - 4, 0), _LONGEST_PAUSE_SECONDS)

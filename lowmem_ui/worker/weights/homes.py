@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from lowmem_ui import system
 from lowmem_ui.plan.estimate import STAGING_BYTES
 from lowmem_ui.plan.headers import Span
 from lowmem_ui.plan.layout import Home
@@ -70,7 +71,7 @@ class Homes:
 
     def expect(self, route: Iterable[Bundle]) -> None:
         """Announce the order in which bundles will be used."""
-        if len(self._slots) == 2:
+        if self._slots:
             self._route = filter(self._is_away, route)
             self._read_ahead()
 
@@ -105,8 +106,13 @@ class Homes:
         upcoming = next(self._route, None)
         if upcoming is self._slots[0].bundle:
             upcoming = next(self._route, None)
-        if upcoming is not None and upcoming not in (slot.bundle for slot in self._slots):
+        if upcoming is None or upcoming in (slot.bundle for slot in self._slots):
+            return
+        if len(self._slots) == 2:
             self._start_filling(self._slots[1], upcoming)
+        elif upcoming.home == "disk":  # There is no room of ours to read it into, but the system may have some.
+            for span in upcoming.offsets:
+                self._reader.submit(system.expect_read, span.path, span.offset, span.num_bytes)
 
     def _start_filling(self, slot: _Slot, bundle: Bundle) -> None:
         # A card may still be computing with the slot's last bundle; the mark makes the copy wait for that.

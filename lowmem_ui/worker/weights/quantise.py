@@ -37,7 +37,7 @@ def quantise_block(block: torch.Tensor, quant: Quant) -> tuple[torch.Tensor, tor
 
 
 @dataclass(frozen=True)
-class Packing:
+class QuantisedMatrix:
     """The tensors that stand for one quantised matrix in a checkpoint."""
 
     key: str
@@ -125,12 +125,12 @@ def _expert_key(key: str, number: int) -> str:
 
 
 def _write(path: Path, group: _Group, quant: Quant, device: torch.device) -> None:
-    packings = [Packing(key, weight.shape, dtype, quant) for key, (weight, dtype) in group.items()]
+    matrices = [QuantisedMatrix(key, weight.shape, dtype, quant) for key, (weight, dtype) in group.items()]
     with system.replacing(path) as file:
-        file.write(files.header_bytes({key: entry for each in packings for key, entry in each.contents().items()}))
-        for packing in packings:
-            blocks = group[packing.key][0].read_blocks(_BLOCK_WEIGHTS, GROUP_SIZE)
-            file.writelines(packing.chunks(quantise_block(block.to(device), quant) for _, block in blocks))
+        file.write(files.header_bytes({key: entry for each in matrices for key, entry in each.contents().items()}))
+        for matrix in matrices:
+            blocks = group[matrix.key][0].read_blocks(_BLOCK_WEIGHTS, GROUP_SIZE)
+            file.writelines(matrix.chunks(quantise_block(block.to(device), quant) for _, block in blocks))
 
 
 @dataclass(frozen=True, eq=False)

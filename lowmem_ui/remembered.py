@@ -17,11 +17,11 @@ def write(name: str, value: Any) -> None:
     with _lock:
         if (known := _all()).get(name) != value:
             folders.home().mkdir(parents=True, exist_ok=True)
-            system.write_file(folders.home() / "preferences.json", json.dumps({**known, name: value}).encode())
+            system.write_file(folders.home() / "remembered.json", json.dumps({**known, name: value}).encode())
 
 
 def _all() -> dict[str, Any]:
     try:
-        return dict(json.loads((folders.home() / "preferences.json").read_bytes()))
+        return dict(json.loads((folders.home() / "remembered.json").read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}

@@ -1,8 +1,10 @@
-"""What the page needs beside the public API. Like that, it takes and returns plain data."""
+"""All that the page is handed: the public API, and private calls that likewise take and return plain data."""
 
 import os
 import shlex
+import shutil
 import subprocess
+import sys
 import typing
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,18 +12,28 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from lowmem_ui import folders, preferences, system
+from lowmem_ui import folders, system
+from lowmem_ui.api import *
 from lowmem_ui.api.choosing import parse_settings
+from lowmem_ui.api.exporting import add_to_ollama, archive, cancel_export, export_plan, exports, start_export
+from lowmem_ui.api.previewing import columns, speakers
+from lowmem_ui.api.trials import trial
 from lowmem_ui.errors import InputError
-from lowmem_ui.exports import background, ollama
+from lowmem_ui.exports import background
 from lowmem_ui.exports.destinations import PROGRAMS
-from lowmem_ui.plan import catalogue, hub
+from lowmem_ui.exports.ollama import is_installed as has_ollama
+from lowmem_ui.plan import catalogue, downloads
 from lowmem_ui.plan import presets as preset_files
 from lowmem_ui.plan.forecast import this_machine
+from lowmem_ui.plan.hub import log_in
+from lowmem_ui.plan.presets import load as preset
 from lowmem_ui.plan.settings import Budget, Export, Recipe
+from lowmem_ui.remembered import read as remembered
+from lowmem_ui.remembered import write as remember
 from lowmem_ui.runs import storage
-from lowmem_ui.runs.folder import all_runs, find_run
-from lowmem_ui.runs.status import Overview, read_brief_status, read_overview
+from lowmem_ui.runs.folder import find_run
+from lowmem_ui.runs.status import Overview, all_statuses, read_brief_status, read_overview
+from lowmem_ui.runs.storage import caches
 
 _LOG_BYTES = 6000
 _IN_A_SUMMARY = (
@@ -61,7 +73,7 @@ def goals() -> dict[str, str]:
 
 def models() -> list[dict[str, Any]]:
     """Our short list, then whatever else is downloaded."""
-    machine, downloaded = this_machine(Budget()), hub.downloaded_models()
+    machine, downloaded = this_machine(Budget()), downloads.models()
     listed = {
         entry.name: {
             "download_bytes": 0 if entry.name in downloaded else entry.download_bytes,
@@ -73,25 +85,27 @@ def models() -> list[dict[str, Any]]:
     return [{"name": name, **facts} for name, facts in listed.items()]
 
 
-def log_in(token: str) -> str:
-    return hub.log_in(token.strip())
-
-
 def download_folder(folder: str | None = None) -> str:
     """Where models are downloaded to, after changing that if `folder` is given. Empty means the Hub's usual cache."""
     if folder is not None:
-        hub.download_to(folders.typed_path(folder) if folder.strip() else None)
-    return str(hub.chosen_cache() or "")
+        downloads.choose_folder(folders.typed_path(folder) if folder.strip() else None)
+    return downloads.chosen_folder()
 
 
-def command_line(model: str, data: Sequence[str], settings: dict[str, Any]) -> str:
-    pairs = [("model", model), *(("data", each) for each in data), *settings.items()]
-    words = [
-        "lowmem",
-        "train",
-        *(word for name, value in pairs for word in (f"--{name.replace('_', '-')}", str(value))),
-    ]
+def command_line(model: str, data: list[str], settings: dict[str, Any]) -> str:
+    words = [*_program(), "train"]
+    for name, value in {"model": model, "data": data, **settings}.items():
+        for each in value if isinstance(value, list) else [value]:
+            words += [f"--{name.replace('_', '-')}", str(each)]
     return subprocess.list2cmdline(words) if system.IS_WINDOWS else shlex.join(words)
+
+
+def _program() -> list[str]:
+    """`python app.py` installs the command into an environment that is on nobody's PATH."""
+    if shutil.which("lowmem"):
+        return ["lowmem"]
+    beside = shutil.which("lowmem", path=Path(sys.executable).parent)
+    return [beside] if beside else [sys.executable, "-m", "lowmem_ui"]
 
 
 def run_path(name: str) -> str:
@@ -102,34 +116,29 @@ def keep_uploads(paths: Sequence[str]) -> list[str]:
     return list(map(str, storage.keep_uploads(map(Path, paths))))
 
 
-def remembered(name: str) -> Any:
-    return preferences.read(name)
-
-
-def remember(name: str, value: Any) -> None:
-    preferences.write(name, value)
-
-
 def summaries() -> list[dict[str, Any]]:
     """A line's worth on each run, newest first."""
-    result = []
-    for run in all_runs():
-        try:
-            status = read_brief_status(run)
-        except (InputError, OSError):
-            continue
-        result.append({name: status[name] for name in _IN_A_SUMMARY})  # type: ignore[literal-required]
-    return result
+    return run_list()[0]
 
 
-def to_train_more(run: str, preset: str) -> tuple[str, list[str], dict[str, str]]:
-    """The model, the data and the settings that go on from a run, in a form whose goal is `preset`."""
+def run_list() -> tuple[list[dict[str, Any]], list[str]]:
+    """The summaries, and what is wrong with each run that has none."""
+    statuses, problems = all_statuses()
+    return [{name: value for name, value in each.items() if name in _IN_A_SUMMARY} for each in statuses], problems
+
+
+def to_train_more(run: str, goal: str) -> tuple[str, list[str], dict[str, Any]]:
+    """The model, the data and the settings that go on from a run, in a form whose goal is `goal`."""
     folder = find_run(run)
-    status, record, shown = read_brief_status(folder), folder.record, parse_settings(preset, {})[0]
-    recipe = {**record.recipe.model_dump(), "eval_data": next(iter(record.eval_data), None)}
+    status, record, shown = read_brief_status(folder), folder.record, parse_settings(goal, {})[0]
+    recipe = record.recipe.model_dump()
     settings = {name: str(value) for name, value in recipe.items() if value not in (getattr(shown, name, None), None)}
     start = str(status["best_adapter"]) if status["advice"] else run
-    return record.base.name, record.data, {**settings, "preset": preset, "start_from": start}
+    return (
+        record.base.name,
+        record.data,
+        {**settings, "eval_data": record.eval_data, "preset": goal, "start_from": start},
+    )
 
 
 def overview(run: str) -> Overview:
@@ -149,10 +158,6 @@ def size_of_run(run: str) -> int:
     return storage.size_of(find_run(run).path)
 
 
-def caches() -> list[storage.Cache]:
-    return storage.caches()
-
-
 def clear_cache(folder: str) -> int:
     if any(export["state"] == "running" for export in background.statuses()):
         raise InputError("An export may be using it. Wait until that has ended, or cancel it.")
@@ -161,7 +166,3 @@ def clear_cache(folder: str) -> int:
 
 def programs() -> dict[str, str]:
     return PROGRAMS
-
-
-def has_ollama() -> bool:
-    return ollama.is_installed()

@@ -1,0 +1,51 @@
+"""A trial: a few real steps that are thrown away, to measure a run's peak and its speed."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypedDict
+
+from lowmem_ui import folders
+from lowmem_ui.api import running
+from lowmem_ui.api.preparing import train
+from lowmem_ui.data.sources import Data
+from lowmem_ui.errors import InputError, JobError
+from lowmem_ui.folders import PathLike
+from lowmem_ui.runs import speeds
+from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.runs.history import history_of
+from lowmem_ui.runs.status import live_statuses
+
+_STEPS = 3
+
+
+class Trial(TypedDict):
+    folder: str
+    activity: str
+    measured: dict[str, float] | None  # tokens_per_second, ram_bytes and vram_bytes.
+
+
+def trial(model: PathLike, data: Data, **options: Any) -> Iterator[Trial]:
+    """Yields how it is going, and last what was measured. `stop` on its folder, or leaving early, cancels it."""
+    if busy := [status["name"] for status in live_statuses() if not status["is_paused"]]:
+        raise InputError(f"{busy[0]} is still training, and would slow a trial. Pause it first.")
+    folder = folders.unused(folders.trials(), "trial")
+    options |= {"max_steps": _STEPS, "eval_fraction": 0, "eval_data": None, "early_stop": "never", "backup": None}
+    options |= {"samples": 0, "sample_prompts": ""}
+    run = RunFolder(Path(train(model, data, folder, **options)))
+    try:
+        for status in running.follow(folder):
+            activity = f"Step {status['step']} of {_STEPS}" if status["state"] == "running" else status["activity"]
+            yield {"folder": str(folder), "activity": activity, "measured": None}
+        if status["state"] == "failed":
+            raise JobError(status["activity"])
+        if status["state"] == "finished":
+            with history_of(run) as history:
+                steps = list(history.steps)[1:]  # The first also warms the libraries up.
+                vram_bytes = max((round(point[2]) for point in history.memory.points()), default=0)
+            speed = sum(step["tokens"] for step in steps) / sum(step["seconds"] for step in steps)
+            speeds.note(run.record.base, run.record.recipe.quant, speed)
+            measured = {"tokens_per_second": speed, "ram_bytes": status["peak_ram_bytes"], "vram_bytes": vram_bytes}
+            yield {"folder": str(folder), "activity": "", "measured": measured}
+    finally:
+        running.stop(folder, force=True)
+        running.delete(folder)

@@ -1,0 +1,33 @@
+"""What the page calls each setting, also where a message names it by its flag."""
+
+import re
+
+_SPECIAL = {
+    "lr": "Learning rate (lr)",
+    "ram": "RAM",
+    "vram": "VRAM",
+    "gguf_type": "GGUF type",
+    "to": "Format",
+    "dpo_beta": "DPO beta",
+    "eval_data": "Held-out data",
+    "eval_fraction": "Held-out share (eval fraction)",
+    "speaker": "Whose messages to learn",
+    "base": "Its base model",
+    "public": "Let anyone see it",
+}
+_FLAG = re.compile(
+    r"(?<= )--(\w+-column|base|encoding|eval-data|gguf-type|keep-free|max-length|merge-into|method|public|quant|ram|"
+    r"rank|read-as|sheet|speaker|to|vram)\b(?: (\d[\d.]*[GM]B|\d+|nf4|int8|sft|text|adapter|merged|gguf|[qf]\d\w+)\b)?"
+)
+_BUTTONS = {"`lowmem resume`": "Resume, on the Runs tab", "`lowmem restore`": "Restore a backup, on the Runs tab"}
+
+
+def label_of(name: str) -> str:
+    return _SPECIAL.get(name.replace("-", "_"), name.replace("_", " ").replace("-", " ").capitalize())
+
+
+def for_the_page(text: str) -> str:
+    """Messages are written once, for the command line. "--quant nf4" becomes the name of the box, with its value."""
+    for command, button in _BUTTONS.items():
+        text = text.replace(command, button)
+    return _FLAG.sub(lambda flag: f"“{': '.join(filter(None, [label_of(flag[1]), flag[2]]))}”", text)

@@ -1,0 +1,59 @@
+"""What lies on the disks beside the runs: backups to restore, and caches to clear."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gradio as gr
+
+from lowmem_ui.ui.drawing.html import message
+from lowmem_ui.ui.wiring import Page, Values
+from lowmem_ui.words import in_words
+
+_NONE = ("None", "")
+
+
+class StoragePanel:
+    def __init__(self, page: Page) -> None:
+        self._page = page
+        with gr.Accordion("Restore a backup", open=False):
+            with gr.Row():
+                self._backup = gr.Textbox(
+                    label="Folder to restore", info="A run's backup, from this machine or from a notebook.", max_lines=1
+                )
+                self._base = gr.Textbox(
+                    label="Its base model", info="Only if that was a folder, and now lies elsewhere.", max_lines=1
+                )
+            self._restore = gr.Button("Verify and restore it", size="sm")
+            self._backup_message = gr.HTML(elem_id="lowmem-backup-message")
+        with gr.Accordion("Caches", open=False):
+            self._cache = gr.Dropdown(
+                [_NONE],
+                value="",
+                label="Cache",
+                info="Models are fetched and quantised again when needed. Other programs share the downloads.",
+            )
+            self._clear = gr.Button("Clear this cache", size="sm")
+            self._cache_message = gr.HTML(elem_id="lowmem-cache-message")
+
+    def wire(self, shown: list[Any], show_run: Callable[[str], Values], run_parts: list[Any]) -> None:
+        """`shown` are the events on which the panel comes into view."""
+        page = self._page
+
+        def restore(values: Values) -> Iterator[Values]:
+            yield {self._backup_message: message("Verifying and copying...")}
+            run = page.api.restore(values[self._backup], base=values[self._base].strip() or None)
+            yield {**show_run(run), self._backup_message: message(f"It is restored to {run}, and shown above.", "good")}
+
+        def clear(values: Values) -> Iterator[Values]:
+            freed = page.api.clear_cache(values[self._cache])
+            yield {**self._caches(), self._cache_message: message(f"That freed {in_words(freed)}.")}
+
+        page.on(shown, lambda _: self._caches(), [], [self._cache], self._cache_message)
+        page.on(self._restore.click, restore, [self._backup, self._base], run_parts, self._backup_message)
+        page.on(self._clear.click, clear, [self._cache], [self._cache], self._cache_message)
+
+    def _caches(self) -> Values:
+        caches = [
+            (f"{each['name']} · {in_words(each['size_bytes'])}", each["folder"]) for each in self._page.api.caches()
+        ]
+        return {self._cache: gr.update(choices=[_NONE, *caches], value="")}
