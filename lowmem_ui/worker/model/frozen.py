@@ -28,6 +28,16 @@ class Supply:
     dtype: torch.dtype
     bundles: dict[Stored, Bundle] = field(default_factory=dict)  # A weight that has none stays in its file.
     block_weights: int = 2**20
+    _scratch: torch.Tensor | None = None
+
+    def converted(self, block: torch.Tensor) -> torch.Tensor:
+        """Good until the next is asked for. On a CPU one buffer serves all, as fresh pages cost more than the copy."""
+        if self.device.type != "cpu" or block.dtype == self.dtype or block.numel() > self.block_weights:
+            return block.to(self.device, self.dtype)
+        if self._scratch is None or len(self._scratch) != self.block_weights:
+            self._scratch = None  # Before the next is made.
+            self._scratch = torch.empty(self.block_weights, dtype=self.dtype)
+        return self._scratch[: block.numel()].view(block.shape).copy_(block)
 
 
 @dataclass(frozen=True)
@@ -45,7 +55,7 @@ class Matrix:
             else:
                 blocks = piece.read_blocks(max_weights)
             for start, block in blocks:
-                yield first_row + start, block.to(supply.device, supply.dtype)
+                yield first_row + start, supply.converted(block)
             first_row += piece.shape[0]
 
     @cached_property
