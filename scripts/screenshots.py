@@ -11,10 +11,14 @@ from scripts.browser import opened_page, serving
 from scripts.environment import ROOT
 
 
-def photograph(page: Page, name: str) -> None:
+def photograph(page: Page, name: str, height: int = 10_000) -> None:
     page.mouse.move(0, 0)
     page.wait_for_timeout(1500)
-    page.screenshot(path=ROOT / "screenshots" / f"{name}.png", full_page=True)
+    page.screenshot(
+        path=ROOT / "screenshots" / f"{name}.png",
+        full_page=True,
+        clip={"x": 0, "y": 0, "width": 1280, "height": height},
+    )
 
 
 def press(page: Page, name: str, role: str = "button") -> None:
@@ -32,7 +36,7 @@ def train(page: Page, url: str) -> None:
     budget.fill("0.7")
     budget.blur()
     expect(status).to_contain_text(re.compile(r"Step\s*2[4-9] of"))
-    photograph(page, "run")
+    photograph(page, "run", 1085)
     budget.fill("4")
     budget.blur()
     expect(status).to_contain_text("Finished")
