@@ -105,8 +105,8 @@ def show_reply(replies: Iterator[Reply]) -> Reply:
 def describe_status(status: Status) -> str:
     lines = [f"{status['name']}: {state_in_words(status)}, step {status['step']} of {status['total_steps']}"]
     if status["is_live"]:
-        lines += [_progress_line(status), split_in_words(status["layers"])]
-    if evaluations := status["eval_losses"]:
+        lines += [_progress_line(status), split_in_words(status["layers"] if status["worker_pid"] else {})]
+    if len(evaluations := status["eval_losses"]) > 1:
         first, last = evaluations[0], evaluations[-1]
         lines.append(f"Held-out loss: {first['loss']:.3f} at the start, {last['loss']:.3f} at step {last['step']}")
     lines += [f"{name}: {value}" for name, value in reward_in_words(status["reward"]).items()]
