@@ -76,7 +76,9 @@ def test_nothing_public_is_lost_or_added_unawares():
 
 
 def test_the_manual_names_every_command_call_and_field():
-    named = set(re.findall(r"[\w-]+", " ".join(re.findall(r"`[^`]+`", (ROOT / "docs/commands.md").read_text("utf-8")))))
+    named = set(
+        re.findall(r"[\w-]+", " ".join(re.findall(r"`[^`\n]+`", (ROOT / "docs/commands.md").read_text("utf-8"))))
+    )
     kinds = [Phase]
     for _, call in calls():
         results(getattr(call, "__annotations__", {}).get("return"), kinds)

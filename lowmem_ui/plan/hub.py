@@ -71,7 +71,11 @@ def fetch_small_files(name: str, revision: str | None = None) -> tuple[Path, lis
 def _link_unchanged_weights(snapshot: Path, files: Sequence[Any]) -> None:
     """A new commit often changes only the README, and must not cost the whole download again."""
     for file in files:
-        if file.lfs and (blob := _blob(snapshot, file.lfs.sha256)).exists() and file.rfilename.endswith(".safetensors"):
+        if (
+            file.lfs
+            and (blob := _blob(snapshot, file.lfs.sha256)).is_file()
+            and file.rfilename.endswith(".safetensors")
+        ):
             with contextlib.suppress(OSError):
                 _link(blob, snapshot / file.rfilename)
 

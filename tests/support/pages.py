@@ -62,6 +62,7 @@ def get_a_good_model(page, folder):
     expect(status).to_contain_text("has begun to memorise")
     expect(page.locator("#lowmem-samples")).to_contain_text(re.compile(rf"{re.escape(MARKUP)}.*Base", re.S))
     first = api.runs()[0]
+    api.limit(first, ram="100MB")  # It waits, and so keeps its turn without keeping a core busy.
 
     press(page, "Train more")
     expect(page.get_by_label("Adapter to start from")).to_have_value(re.compile("milestones"))

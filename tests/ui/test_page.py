@@ -178,6 +178,11 @@ def test_each_refusal_is_shown_with_its_remedy_and_markup_stays_text(page, home,
             press(page, "Verify and restore it")
             expect(page.locator("#lowmem-backup-message")).to_contain_text(answer)
         expect(page.locator("#lowmem-status")).to_contain_text("3 of 6")
+        unfold(page, "Caches")
+        choose(page, "Cache", "Download: some/gated")
+        press(page, "Clear this cache")
+        expect(page.locator("#lowmem-cache-message")).to_contain_text("That freed")
+        assert not list((tmp_path / "other drive").glob("models--*"))
     assert "hf_wrong" not in json.dumps(json.loads((home / "remembered.json").read_bytes()))
 
 
