@@ -4,13 +4,14 @@ import io
 import os
 import sys
 
-from lowmem_ui.cli.commands import app
 from lowmem_ui.errors import InputError, JobError
 
 
 def main() -> None:
     if sys.getfilesystemencoding() == "ascii":  # A bare C locale, in which no path or argument could hold an é.
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+    from lowmem_ui.cli.commands import app  # Only now, since the libraries may lie in such a path themselves.
+
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A console's code page must not turn an answer into a crash.
             stream.reconfigure(errors="replace")

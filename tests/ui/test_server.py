@@ -5,6 +5,7 @@ import re
 import subprocess
 import urllib.error
 import urllib.request
+from urllib.parse import quote
 
 import pytest
 
@@ -40,7 +41,7 @@ def test_only_the_page_itself_drives_the_app_and_no_file_is_served(home, monkeyp
         assert answer(*call, **json_type, Sec_Fetch_Site="same-site").status == 403
         assert answer(f"{url}config", Host="rebound.invalid").status == 403
         assert answer(url, Sec_Fetch_Site="cross-site", Sec_Fetch_Mode="navigate").headers["X-Frame-Options"] == "DENY"
-        assert answer(f"{url}gradio_api/file={ROOT / 'README.md'}").status == 403
+        assert answer(f"{url}gradio_api/file={quote(str(ROOT / 'README.md'))}").status == 403
         assert not any(json.load(answer(f"{url}gradio_api/info")).values())
         assert {event["api_visibility"] for event in blocks.config["dependencies"]} == {"private"}
     finally:
