@@ -182,7 +182,8 @@ def test_doctor_tries_torch_and_names_no_private_path():
 def test_neither_the_command_nor_the_page_loads_torch():
     pytest.importorskip("gradio")
     script = (
-        "import sys, gradio, lowmem_ui.cli.commands; from lowmem_ui.api import for_page; from lowmem_ui.ui import page\n"
+        "import sys, gradio, lowmem_ui.cli.commands\n"
+        "from lowmem_ui.api import for_page; from lowmem_ui.ui import page\n"
         "with gradio.Blocks(analytics_enabled=False) as blocks: page.build(for_page, blocks)\n"
         "print([name for name in ('torch', 'transformers') if name in sys.modules])"
     )
