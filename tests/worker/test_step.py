@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lowmem_ui.plan.settings import Recipe
 from lowmem_ui.worker.device import Device
+from lowmem_ui.worker.model.frozen import Matrix
 from lowmem_ui.worker.train import optimizer
 from tests.support import stock
 from tests.support.engine import build_stepper, gradients_of, layout_on, random_rows, weights_of
@@ -49,6 +50,31 @@ def test_every_gradient_equals_stock_peft_in_every_layout(family, quant, device,
         stepper.arrange(layout_on(device, **changes))
         assert_step_equals(stepper, rows, loss, gradients)
     assert mean_loss(stepper, rows) == pytest.approx(loss, rel=1e-5)
+
+
+@pytest.mark.parametrize("modules", ["all", "attention"])
+@pytest.mark.parametrize(("family", "num_spared"), [("llama", 3), ("gpt2", 3), ("gemma2", 0)])
+def test_a_recomputed_layer_is_spared_its_last_product_unless_a_gradient_needs_it(
+    family, num_spared, modules, tiny_model, monkeypatch
+):
+    rows = random_rows([20])
+    stepper, keeping = (
+        build_stepper(tiny_model(family), Recipe(rank=4, modules=modules), Device(), layout_on(Device(), kept_layers=n))
+        for n in (0, 3)
+    )
+    assert stepper.gradients(rows) == keeping.gradients(rows)
+    assert stock.distance(gradients_of(stepper), gradients_of(keeping)) == 0
+
+    forward_products, product = [], Matrix.product
+    is_forward = family != "gpt2"  # Whose matrices lie the other way round.
+
+    def counted(matrix, left, *, transposed):
+        forward_products.extend([matrix] * (transposed == is_forward))
+        return product(matrix, left, transposed=transposed)
+
+    monkeypatch.setattr(Matrix, "product", counted)
+    stepper.gradients(rows)
+    assert len(forward_products) == 2 * len(set(map(id, forward_products))) - num_spared
 
 
 def test_any_rows_in_any_layout_give_the_same_gradients_with_dropout(tiny_model):

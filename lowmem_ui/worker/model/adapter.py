@@ -21,6 +21,7 @@ from lowmem_ui.errors import InputError
 from lowmem_ui.plan.layers import is_adapted
 from lowmem_ui.plan.settings import Recipe
 from lowmem_ui.worker.device import HOST
+from lowmem_ui.worker.model.shortcut import unwatched
 from lowmem_ui.worker.model.skeleton import Skeleton
 from lowmem_ui.worker.model.streamed import StreamedModel
 
@@ -140,7 +141,9 @@ def _forward(lora: Any, inputs: torch.Tensor) -> Any:
     """PEFT's sum, but added into the frozen product as it is made, which spares two passes over the output."""
     flat = inputs.flatten(0, -2)
     low = lora.lora_A["default"](lora.lora_dropout["default"](flat))
-    output = lora.base_layer(flat).addmm_(low, lora.lora_B["default"].weight.T, alpha=lora.scaling["default"])
+    output = lora.base_layer(flat)
+    with unwatched():
+        output.addmm_(low, lora.lora_B["default"].weight.T, alpha=lora.scaling["default"])
     return output.view(*inputs.shape[:-1], -1)
 
 

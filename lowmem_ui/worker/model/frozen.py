@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
 from lowmem_ui.worker.device import has_quicker_product, quicker_product
+from lowmem_ui.worker.model.shortcut import Shortcut
 from lowmem_ui.worker.weights.assembled import Experts, Joined
 from lowmem_ui.worker.weights.homes import Bundle, Homes
 from lowmem_ui.worker.weights.stored import Blocks, Stored, Weight
@@ -28,6 +29,7 @@ class Supply:
     dtype: torch.dtype
     bundles: dict[Stored, Bundle] = field(default_factory=dict)  # A weight that has none stays in its file.
     block_weights: int = 2**20
+    shortcut: Shortcut = field(default_factory=Shortcut)
     _scratch: torch.Tensor | None = None
 
     def converted(self, block: torch.Tensor) -> torch.Tensor:
@@ -136,6 +138,8 @@ class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, left: torch.Tensor, matrix: Matrix, transposed: bool) -> torch.Tensor:
         ctx.matrix, ctx.transposed = matrix, transposed
+        if matrix.supply.shortcut.skips(matrix):
+            return left.new_zeros(*left.shape[:-1], matrix.stored.shape[0 if transposed else 1])
         return matrix.product(left, transposed=transposed)
 
     @staticmethod

@@ -89,6 +89,7 @@ class StreamedModel(FileModel):
         self._head_bundles = [self._bundle([piece]) for piece in leaves(weights[head_name])]
         self.install(weights)
         self.head: Matrix = self.skeleton.head.weight.matrix
+        self.shortcut = self._supply.shortcut
 
     def arrange(self, layout: Layout) -> None:
         homes: dict[Bundle, Home] = dict(zip(self._layer_bundles, layout.homes, strict=True))

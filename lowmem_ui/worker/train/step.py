@@ -7,6 +7,7 @@ A row's weight does not depend on the rows beside it in a wave, so every layout 
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 
@@ -32,13 +33,19 @@ class _Graph:
 
 
 @dataclass
+class _Replay:
+    inputs: Callable[[], Flow]
+    last_matrix: object
+
+
+@dataclass
 class _MicroBatch:
     tokens: Tokens
     calls: list[LayerCall]
     flow: Flow | None  # On the way up.
     gradients: Sequence[torch.Tensor | None] = ()  # Of the flow's tensors, on the way down.
-    # What it leaves at each layer for the way back: its graph if there was room, or else a way to get its input.
-    traces: list[_Graph | Callable[[], Flow]] = field(default_factory=list)
+    # What it leaves at each layer for the way back: its graph if there was room, or else what makes it again.
+    traces: list[_Graph | _Replay] = field(default_factory=list)
 
 
 class Stepper:
@@ -134,10 +141,11 @@ class Stepper:
                 batch.traces.append(trace)
                 batch.flow = trace.outputs.detached()
                 continue
-            if shelf:
-                batch.traces.append(_shelved(batch.flow, shelf))
+            inputs = shelf and _shelved(batch.flow, shelf)
             with torch.no_grad():
                 batch.flow = self._call(index, batch, batch.flow, weights)
+            if inputs:
+                batch.traces.append(_Replay(inputs, self.model.shortcut.latest))
         self.adapter.unbind(index)
 
     def _through_head(
@@ -170,8 +178,9 @@ class Stepper:
         total = torch.zeros_like(weights, dtype=torch.float32)
         for batch in wave:
             trace = batch.traces.pop()
-            if not isinstance(trace, _Graph):
-                trace = self._with_graph(index, batch, trace(), weights)
+            if isinstance(trace, _Replay):
+                call_layer = partial(self._with_graph, index, batch, trace.inputs(), weights)
+                trace = self.model.shortcut.recompute(call_layer, trace.last_matrix)
             own, *batch.gradients = _gradients(trace, batch.gradients)
             total += 0 if own is None else own
         self.adapter.unbind(index)
