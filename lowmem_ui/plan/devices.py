@@ -13,6 +13,10 @@ def rank_devices(budget: Budget) -> list[str | None]:
     return [name for name in names if name in here] or [None]
 
 
+def card_index(name: str) -> int:
+    return int(name.removeprefix("cuda:"))
+
+
 def require_devices(budget: Budget) -> None:
     if budget.devices in (None, "all") or budget.vram == 0:
         return

@@ -7,6 +7,7 @@ from typing import Any
 
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.base import Base
+from lowmem_ui.plan.devices import card_index
 from lowmem_ui.plan.estimate import CUDA_CONTEXT_BYTES
 from lowmem_ui.plan.headers import ITEM_BYTES
 from lowmem_ui.plan.layers import for_any_expert, layer_matrices
@@ -82,7 +83,7 @@ def choose_device(asked: str | None, cards: Sequence[CardReading], in_use: Colle
     if asked == "cpu":
         return asked, "The CPU was asked for."
     if asked:
-        index = int(asked.partition(":")[2])
+        index = card_index(asked)
         if index >= len(cards):
             usable = ", ".join(["cpu", *(f"cuda:{number}" for number in range(len(cards)))])
             raise InputError(f"There is no card {asked} that torch can use. Set the device to auto, {usable}.")

@@ -10,7 +10,7 @@ import numpy as np
 from lowmem_ui import folders
 from lowmem_ui.plan.base import Base
 from lowmem_ui.plan.batching import Batching
-from lowmem_ui.plan.devices import rank_devices, require_devices
+from lowmem_ui.plan.devices import card_index, rank_devices, require_devices
 from lowmem_ui.plan.estimate import Footprint, Lengths, Work, heavy_steps, peak, runtime_footprint, shelved_bytes
 from lowmem_ui.plan.facts import read_facts, stored_quantisation
 from lowmem_ui.plan.layout import Pool
@@ -82,7 +82,7 @@ def this_machine(
     if assume_vram is None:
         require_devices(budget)
         cards = [_given_back(card, ahead) for card in usable_cards()]
-        named = [cards[int(name[5:])] for name in devices if name and name != "cpu"]
+        named = [cards[card_index(name)] for name in devices if name and name != "cpu"]
         cards = (named or [roomiest(cards)]) if cards else []
     else:
         cards = [

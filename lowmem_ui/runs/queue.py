@@ -11,7 +11,7 @@ import filelock
 
 from lowmem_ui import folders
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.devices import rank_devices
+from lowmem_ui.plan.devices import card_index, rank_devices
 from lowmem_ui.plan.readings import usable_cards
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.history import history_of
@@ -51,7 +51,7 @@ def _devices(run: RunFolder) -> tuple[set[str], bool]:
     """The CPU or some cards' UUIDs, and whether the run needs them all or any one."""
     budget = run.read_budget()
     cards = [card.uuid for card in usable_cards()] if budget.vram != 0 else []
-    named = {name if name == "cpu" else cards[int(name[5:])] for name in rank_devices(budget) if name}
+    named = {name if name == "cpu" else cards[card_index(name)] for name in rank_devices(budget) if name}
     return named or set(cards) or {"cpu"}, bool(named)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from lowmem_ui import system
+from lowmem_ui.plan.devices import card_index
 from lowmem_ui.plan.estimate import CUDA_CONTEXT_BYTES, Footprint
 from lowmem_ui.plan.layout import Home, Pool
 from lowmem_ui.plan.readings import Memory, read_cards, unusable_card_warning, visible_cards
@@ -168,7 +169,7 @@ def choose_device(budget: Budget, name: str | None = None) -> tuple[Device, str 
         return Device(), unusable_card_warning(f"torch {torch.__version__} finds no CUDA") if read_cards() else None
     cards = visible_cards()
     roomiest_first = sorted(range(len(cards)), key=lambda index: -cards[index].memory.free_bytes)
-    for index in [int(name.partition(":")[2])] if name else roomiest_first or [0]:
+    for index in [card_index(name)] if name else roomiest_first or [0]:
         try:
             return Card(index), None
         except RuntimeError as error:  # This torch may lack kernels for an old card, and have them for the next.
@@ -181,7 +182,7 @@ def choose_device(budget: Budget, name: str | None = None) -> tuple[Device, str 
 def open_device(name: str, on_note: Callable[[str], None]) -> Device:
     """By its name, cpu or cuda:N. The CPU stands in for a card that will not start."""
     try:
-        return Device() if name == "cpu" else Card(int(name.partition(":")[2]))
+        return Device() if name == "cpu" else Card(card_index(name))
     except (RuntimeError, AssertionError) as error:  # The second is how a build without CUDA says so.
         on_note(f"The card could not be used ({str(error).splitlines()[0]}), so the CPU did the work.")
         return Device()
