@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ import psutil
 import pytest
 
 from lowmem_ui import system
+from tests.support.programs import free_port
 
 
 @pytest.fixture
@@ -41,6 +43,18 @@ def test_memory_is_read_mapped_and_never_pinned(windows, monkeypatch):
     monkeypatch.setattr(psutil.Process, "memory_info", lambda self: SimpleNamespace(peak_wset=1234))
     monkeypatch.delattr(mmap, "MAP_PRIVATE", raising=False)
     assert (system.peak_resident_bytes(), len(system.own_mapping(10)), system.can_pin_memory()) == (1234, 10, False)
+
+
+def test_the_workers_libraries_fetch_no_code_as_they_load():
+    program = (
+        "import sys, lowmem_ui.worker\n"
+        "sys.addaudithook(lambda event, arguments: event == 'socket.getaddrinfo' and print(arguments))\n"
+        "import bitsandbytes"
+    )
+    environment = {name: value for name, value in os.environ.items() if name != "LOCAL_KERNELS"}
+    environment["HF_ENDPOINT"] = f"http://127.0.0.1:{free_port()}"
+    result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, check=True)
+    assert (result.stdout, result.stderr) == (b"", b"")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="asks systemd")
