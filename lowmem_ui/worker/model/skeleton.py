@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -23,6 +24,8 @@ from lowmem_ui.plan.layers import holds_experts, is_beside_the_text
 from lowmem_ui.worker.model.placement import Placement
 
 _SHARES_KEY_HEADS = sdpa_attention.use_gqa_in_sdpa
+
+_LARGE_WEIGHTS = 2**24
 
 
 def read_config(folder: Path, changes: Mapping[str, Any] | None = None) -> Any:
@@ -59,10 +62,22 @@ def allow_shared_key_heads(allowed: bool, *, on_card: bool) -> None:
     sdpa_attention.use_gqa_in_sdpa = _SHARES_KEY_HEADS if allowed and on_card else lambda *_: allowed
 
 
+class _NoLargeAllocations(TorchFunctionMode):
+    """accelerate drops a weight only once it is allocated, which for a layer's experts takes gigabytes."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.empty, torch.zeros):
+            shell = func(*args, **{**kwargs, "device": "meta"})
+            if shell.numel() > _LARGE_WEIGHTS:
+                return shell
+        return func(*args, **kwargs)
+
+
 class Skeleton:
     def __init__(self, config: Any, dtype: torch.dtype) -> None:
         # Buffers are built for real: `inv_freq` and its like are in no file.
-        with init_empty_weights(include_buffers=False):
+        with init_empty_weights(include_buffers=False), _NoLargeAllocations():
             # The eager experts ask for one matrix at a time, where the others want them all at once.
             self.module = model_loader(config).from_config(
                 config, dtype=dtype, experts_implementation="eager", **attention_kind(config)
