@@ -29,7 +29,7 @@ from lowmem_ui.worker import self_check
 from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.model.adapter import Adapter
 from lowmem_ui.worker.model.shrink import VOCAB_SIZE, tiny_config
-from lowmem_ui.worker.model.skeleton import model_loader
+from lowmem_ui.worker.model.skeleton import Skeleton, model_loader
 from lowmem_ui.worker.model.streamed import StreamedModel
 from lowmem_ui.worker.train import optimizer
 from lowmem_ui.worker.train.checkpoint import State
@@ -69,6 +69,20 @@ def judge(family: str, **changes: Any) -> Verdict:
             return Verdict("crashed", _one_line(error))
     detail = ", ".join(f"{name} {error:.0e}" for name, error in errors.items())
     return Verdict("exact" if all(error < _TOLERANCE for error in errors.values()) else "wrong", detail)
+
+
+def judge_at_full_depth(family: str) -> Verdict:
+    """A user's model is checked with all its layers, and a family may pass with six and fail with sixty."""
+    if (verdict := judge(family)).kind != "exact":
+        return verdict
+    config = transformers.AutoConfig.for_model(family)
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        config.save_pretrained(folder)
+        try:
+            self_check.check(Path(folder), list(Skeleton(config, torch.float32).module.state_dict()))
+        except InputError as error:
+            return Verdict("refused", str(error))
+    return verdict
 
 
 def save_tiny(family: str, folder: Path, **changes: Any) -> bool:
@@ -163,7 +177,7 @@ def main() -> None:
     options = parser.parse_args()
     verdicts = {}
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), _set_up_process) as pool:
-        for family, verdict in zip(options.families, pool.map(judge, options.families), strict=True):
+        for family, verdict in zip(options.families, pool.map(judge_at_full_depth, options.families), strict=True):
             verdicts[family] = verdict
             print(f"{family:32}{verdict.kind:18}{verdict.detail}", flush=True)
     print(f"\n{_table(verdicts)}")

@@ -63,7 +63,16 @@ def random_model(config: Any) -> Any:
         for weight in model.parameters():
             if weight.numel() and weight.dim() and weight.is_floating_point():
                 weight += torch.randn_like(weight) * 0.3 / weight.shape[-1] ** 0.5
+        for module in model.modules():
+            _soften_attention(module)
     return model
+
+
+def _soften_attention(module: Any) -> None:
+    """Gemma 4 leaves the scaling of scores to its learned norms. Left near one, they make rounding grow to percents."""
+    norm_weight = getattr(getattr(module, "q_norm", None), "weight", None)
+    if norm_weight is not None and getattr(module, "scaling", None) == 1:
+        norm_weight /= norm_weight.shape[-1] ** 0.5
 
 
 def _trial(config: Any) -> tuple[float, bool]:

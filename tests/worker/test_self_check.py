@@ -27,8 +27,17 @@ def test_these_families_pass(family, tmp_path):
     assert check_full_size(tmp_path, family) is None
 
 
+def test_a_deep_family_with_wide_heads_still_makes_a_small_copy(tmp_path):
+    assert check_full_size(tmp_path, "gptj", num_hidden_layers=28) is None
+
+
+@pytest.mark.parametrize(("family", "size"), [("llama", "vocab_size"), ("llama4_text", "intermediate_size")])
+def test_a_model_with_a_weight_that_no_machine_could_hold_is_checked_all_the_same(family, size, tmp_path):
+    assert check_full_size(tmp_path, family, **{size: 2**36}) is None
+
+
 def test_the_check_catches_shared_keys_that_get_no_gradient(tmp_path, monkeypatch):
-    changes = {"num_hidden_layers": 12, "num_kv_shared_layers": 4}
+    changes = {"num_hidden_layers": 35, "num_kv_shared_layers": 20}  # As deep as the smallest real one.
     check_full_size(tmp_path, "gemma4_text", **changes)
     monkeypatch.setattr(Flow, "tensors", lambda self: [self.hidden])
     with pytest.raises(InputError, match="gemma4_text family cannot be trained exactly"):

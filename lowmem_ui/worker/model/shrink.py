@@ -13,6 +13,7 @@ from lowmem_ui.worker.model.skeleton import Skeleton
 
 VOCAB_SIZE = 192
 WINDOW = 8
+_INNER_SIZE = 48
 _MOST_WEIGHTS = 60_000_000
 _HIDDEN = ("hidden_size", "n_embd", "d_model")
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "attention_heads", "decoder_attention_heads")
@@ -25,7 +26,7 @@ _MAMBA_WIDTHS = (
 )
 # The most that a setting may be, by how its name ends.
 _CAPS = {
-    ("intermediate_size", "intermediate_size_mlp", "n_inner", "ffn_dim", "ffn_hidden_size", "d_ff"): 48,
+    ("intermediate_size", "intermediate_size_mlp", "n_inner", "ffn_dim", "ffn_hidden_size", "d_ff", "dff"): _INNER_SIZE,
     ("vocab_size", "vocab_size_per_layer_input"): VOCAB_SIZE,
     ("sliding_window", "window_size", "attention_chunk_size"): WINDOW,
     ("original_max_position_embeddings",): 2 * WINDOW + 2,
@@ -35,7 +36,7 @@ _CAPS = {
     ("num_experts_per_tok", "experts_per_token", "top_k_experts", "moe_k", "moe_topk", "n_group"): 2,
     ("topk_group", "mamba_n_groups", "n_groups"): 1,
     ("lora_rank", "lru_width", "laurel_rank"): 32,
-    ("linear_num_key_heads", "linear_num_heads"): 2,
+    ("linear_num_key_heads", "linear_num_heads", "swa_num_attention_heads", "swa_num_key_value_heads"): 2,
     ("index_n_heads",): 24,  # With few, keys tie at a score of zero, and padding decides which are attended to.
     ("linear_num_value_heads",): 4,
     (
@@ -93,6 +94,8 @@ def _shrunk_value(name: Any, value: Any, narrow: bool) -> Any:
         return _shrunk(value, narrow)
     if isinstance(value, list):
         return [_shrunk_value(name, each, narrow) for each in value]
+    if name == "n_inner" and value is None:  # It stands for four times the hidden size.
+        return _INNER_SIZE
     if isinstance(value, bool) or not isinstance(value, int | float):
         return value
     if name == "pad_token_id":
