@@ -86,6 +86,7 @@ def compare(page: Page, url: str) -> None:
         page.keyboard.press("Escape")
         page.locator("#lowmem-comparison").click(force=True)
     expect(page.locator("#lowmem-comparison")).to_contain_text("epochs")
+    page.wait_for_timeout(1500)  # For the list to fade.
     page.locator("#lowmem-comparison").screenshot(path=ROOT / "screenshots" / "compare.png")
 
 

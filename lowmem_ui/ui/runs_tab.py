@@ -41,7 +41,7 @@ class RunsTab:
                     "more": "Train more",
                 }
                 self._buttons = {
-                    name: gr.Button(title, interactive=False, size="sm", min_width=190 if name == "pause" else 105)
+                    name: gr.Button(title, interactive=False, size="sm")
                     for name, title in {**titles, "delete": "Delete"}.items()
                 }
             with gr.Row(visible=False, elem_classes="lowmem-banner") as self._confirming:
