@@ -87,6 +87,8 @@ def train(
     # A history's file is named after a contact, and a run's name goes into what is exported and shared.
     subject = "chat-history" if recipe.speaker else names_in(data)[0]
     path = folders.typed_path(run) if run else unused_path(os.fspath(chosen.model), subject)
+    if backup:
+        backups.require_apart(path, folders.typed_path(backup))
     with creating(path) as draft:
         base = chosen.base()
         survey = found_data.survey(base, store_in=draft.data)

@@ -26,6 +26,7 @@ from lowmem_ui.runs.folder import EVENTS, RunFolder, creating, is_run
 _NUM_KEPT = 2
 _POLL_SECONDS, _RETRY_SECONDS = 0.5, 15
 _LAST_TRIES = 8
+_FIRST_COPY = "first-copy-unfinished"  # Until there is a run.json, this tells our data folder from a user's.
 
 
 class Backup(TypedDict):
@@ -47,13 +48,18 @@ def read_backup(run: RunFolder) -> Backup | None:
     return backup
 
 
+def require_apart(run: Path, folder: Path) -> None:
+    """Or copying would overwrite the run, and deleting the one would take the other with it."""
+    if run.resolve().is_relative_to(folder.resolve()) or folder.resolve().is_relative_to(run.resolve()):
+        raise InputError(f"The backup {folder} must lie apart from the run's own folder, {run}. Choose another.")
+
+
 def set_up(run: RunFolder, folder: Path, every_seconds: float) -> None:
     """Refuses a folder that holds anything but this run."""
-    if is_run(folder) and (
-        RunFolder(folder).record.created != run.record.created or folder.resolve() == run.path.resolve()
-    ):
+    require_apart(run.path, folder)
+    if is_run(folder) and RunFolder(folder).record.created != run.record.created:
         raise InputError(f"{folder} holds a run already. Go on with that one by `lowmem restore`, or choose another.")
-    if not is_run(folder) and {path.name for path in folder.glob("*")} - {"data"}:
+    if not is_run(folder) and any(folder.glob("*")) and not (folder / _FIRST_COPY).exists():
         raise InputError(f"The backup folder {folder} is not empty. Choose a new one, for this run alone.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -83,6 +89,7 @@ def is_copying(run: RunFolder) -> bool:
 
 def restore(source: RunFolder, target: Path, base: Base | None) -> RunFolder:
     """A new run's folder from what verifies in a backup. `base` is its model, if that lies elsewhere here."""
+    require_apart(target, source.path)
     if base and base.revision != source.record.base.revision:
         raise InputError(f"{base.name} has other weights than {source.record.base.name}, which the run trains on.")
     if not base and source.record.base.is_local:
@@ -131,12 +138,14 @@ def _copy(run: RunFolder, backup: Backup) -> None:
     copy = RunFolder(Path(backup["folder"]))
     if not _has_record(copy):
         copy.path.mkdir(exist_ok=True)  # Without its parents: a drive that is away must not be made anew on this one.
+        (copy.path / _FIRST_COPY).touch()
         copy.data.mkdir(exist_ok=True)
         for path in run.data.iterdir():
             _copy_file(path, copy.data / path.name)
         if data_hash(copy.data) != run.record.data_hash:
             raise OSError("the copy of the data did not read back as it was written")
         _copy_file(run.path / "run.json", copy.path / "run.json")
+        (copy.path / _FIRST_COPY).unlink()
         backup.update({"step": None, "time": None, "has_result": False})
     if not _has_record(copy) or RunFolder(copy.path).record.created != run.record.created:
         raise OSError("its run.json is damaged, or is another run's")

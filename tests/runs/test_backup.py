@@ -13,7 +13,7 @@ from tests.support import stock
 from tests.support.commands import lowmem, wait_until
 from tests.support.exports import export, load, logits
 from tests.support.faults import FileFaults, Killed, damage
-from tests.support.runs import adapter_bytes, at_step, work
+from tests.support.runs import adapter_bytes, at_step, prepare_run, work
 
 
 @pytest.fixture(autouse=True)
@@ -127,8 +127,24 @@ def test_a_torn_record_is_written_again_and_a_moved_base_can_be_named(new_run, u
 
 
 def test_a_folder_that_holds_something_else_is_refused_as_a_backup(new_run, undisturbed, tmp_path):
-    (tmp_path / "photos").mkdir()
-    (tmp_path / "photos" / "cat.jpg").touch()
+    (tmp_path / "photos" / "data").mkdir(parents=True)
+    (tmp_path / "photos" / "data" / "examples.jsonl").touch()
     for folder, message in ((tmp_path / "photos", "is not empty"), (undisturbed().path, "holds a run already")):
         with pytest.raises(api.InputError, match=message):
             backup.set_up(new_run(seed=1), folder, 0)
+
+
+@pytest.mark.parametrize("place", ["run", "run/copy", "."])
+def test_a_backup_in_or_around_its_own_run_is_refused(place, tiny_model, tmp_path):
+    with pytest.raises(api.InputError, match="must lie apart"):
+        prepare_run(tmp_path, tiny_model(), backup=tmp_path / place)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_first_copy_that_was_cut_off_leaves_a_folder_that_the_next_run_can_use(new_run, tmp_path, monkeypatch):
+    backup.set_up(lost := new_run(), tmp_path / "drive", 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(backup, "data_hash", lambda folder: "unreadable")
+        backup.keep_copying(lost)
+    assert any((tmp_path / "drive" / "data").iterdir())
+    assert api.status(copied_at_steps(new_run(), tmp_path / "drive", 1).path)["step"] == 1
