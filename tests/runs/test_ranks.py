@@ -9,6 +9,7 @@ import pytest
 
 from lowmem_ui import api, system
 from lowmem_ui.plan.settings import Recipe
+from lowmem_ui.runs import backup
 from tests.support import stock
 from tests.support.commands import ROOT, wait_until
 from tests.support.engine import build_stepper, gradients_of, layout_on, random_rows
@@ -74,9 +75,10 @@ def test_a_run_survives_each_ranks_death_and_a_change_in_their_number(new_run, u
 
 
 @pytest.mark.slow
-def test_the_same_worker_runs_under_accelerate_launch_as_two_machines(new_run, undisturbed):
+def test_the_same_worker_runs_under_accelerate_launch_as_two_machines(new_run, undisturbed, tmp_path):
     runs, port = [new_run(), new_run()], str(free_port())  # Each machine has its own copy of the run.
     work(runs[0], on_event=at_step(2, runs[0].stop_request.touch))
+    backup.set_up(runs[0], tmp_path / "drive", 0)
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_machines", "2"]
     launch += ["--num_processes", "2", "--main_process_ip", "127.0.0.1", "--main_process_port", port, "--same_network"]
     environment = {**os.environ, **system.loopback_only_gloo(), "PYTHONPATH": str(ROOT)}
@@ -93,6 +95,7 @@ def test_the_same_worker_runs_under_accelerate_launch_as_two_machines(new_run, u
             system.kill_process(machine.pid)
     assert api.status(runs[0].path)["state"] == "finished"
     assert not runs[1].checkpoints.exists()
+    assert (tmp_path / "drive" / "run.json").exists()
     assert distance_of_b(runs[0], undisturbed()) < 1e-3
 
 

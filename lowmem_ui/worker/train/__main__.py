@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from lowmem_ui import jobs, system
+from lowmem_ui.runs import backup
 from lowmem_ui.runs.events import EventLog, event_line
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.ranks import Briefing
@@ -56,6 +57,7 @@ def main() -> int:
             raise RuntimeError("Another worker holds this run.")
         if not is_supervised:
             run.clear_requests()
+            backup.start(run)
         report("worker", pid=os.getpid())
     must_end = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: must_end.set())
