@@ -104,12 +104,21 @@ def _on_hub(typed: str, path: Path) -> list[Path]:
 def _one_table(name: str, files: list[str], *, is_named: bool) -> list[str]:
     """The shards of the training split. A data set that has several variants must be told which."""
     training = [file for file in files if not _OTHER_SPLIT.search(file)] or (files if is_named else [])
-    tables: dict[str, list[str]] = defaultdict(list)
-    for file in sorted([file for file in training if "train" in file.lower()] or training):
-        tables[re.sub(r"[-_/]?\d{3,}.*", "", file) or file].append(file)
+    tables = _by_table([file for file in training if "train" in file.lower()] or training)
     if not tables:
         raise InputError(f"{name} has no training files of a kind that is read: {' '.join(SUFFIXES)}")
     if len(tables) > 1:
         choices = ", ".join(f"{name}/{table}" for table in list(tables)[:12])
         raise InputError(f"The data set {name} has several parts. Give one of them: {choices}")
     return next(iter(tables.values()))
+
+
+def _by_table(files: list[str]) -> dict[str, list[str]]:
+    """Shards are numbered from 0 or 1. Any other number, such as a year, is part of a table's name."""
+    numbers = {file: list(re.finditer(r"\d{3,}", file)) for file in sorted(files)}
+    sharded = {file[: each.start()] for file in numbers for each in numbers[file] if int(each[0]) <= 1}
+    tables: dict[str, list[str]] = defaultdict(list)
+    for file, found in numbers.items():
+        stem = next((stem for each in found if (stem := file[: each.start()]) in sharded), file)
+        tables[stem.rstrip("-_/.")].append(file)
+    return tables

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lowmem_ui import api
-from lowmem_ui.data import limits
+from lowmem_ui.data import limits, sources
 from lowmem_ui.data.examples import Examples
 from lowmem_ui.data.findings import Findings
 from lowmem_ui.data.sources import find_files
@@ -314,6 +314,24 @@ def test_a_folder_and_several_files_are_read_in_order(tmp_path):
     examples, warnings = read_all([f'"{folder}"', tmp_path / "more.jsonl"])
     assert examples == [{"text": "part 2.md"}, {"text": "part 10.txt"}, *chats()]
     assert "README.md, cover.png" in warnings
+
+
+@pytest.mark.parametrize(
+    ("files", "parts"),
+    [
+        (["data_2023/train.jsonl", "data_2024/train.jsonl"], ["data_2023/train.jsonl", "data_2024/train.jsonl"]),
+        (["w-103-raw/train-000.csv", "w-103/train-000.csv", "w-103/train-001.csv"], ["w-103-raw/train", "w-103/train"]),
+        (["20231101.en/train-00000-of-00002.parquet", "20231101.en/train-00001-of-00002.parquet"], None),
+        (["part-001/train.jsonl", "part-002/train.jsonl", "part-100/train.jsonl"], None),
+        (["0000.parquet", "0001.parquet"], None),
+    ],
+)
+def test_a_number_in_a_hub_variants_name_is_not_taken_for_a_shards(files, parts):
+    if parts is None:
+        assert sources._one_table("a/b", files, is_named=False) == files
+        return
+    with pytest.raises(api.InputError, match=f"Give one of them: a/b/{parts[0]}, a/b/{parts[1]}$"):
+        sources._one_table("a/b", files, is_named=False)
 
 
 def test_a_hub_data_set_gives_its_training_split_and_asks_among_variants(tmp_path):
