@@ -1,6 +1,7 @@
 """Training from Colab or Jupyter, with or without the page. Every cell can be interrupted, and run again."""
 
 import contextlib
+import os
 import secrets
 import time
 from pathlib import Path
@@ -12,12 +13,15 @@ from lowmem_ui import api, folders
 from lowmem_ui.api.choosing import parse_settings
 from lowmem_ui.data.sources import Data, data_name
 from lowmem_ui.folders import PathLike
+from lowmem_ui.plan.base import typed_name
+from lowmem_ui.plan.settings import DECIDED_BY_DATA, Recipe
 from lowmem_ui.runs import backup as backups
 from lowmem_ui.runs.folder import RunFolder, find_run, is_run
 from lowmem_ui.runs.status import read_overview
 from lowmem_ui.ui.drawing import machine, results
 from lowmem_ui.ui.drawing import run as drawing
 from lowmem_ui.ui.drawing.html import bar, message, quiet
+from lowmem_ui.version import VERSION
 from lowmem_ui.words import phase_in_words
 
 __all__ = ["chat", "export", "train", "watch"]
@@ -45,7 +49,7 @@ def train(model: PathLike, data: Data, name: str = "my-run", *, backup: PathLike
         return api.train(model, data, path, backup=backup, **options)
     settings = {key: value for key, value in options.items() if key not in _NOT_SETTINGS}
     recipe, budget = parse_settings(options.get("preset"), settings)
-    _require_same(earlier, model, data, recipe.model_dump(exclude_none=True, exclude_unset=True))
+    _require_same(earlier, model, data, recipe, options)
     if earlier is copy:
         api.restore(earlier.path, path, backup_minutes=options.get("backup_minutes", 10))
     elif copy and not ((known := backups.read_backup(earlier)) and known["folder"] == str(copy.path)):
@@ -57,13 +61,20 @@ def train(model: PathLike, data: Data, name: str = "my-run", *, backup: PathLike
     return api.resume(path, **budget.model_dump(exclude_none=True))
 
 
-def _require_same(run: RunFolder, model: PathLike, data: Data, recipe: dict[str, Any]) -> None:
+def _require_same(run: RunFolder, model: PathLike, data: Data, recipe: Recipe, options: dict[str, Any]) -> None:
     """The data goes by its name, since on a new machine the file itself may be gone."""
-    record = run.record
-    changed = [name for name, value in recipe.items() if getattr(record.recipe, name) != value]
-    changed += ["model"] * (record.base.name not in (str(model).strip(), str(folders.typed_path(model))))
-    changed += ["data"] * (record.data_name != data_name(data))
-    if changed:
+    record, eval_data = run.record, options.get("eval_data") or []
+    had_these_defaults = record.start_from is None and record.versions["lowmem_ui"] == VERSION
+    settings = recipe.model_dump(exclude_unset=not had_these_defaults)
+    settings |= {name: getattr(record.recipe, name) for name in DECIDED_BY_DATA if getattr(recipe, name) is None}
+    are_same = {
+        **{name: getattr(record.recipe, name) == value for name, value in settings.items()},
+        "model": record.base.name in (typed_name(str(model)), str(folders.typed_path(model))),
+        "data": record.data_name == data_name(data),
+        "eval_data": data_name(record.eval_data) == data_name(eval_data) or (record.start_from and not eval_data),
+        "start_from": bool(record.start_from) == bool(options.get("start_from")),
+    }
+    if changed := [name for name, is_same in are_same.items() if not is_same]:
         raise api.InputError(
             f"{run.path} holds a run with another {' and '.join(changed)}. To go on with it, put that back. "
             "For a new run, give a new name and a new backup folder."
@@ -129,7 +140,7 @@ def show_page(*, share: bool, password: str | None, port: int | None, height: in
     while _pages:  # A cell that is run again takes the place of its earlier page.
         with contextlib.suppress(Exception):
             _pages.pop().close(verbose=False)
-    if share and not password:
+    if share and not (password := password or os.environ.get("LOWMEM_PASSWORD")):
         password = secrets.token_urlsafe(9)
         print(f"The password is {password}, with any user name.")
     blocks, url = server.start(for_page, port=port, share=share, password=password, inline_height=height)

@@ -10,12 +10,13 @@ import psutil
 import pytest
 
 from lowmem_ui import api
+from lowmem_ui.plan.base import Base
 from lowmem_ui.runs.folder import RunFolder
 from tests.support.commands import ROOT
-from tests.support.runs import adapter_bytes, write_data
+from tests.support.runs import SETTINGS, adapter_bytes, write_data
 
 nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
-pytestmark = pytest.mark.slow
+from_cell = pytest.importorskip("lowmem_ui.notebook")
 
 
 def filled_in(**fields):
@@ -34,6 +35,7 @@ def shown(notebook):
     return "\n".join(output.get("data", {}).get("text/html", "") + output.get("text", "") for output in outputs)
 
 
+@pytest.mark.slow
 def test_run_all_goes_on_after_an_interrupt_and_after_the_loss_of_the_machine(tiny_model, tmp_path, monkeypatch):
     home, drive = tmp_path / "machine", tmp_path / "drive" / "mine"
     monkeypatch.setenv("LOWMEM_HOME", str(home))
@@ -80,6 +82,7 @@ def test_run_all_goes_on_after_an_interrupt_and_after_the_loss_of_the_machine(ti
         nbclient.NotebookClient(filled_in(**fields, QUANT="nf4")).execute()
 
 
+@pytest.mark.slow
 def test_one_cell_shows_the_page_inline_returns_and_can_be_run_again():
     cell = "import lowmem_ui; lowmem_ui.launch()"
     last = "from lowmem_ui import notebook; print([page.share for page in notebook._pages])"
@@ -87,3 +90,28 @@ def test_one_cell_shows_the_page_inline_returns_and_can_be_run_again():
     html = shown(nbclient.NotebookClient(notebook, timeout=120).execute())
     assert len(re.findall(r'<iframe src="http://127\.0\.0\.1:\d+', html)) == 2
     assert html.strip().endswith("[False]")
+
+
+@pytest.mark.parametrize(
+    ("model", "change", "refusal"),
+    [
+        ("https://huggingface.co/someone/tiny/tree/main", {}, None),
+        (" someone/tiny/", {"ram": "5GB"}, None),
+        ("someone/else", {}, "model"),
+        ("someone/tiny", {"rank": None}, "rank"),  # As when a goal that set it gives way to one that does not.
+        ("someone/tiny", {"warmup": None}, "warmup"),
+        ("someone/tiny", {"eval_data": "more.json"}, "eval_data"),
+        ("someone/tiny", {"start_from": "earlier"}, "start_from"),
+    ],
+)
+def test_a_cell_goes_on_with_its_run_only_if_that_is_the_same(model, change, refusal, new_run, tmp_path, monkeypatch):
+    run = new_run()
+    run.write_record(run.record.model_copy(update={"base": Base("someone/tiny", "c" * 40)}))
+    monkeypatch.setattr("lowmem_ui.folders.runs", lambda: tmp_path)
+    monkeypatch.setattr(api, "resume", lambda path, **budget: "resumed")
+    options = {**SETTINGS, "compute": "fp32", "samples": 0, **change}
+    if refusal:
+        with pytest.raises(api.InputError, match=f"with another {refusal}\\."):
+            from_cell.train(model, "data.json", run.path.name, **options)
+    else:
+        assert from_cell.train(model, "data.json", run.path.name, **options) == "resumed"

@@ -21,7 +21,7 @@ from lowmem_ui.errors import InputError
 from lowmem_ui.folders import PathLike
 from lowmem_ui.plan.base import Base, read_json
 from lowmem_ui.plan.forecast import Holding, Machine, Plan, Rows, forecast, this_machine
-from lowmem_ui.plan.settings import Budget, Recipe, parse_size
+from lowmem_ui.plan.settings import DECIDED_BY_DATA, Budget, Recipe, parse_size
 from lowmem_ui.runs import backup as backups
 from lowmem_ui.runs import speeds, supervisor
 from lowmem_ui.runs.doctor import library_versions
@@ -92,7 +92,7 @@ def train(
     with creating(path) as draft:
         base = chosen.base()
         survey = found_data.survey(base, store_in=draft.data)
-        recipe = recipe.model_copy(update={name: survey["preview"][name] for name in ("max_length", "method")})
+        recipe = recipe.model_copy(update={name: survey["preview"][name] for name in DECIDED_BY_DATA})
         result = _forecast(base, recipe, budget, this_machine(budget, ahead=_holdings()), survey, path)
         if not result["fits"]:
             raise InputError(result["advice"])

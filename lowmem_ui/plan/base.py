@@ -91,9 +91,14 @@ class Base:
         return folders.cache() / "quantised" / f"{Path(self.name).name}-{self.revision[:16]}-{quant}"
 
 
+def typed_name(model: str) -> str:
+    """A model's name or path, also when it is pasted as a link or in quotes."""
+    return model.strip().strip("\"'").removeprefix("https://huggingface.co/").rstrip("/").removesuffix("/tree/main")
+
+
 def find_base(model: str) -> Base:
     """Resolve what a user typed, and refuse what cannot be trained. Downloads no weights."""
-    name = model.strip().strip("\"'").removeprefix("https://huggingface.co/").removesuffix("/tree/main")
+    name = typed_name(model)
     if not name:
         raise InputError("No model was given. Give a Hub name such as Qwen/Qwen3-0.6B, or a folder.")
     path = folders.typed_path(name)
@@ -106,7 +111,6 @@ def find_base(model: str) -> Base:
         return Base(str(path), _fingerprint(_weight_files(path)))
     if Path(name).is_absolute():
         raise InputError(f"The model folder {path} does not exist. Check the path, and that its drive is connected.")
-    name = name.rstrip("/")
     folder, files = hub.fetch_small_files(name)
     _require_trainable(name, folder, files)
     return Base(name, folder.name)

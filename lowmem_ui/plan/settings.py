@@ -215,6 +215,7 @@ DATA_SETTINGS = {
     *COLUMN_SETTINGS, "sheet", "read_as", "encoding", "system_prompt", "learn", "max_length", "eval_fraction", "seed",
     "method", "speaker", "samples", "sample_prompts",
 }  # fmt: skip
+DECIDED_BY_DATA = ("max_length", "method")  # Left on auto, these are settled as a run is made.
 
 
 class Budget(_Settings):
