@@ -57,11 +57,14 @@ def export(
         ollama = ollama or ollama_app.name_for(target.name)
     if program == "hub" and not push:
         raise InputError("Name the repository to upload to, such as your-name/my-model.")
+    if public and not push:
+        raise InputError("--public is for an upload. Name the repository with --push, or leave it out.")
     if ollama:
         if request.settings.to != "gguf":
             raise InputError("Ollama takes a GGUF. Export with --to gguf.")
         ollama_app.require_usable(ollama)
     if push:
+        pipeline.plan(request.trained, request.settings, request.draft)  # A refusal must not leave a new repository.
         pipeline.push(None, push, token, public=public, on_progress=on_progress)
     result = pipeline.export(request.trained, request.settings, request.draft, check=check, on_progress=on_progress)
     result["notes"] += _advice(request.trained)
@@ -137,6 +140,10 @@ class _Request:
     def __init__(self, source: PathLike, out: PathLike | None, options: dict[str, Any]) -> None:
         given = {name: value for name, value in options.items() if value is not None and name not in _NOT_SETTINGS}
         place = destination(options.get("program"), parse(Export, given).to if "to" in given else None)
+        if "gguf_type" in given and place.to != "gguf":
+            raise InputError(
+                f"--gguf-type is for a GGUF, and this export is {place.to}. Give --to gguf, or leave it out."
+            )
         self.settings = parse(Export, {**given, "to": place.to})
         self.trained, self.hint = find_trained(source, options.get("base")), place.hint
         name = f"{self.trained.name}-{self.settings.gguf_type if place.to == 'gguf' else place.to}"

@@ -29,6 +29,8 @@ def _job(request: jobs.Message, send: jobs.Send) -> None:
             raise InputError(f"{repo.repo_id} holds another model already. Choose another name.")
         if not request["public"] and info.private is False:
             raise InputError(f"{repo.repo_id} exists and is public. Allow that with --public, or choose another name.")
+        if request["public"] and info.private:
+            raise InputError(f"{repo.repo_id} exists and is private. Make it public on the Hub, or leave --public out.")
         if request["folder"]:
             folder = Path(request["folder"])
             paths = sorted(path for path in folder.rglob("*") if path.is_file())

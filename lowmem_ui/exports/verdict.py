@@ -7,7 +7,7 @@ from typing import Literal, NotRequired, TypedDict
 
 from lowmem_ui.plan.settings import Export
 
-Verdict = Literal["same", "close", "weakened", "lost", "not checked"]
+Verdict = Literal["same", "close", "weakened", "lost", "unchecked"]
 _LEAST_GAIN = 0.02  # In loss. A share of less than this would be noise.
 _LEAST_EFFECT = 1e-4
 _BETTER = {
@@ -41,7 +41,7 @@ class Check(TypedDict):
 
 
 def not_checked(reason: str) -> Check:
-    return {"verdict": "not checked", "text": f"The export was not checked: {reason.rstrip('.')}."}
+    return {"verdict": "unchecked", "text": f"The export was not checked: {reason.rstrip('.')}."}
 
 
 def judge(predictions: Mapping[str, Predictions], settings: Export, *, into_other_weights: bool) -> Check:

@@ -48,9 +48,10 @@ _GGUF_BITS = {
 def gguf_obstacle(config: dict[str, Any]) -> str | None:
     if config.get("model_type") in GGUF_ARCHITECTURES:
         return None
+    mapped = ", ".join(family for family in GGUF_ARCHITECTURES if not family.endswith("_text"))
     return (
         f"This model's family ({config.get('model_type')}) has no GGUF mapping here. It trains, and exports for "
-        "transformers, but not for Ollama or LM Studio. Llama, Mistral, Qwen, Gemma and Phi-3 do."
+        f"transformers, but not for Ollama or LM Studio. These families do: {mapped}."
     )
 
 

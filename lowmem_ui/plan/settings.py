@@ -69,6 +69,8 @@ def _has_unit(size: int | None) -> int | None:
 
 
 def _is_device(name: str | None) -> str | None:
+    if name and name.isdecimal():
+        return f"cuda:{name}"
     if name is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", name):
         raise ValueError("give auto, cpu or a card such as cuda:0")
     return "cuda:0" if name == "cuda" else name
@@ -77,8 +79,7 @@ def _is_device(name: str | None) -> str | None:
 def _are_devices(names: str | None) -> str | None:
     if names in (None, "all"):
         return names
-    parts = [f"cuda:{part}" if part.isdecimal() else part for part in re.split(r"[\s,]+", names or "") if part]
-    devices = [_is_device(part) or "" for part in parts]
+    devices = [_is_device(part) or "" for part in re.split(r"[\s,]+", names or "") if part]
     if not devices or any(devices.count(name) > 1 for name in devices if name != "cpu"):
         raise ValueError("name each card once")
     if "cpu" in devices and set(devices) != {"cpu"}:

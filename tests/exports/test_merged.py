@@ -130,7 +130,7 @@ def test_strength_zero_is_the_base_whatever_the_adapter_holds(tiny_model, tmp_pa
     foreign_adapter(tiny_model(), tmp_path / "adapter", use_dora=True, modules_to_save=["lm_head", "norm"])
     result = export(tmp_path / "adapter", tmp_path / "out", strength=0, check=True)
     assert stock.distance(logits(load(tmp_path / "out")), logits(stock.load_base(tiny_model()))) < 1e-6
-    assert result["check"]["verdict"] == "not checked"
+    assert result["check"]["verdict"] == "unchecked"
     with pytest.raises(InputError, match="cannot scale"):
         export(tmp_path / "adapter", tmp_path / "scaled", to="adapter", strength=0.5)
 

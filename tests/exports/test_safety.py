@@ -185,6 +185,12 @@ def test_only_an_earlier_export_is_replaced_and_only_on_request(adapter, tmp_pat
     assert "model.safetensors" not in contents(export(adapter, tmp_path / "out", to="adapter", overwrite=True))
 
 
+@pytest.mark.parametrize(("option", "remedy"), [({"gguf_type": "q4_k_m"}, "--to gguf"), ({"public": True}, "--push")])
+def test_an_option_that_would_have_no_effect_is_refused(option, remedy, adapter, tmp_path):
+    with pytest.raises(InputError, match=remedy):
+        export(adapter, tmp_path / "out", **option)
+
+
 def test_two_exports_do_not_share_a_folder(adapter, tmp_path):
     with Draft(tmp_path / "out").filling("first"), pytest.raises(InputError, match="Another export"):
         export(adapter, tmp_path / "out")
@@ -232,7 +238,7 @@ def test_a_pair_that_the_engine_cannot_run_is_exported_and_not_checked(adapter, 
     config = json.loads((base / "config.json").read_bytes()) | {"model_type": "of_next_year"}
     (base / "config.json").write_text(json.dumps(config), encoding="utf-8")
     result = export(adapter, tmp_path / "out", base=str(base), check=True)
-    assert result["check"]["verdict"] == "not checked"
+    assert result["check"]["verdict"] == "unchecked"
     assert (tmp_path / "out" / "model.safetensors").exists()
 
 
@@ -266,6 +272,9 @@ def test_a_push_is_private_has_a_card_and_leaks_neither_token_nor_paths(undistur
         lowmem("push", tmp_path / "out", "new", env=env)
         hub.repos["me/open"] = {"private": False, "files": {}}
         assert "exists and is public" in lowmem("push", tmp_path / "out", "me/open", env=env, expect=2).stderr
+        assert "is private" in lowmem("push", tmp_path / "out", "me/model", "--public", env=env, expect=2).stderr
+        assert "--overwrite" in lowmem(*arguments[:-1], "me/never", env=env, expect=2).stderr
+        assert "me/never" not in hub.repos
 
     repo = hub.repos["me/model"]
     assert hub.repos["me/new"]["private"]
