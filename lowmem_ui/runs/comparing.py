@@ -4,7 +4,7 @@ from typing import Any, TypedDict
 
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.history import Evaluation
-from lowmem_ui.runs.status import read_overview
+from lowmem_ui.runs.status import read_brief_status, read_overview
 
 
 class Curves(TypedDict):
@@ -35,6 +35,8 @@ def compare(runs: list[RunFolder]) -> Comparison:
 
 
 def _curves(run: RunFolder) -> Curves:
-    overview = read_overview(run)
-    evaluations = overview["status"]["eval_losses"]
-    return {"name": run.path.name, "folder": str(run.path), "curve": overview["curve"], "eval_losses": evaluations}
+    curve, evaluations = (
+        read_overview(run)["curve"],
+        read_brief_status(run)["eval_losses"],
+    )  # An overview's are thinned.
+    return {"name": run.path.name, "folder": str(run.path), "curve": curve, "eval_losses": evaluations}

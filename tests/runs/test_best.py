@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,9 @@ import pytest
 from lowmem_ui import api
 from lowmem_ui.data.tokens import HELD_OUT, RowFile
 from lowmem_ui.runs import backup
+from lowmem_ui.runs.events import EventLog
 from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.words import comparison_in_words
 from tests.support import stock
 from tests.support.commands import lowmem
 from tests.support.exports import export, foreign_adapter
@@ -163,3 +166,11 @@ def test_an_adapter_that_is_not_plain_is_refused_with_a_way_on(options, tiny_mod
     foreign_adapter(tiny_model(), tmp_path / "theirs", **options)
     with pytest.raises(api.InputError, match="Export it merged"):
         api.plan(data=write_data(tmp_path / "data.json"), start_from=tmp_path / "theirs")
+
+
+def test_a_comparison_finds_the_lowest_of_hundreds_of_evaluations(new_run):
+    with closing(EventLog((run := new_run()).events)) as log:
+        for step in range(250):
+            log.report("evaluated", step=step, loss=1.0 if step == 101 else 2.0, seconds=0)
+    compared = comparison_in_words(api.compare([run.path, new_run().path]))
+    assert compared["Lowest held-out loss"] == ["1.000 at step 101", ""]
