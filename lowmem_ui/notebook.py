@@ -14,7 +14,7 @@ from lowmem_ui.api.choosing import parse_settings
 from lowmem_ui.data.sources import Data, data_name
 from lowmem_ui.folders import PathLike
 from lowmem_ui.plan.base import typed_name
-from lowmem_ui.plan.settings import DECIDED_BY_DATA, Recipe
+from lowmem_ui.plan.settings import DECIDED_BY_DATA, Recipe, backup_seconds
 from lowmem_ui.runs import backup as backups
 from lowmem_ui.runs.folder import RunFolder, find_run, is_run
 from lowmem_ui.runs.status import read_overview
@@ -53,7 +53,7 @@ def train(model: PathLike, data: Data, name: str = "my-run", *, backup: PathLike
     if earlier is copy:
         api.restore(earlier.path, path, backup_minutes=options.get("backup_minutes", 10))
     elif copy and not ((known := backups.read_backup(earlier)) and known["folder"] == str(copy.path)):
-        backups.set_up(earlier, copy.path, 60 * options.get("backup_minutes", 10))
+        backups.set_up(earlier, copy.path, backup_seconds(options.get("backup_minutes", 10)))
         backups.start(earlier)
     status = api.status(path)
     if status["is_live"] and not status["is_paused"]:

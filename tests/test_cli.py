@@ -40,7 +40,7 @@ def test_the_whole_job_from_an_awkward_folder_in_an_ascii_locale(tiny_model, tmp
     assert "finished, step 60 of 60" in lowmem("resume", "first", "--ram", "6GB", **here).stdout
 
     assert not OUR_WARNING.search((folder / "first" / "worker.log").read_text(encoding="utf-8"))
-    assert lowmem("chat", "first", "--prompt", "Ça va?", **here).stdout == "Très bien\n"
+    assert lowmem("chat", "first", "--prompt", "Ça va?", "--strength", "1,0", **here).stdout == "Très bien\n"
     exported = lowmem("export", "first", "--to", "merged", "--out", "merged", **here)
     assert "the model that was trained" in exported.stderr
     assert "100% of the tuning's gain survived" in exported.stderr

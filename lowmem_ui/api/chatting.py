@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 from lowmem_ui import jobs
 from lowmem_ui.errors import InputError
 from lowmem_ui.folders import PathLike
-from lowmem_ui.plan.settings import Budget, Export, parse
+from lowmem_ui.plan.settings import Answering, Budget, Export, parse
 from lowmem_ui.runs.checkpoints import ADAPTER_WEIGHTS
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.trained import Trained, find_trained
@@ -31,10 +31,10 @@ def chat(
     *,
     with_base: bool = False,
     beside: PathLike | None = None,
-    strength: float = 1,
+    strength: float | str = 1,
     base: str | None = None,
-    max_tokens: int = 256,
-    temperature: float = 0,
+    max_tokens: int | str = 256,
+    temperature: float | str = 0,
     **budget: Any,
 ) -> Iterator[Reply]:
     """The answer as it grows, to a prompt or to a list of messages. `source` is a run, a checkpoint or a PEFT folder.
@@ -44,15 +44,16 @@ def chat(
     An earlier answer's `base` and `beside` fields are what those two take themselves to have said.
     """
     messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
-    if not messages or not messages[-1]["content"].strip() or max_tokens < 1 or temperature < 0:
-        raise InputError("Give a prompt, max_tokens of at least 1 and a temperature of at least 0.")
+    if not messages or not messages[-1]["content"].strip():
+        raise InputError("There is nothing to answer. Give a prompt.")
+    answering = parse(Answering, {"max_tokens": max_tokens, "temperature": temperature})
     trained = find_trained(source, base)
     other = find_trained(beside, base) if beside else None
     if other and (other.base.revision, other.quant) != (trained.base.revision, trained.quant):
         raise InputError(f"{trained.name} and {other.name} were trained on different weights. Chat with each in turn.")
     own = RunFolder(trained.run).read_budget() if trained.run else Budget()
     limits = parse(Budget, own.model_dump() | {name: value for name, value in budget.items() if value is not None})
-    request = {"messages": messages, "with_base": with_base, "max_tokens": max_tokens, "temperature": temperature}
+    request = {"messages": messages, "with_base": with_base, **answering.model_dump()}
     request["strength"] = parse(Export, {"strength": strength}).strength
     return loaded.replies([trained, other] if other else [trained], limits, request)
 

@@ -21,7 +21,7 @@ from lowmem_ui.errors import InputError
 from lowmem_ui.folders import PathLike
 from lowmem_ui.plan.base import Base, read_json
 from lowmem_ui.plan.forecast import Holding, Machine, Plan, Rows, forecast, this_machine
-from lowmem_ui.plan.settings import DECIDED_BY_DATA, Budget, Recipe, parse_size
+from lowmem_ui.plan.settings import DECIDED_BY_DATA, Budget, Recipe, backup_seconds, parse_size
 from lowmem_ui.runs import backup as backups
 from lowmem_ui.runs import speeds, supervisor
 from lowmem_ui.runs.doctor import library_versions
@@ -68,7 +68,7 @@ def train(
     eval_data: Data | None = None,
     preset: str | None = None,
     backup: PathLike | None = None,
-    backup_minutes: float = 10,
+    backup_minutes: float | str = 10,
     start: bool = True,
     **settings: Any,
 ) -> str:
@@ -82,7 +82,7 @@ def train(
     """
     chosen = Choices.of(model, data, eval_data, preset, start_from, settings)
     recipe, budget, data = chosen.recipe, chosen.budget, chosen.data
-    found_data = FoundData(data, chosen.eval_data, recipe)
+    found_data, every_seconds = FoundData(data, chosen.eval_data, recipe), backup_seconds(backup_minutes)
     chatting.loaded.release()
     # A history's file is named after a contact, and a run's name goes into what is exported and shared.
     subject = "chat-history" if recipe.speaker else names_in(data)[0]
@@ -121,7 +121,7 @@ def train(
             )
         )
         if backup:
-            backups.set_up(draft, folders.typed_path(backup), 60 * backup_minutes)
+            backups.set_up(draft, folders.typed_path(backup), every_seconds)
         with closing(EventLog(draft.events)) as log:
             for warning in result["warnings"]:
                 log.report("note", step=0, text=warning)

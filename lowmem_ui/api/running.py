@@ -11,7 +11,7 @@ from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.folders import PathLike
 from lowmem_ui.plan.base import find_base
 from lowmem_ui.plan.devices import require_devices
-from lowmem_ui.plan.settings import Budget, parse
+from lowmem_ui.plan.settings import Budget, backup_seconds, parse
 from lowmem_ui.runs import backup as backups
 from lowmem_ui.runs import checkpoints, comparing, milestones, storage, supervisor
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG
@@ -121,34 +121,50 @@ def delete(run: PathLike) -> int:
 
 
 def restore(
-    backup: PathLike, run: PathLike | None = None, *, base: str | None = None, backup_minutes: float = 10
+    backup: PathLike,
+    run: PathLike | None = None,
+    *,
+    base: str | None = None,
+    backup_minutes: float | str = 10,
+    **budget: Any,
 ) -> str:
     """Verify a backup, and make a run on this machine from it that goes on backing up there. Returns its folder.
 
-    `base` is the model's folder, if it lay elsewhere on the other machine.
+    `base` is the model's folder, if it lay elsewhere on the other machine. That machine's budget is left behind.
     """
     source = RunFolder(folders.typed_path(backup))
     if not is_run(source.path):
         raise InputError(f"{source.path} holds no run. Check the path, and that its drive is connected.")
     target = folders.typed_path(run) if run else folders.unused(folders.runs(), source.path.name)
+    limits, every_seconds = _changed(Budget(), budget), backup_seconds(backup_minutes)
     restored = backups.restore(source, target, find_base(base) if base else None)
-    backups.set_up(restored, source.path, 60 * backup_minutes)
+    restored.write_budget(limits)
+    backups.set_up(restored, source.path, every_seconds)
     restored.remember()
     return str(target)
 
 
-def resume(run: PathLike, **budget: Any) -> str:
-    """Go on from the newest good checkpoint, perhaps with other memory settings. Returns the run's folder."""
+def resume(run: PathLike, *, base: str | None = None, **budget: Any) -> str:
+    """Go on from the newest good checkpoint, perhaps with other memory settings. Returns the run's folder.
+
+    `base` is the model's folder, if it has moved.
+    """
     folder = find_run(run)
     is_live = folder.is_live()
     if is_live and not folder.pause_request.exists():
         raise InputError(f"{folder.path.name} is already running. Change its memory settings with `lowmem limit`.")
+    is_finished = checkpoints.is_whole(folder.adapter)
+    if base:
+        record = folder.record.with_base(find_base(base))
+    elif not is_finished:
+        folder.record.base.tensors()  # Refuses a model that is gone or has changed.
     _change_budget(folder, budget)
+    if base:
+        folder.write_record(record)
     chatting.loaded.release()
     if is_live:
         folder.pause_request.unlink(missing_ok=True)
-    elif not checkpoints.is_whole(folder.adapter):
-        folder.record.base.tensors()  # Refuses a model that is gone or has changed.
+    elif not is_finished:
         supervisor.launch(folder)
     else:
         backups.start(folder)  # In case the last copy failed.
@@ -161,8 +177,13 @@ def limit(run: PathLike, **budget: Any) -> None:
 
 
 def _change_budget(folder: RunFolder, given: dict[str, Any]) -> None:
-    if changes := {name: value for name, value in given.items() if value is not None}:
-        budget = parse(Budget, {**folder.read_budget().model_dump(), **changes})
-        if "devices" in changes:
-            require_devices(budget)
-        folder.write_budget(budget)
+    if any(value is not None for value in given.values()):
+        folder.write_budget(_changed(folder.read_budget(), given))
+
+
+def _changed(budget: Budget, given: dict[str, Any]) -> Budget:
+    changes = {name: value for name, value in given.items() if value is not None}
+    changed = parse(Budget, budget.model_dump() | changes)
+    if "devices" in changes:
+        require_devices(changed)
+    return changed

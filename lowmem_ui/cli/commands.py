@@ -93,7 +93,7 @@ def train(
     eval_data: flags.EvalData = None,
     preset: flags.Preset = None,
     backup: Annotated[str | None, typer.Option(help="A new folder, on another drive, to keep a copy in.")] = None,
-    backup_minutes: flags.BackupMinutes = 10,
+    backup_minutes: flags.BackupMinutes = "10",
     detach: flags.Detach = False,
     no_start: Annotated[bool, typer.Option("--no-start", help="Only prepare the run, for accelerate launch.")] = False,
     **settings: Any,
@@ -159,22 +159,24 @@ def compare(
 
 
 @_looking_after()
+@with_settings(Budget)
 def restore(
     backup: Annotated[str, typer.Argument(help="A run's backup folder.")],
     run: Annotated[str | None, typer.Option(help="A new folder for the run. Default: one in the runs folder.")] = None,
-    base: Annotated[str | None, typer.Option(help="The model's folder, if it lies elsewhere on this machine.")] = None,
-    backup_minutes: flags.BackupMinutes = 10,
+    base: flags.MovedBase = None,
+    backup_minutes: flags.BackupMinutes = "10",
     detach: flags.Detach = False,
+    **settings: Any,
 ) -> None:
     """Verify a backup, copy it to this machine and go on from it."""
-    _attend(api.resume(api.restore(backup, run, base=base, backup_minutes=backup_minutes)), detach)
+    _attend(api.resume(api.restore(backup, run, base=base, backup_minutes=backup_minutes, **settings)), detach)
 
 
 @_looking_after()
 @with_settings(Budget)
-def resume(run: flags.Run, detach: flags.Detach = False, **settings: Any) -> None:
+def resume(run: flags.Run, base: flags.MovedBase = None, detach: flags.Detach = False, **settings: Any) -> None:
     """Go on with a paused, stopped or interrupted run."""
-    _attend(api.resume(run, **settings), detach)
+    _attend(api.resume(run, base=base, **settings), detach)
 
 
 @_looking_after()
@@ -201,6 +203,8 @@ def data(
     if not as_json:
         display.show_preview(api.preview(sources, model, eval_data=eval_data, preset=preset, **settings))
         return
+    if eval_data:
+        raise api.InputError("--json prints one set of examples. To see the held-out ones, give them as the data.")
     for example in api.examples(sources, model, preset=preset, on_warning=partial(print, file=sys.stderr), **settings):
         print(json.dumps(example))
 
@@ -212,10 +216,10 @@ def chat(
     prompt: Annotated[str | None, typer.Option(help="Ask this and leave. Without it, the chat goes on.")] = None,
     with_base: Annotated[bool, typer.Option("--with-base", help="Show the base model's answer too.")] = False,
     beside: Annotated[str | None, typer.Option(help="A second adapter of the same model, to answer too.")] = None,
-    strength: Annotated[float, typer.Option(help="Scales the adapter: 0 is the base, 1 as trained.")] = 1,
+    strength: flags.Strength = "1",
     base: flags.OtherBase = None,
-    max_tokens: Annotated[int, typer.Option(help="The longest answer.")] = 256,
-    temperature: Annotated[float, typer.Option(help="0 gives the likeliest answer; 0.7 varies it.")] = 0,
+    max_tokens: flags.MaxTokens = "256",
+    temperature: flags.Temperature = "0",
     **settings: Any,
 ) -> None:
     """Talk to what was trained."""

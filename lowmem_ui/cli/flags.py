@@ -8,6 +8,7 @@ import typer
 from pydantic import BaseModel
 
 from lowmem_ui.plan import presets
+from lowmem_ui.plan.settings import Answering, Copying, Export
 
 Model = Annotated[str | None, typer.Option(help="A Hub name or a folder.")]
 StartFrom = Annotated[str | None, typer.Option(help="A run, a checkpoint or a PEFT LoRA folder to train further.")]
@@ -18,7 +19,11 @@ Preset = Annotated[str | None, typer.Option(help=f"{', '.join(presets.paths())},
 Run = Annotated[str, typer.Argument(help="A run's folder or name.")]
 Source = Annotated[str, typer.Argument(help="A run, a checkpoint or a PEFT adapter folder.")]
 OtherBase = Annotated[str | None, typer.Option(help="The adapter's model, if it is not where the adapter says.")]
-BackupMinutes = Annotated[float, typer.Option(min=0, help="Minutes between copies to the backup folder.")]
+MovedBase = Annotated[str | None, typer.Option(help="The model's folder, if it is not where the run last had it.")]
+BackupMinutes = Annotated[str, typer.Option(help=Copying.model_fields["backup_minutes"].description, metavar="VALUE")]
+MaxTokens = Annotated[str, typer.Option(help=Answering.model_fields["max_tokens"].description, metavar="VALUE")]
+Temperature = Annotated[str, typer.Option(help=Answering.model_fields["temperature"].description, metavar="VALUE")]
+Strength = Annotated[str, typer.Option(help=Export.model_fields["strength"].description, metavar="VALUE")]
 Detach = Annotated[bool, typer.Option("--detach", help="Return once the run has started.")]
 Public = Annotated[bool, typer.Option("--public", help="Let anyone see the Hub repository.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]

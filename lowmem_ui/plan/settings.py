@@ -261,6 +261,19 @@ class Export(_Settings):
     )
 
 
+class Answering(_Settings):
+    """How a chat answers."""
+
+    max_tokens: int = Field(ge=1, description="The longest answer, in tokens.")
+    temperature: float = Field(ge=0, description="0 gives the likeliest answer; 0.7 varies it.")
+
+
+class Copying(_Settings):
+    """How a run is backed up."""
+
+    backup_minutes: float = Field(ge=0, description="Minutes between copies to the backup folder.")
+
+
 _S = TypeVar("_S", bound=_Settings)
 
 
@@ -278,6 +291,10 @@ def parse_both(values: Mapping[str, Any]) -> tuple[Recipe, Budget]:
     of_budget = {name: value for name, value in values.items() if name in Budget.model_fields}
     of_recipe = {name: value for name, value in values.items() if name not in of_budget}
     return parse(Recipe, of_recipe), parse(Budget, of_budget)
+
+
+def backup_seconds(minutes: float | str) -> float:
+    return 60 * parse(Copying, {"backup_minutes": minutes}).backup_minutes
 
 
 def parse_size(name: str, value: str | int) -> int:

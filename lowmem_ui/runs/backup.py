@@ -90,10 +90,7 @@ def is_copying(run: RunFolder) -> bool:
 def restore(source: RunFolder, target: Path, base: Base | None) -> RunFolder:
     """A new run's folder from what verifies in a backup. `base` is its model, if that lies elsewhere here."""
     require_apart(target, source.path)
-    if base and base.revision != source.record.base.revision:
-        raise InputError(f"{base.name} has other weights than {source.record.base.name}, which the run trains on.")
-    if not base and source.record.base.is_local:
-        source.record.base.tensors()  # Refuses a model that is not here, while it can still be named.
+    record = source.record.with_base(base)
     if not _has_data(source):
         raise InputError(f"The data in the backup {source.path} is incomplete, so the run cannot go on. Start it anew.")
     with creating(target) as draft:
@@ -102,7 +99,7 @@ def restore(source: RunFolder, target: Path, base: Base | None) -> RunFolder:
         for folder in filter(None, saved):
             _copy_checkpoint(folder, draft.path / folder.relative_to(source.path), None)
         _copy_milestones(source, draft)
-        draft.write_record(source.record.model_copy(update={"base": base or source.record.base}))
+        draft.write_record(record)
         draft.adopt_events()
         with contextlib.closing(EventLog(draft.events)) as log:
             log.report("note", text="The run was restored from its backup.")

@@ -24,7 +24,7 @@ MILESTONES = "milestones"
 
 
 class RunRecord(BaseModel):
-    """run.json. It is written once."""
+    """run.json. Only the place of its model ever changes."""
 
     format: int = FORMAT
     created: float
@@ -39,6 +39,14 @@ class RunRecord(BaseModel):
     may_pack: bool  # The self-check's verdict.
     shared_prefix: int  # The tokens with which every row begins.
     versions: dict[str, str]
+
+    def with_base(self, base: Base | None) -> "RunRecord":
+        """For a model that has moved to `base`. With None, it must be where it was."""
+        if base and base.revision != self.base.revision:
+            raise InputError(f"{base.name} has other weights than {self.base.name}, which the run trains on.")
+        if not base and self.base.is_local:
+            self.base.tensors()  # Refuses a model that is not here, while it can still be named.
+        return self.model_copy(update={"base": base or self.base})
 
 
 @dataclass(frozen=True)

@@ -148,3 +148,23 @@ def test_a_first_copy_that_was_cut_off_leaves_a_folder_that_the_next_run_can_use
         backup.keep_copying(lost)
     assert any((tmp_path / "drive" / "data").iterdir())
     assert api.status(copied_at_steps(new_run(), tmp_path / "drive", 1).path)["step"] == 1
+
+
+def test_a_restore_takes_a_budget_and_numbers_as_typed_and_a_bad_one_leaves_nothing(new_run, tmp_path):
+    copy, restored = copied_at_steps(new_run(), tmp_path / "drive", 1), RunFolder(tmp_path / "restored")
+    assert "unit" in lowmem("restore", copy.path, "--run", restored.path, "--ram", "4", expect=2).stderr
+    assert not restored.path.exists()
+    api.restore(copy.path, restored.path, backup_minutes="0,5", ram="4GB")
+    assert (restored.read_budget().ram, backup.read_backup(restored)["every_seconds"]) == (4 * 10**9, 30)
+
+
+def test_a_run_whose_model_has_moved_resumes_once_it_is_named(tiny_model, tmp_path):
+    run = prepare_run(tmp_path, shutil.copytree(tiny_model(), tmp_path / "model"))
+    work(run, on_event=at_step(2, run.stop_request.touch))
+    moved = (tmp_path / "model").rename(tmp_path / "moved")
+    for base, message in ((None, "--base"), (str(tiny_model("qwen2")), "has other weights")):
+        with pytest.raises(api.InputError, match=message):
+            api.resume(run.path, base=base, ram="9GB")
+    assert run.read_budget().ram is None
+    lowmem("resume", run.path, "--base", moved)
+    assert (api.status(run.path)["state"], api.status(run.path)["model"]) == ("finished", str(moved))
