@@ -22,6 +22,7 @@ class Briefing(TypedDict, total=False):
     devices: str | None  # The budget's, for which the ranks were started.
     device: str | None  # This rank's. None leaves the choice to it.
     store: str  # The file through which several ranks meet.
+    had_no_vram: bool  # The budget allowed none as the device was chosen.
     restarted: bool
     was_out_of_memory: bool  # The last worker asked for a fresh heap.
     failed_ram_bytes: int  # The planned peak of a worker that was killed for memory.

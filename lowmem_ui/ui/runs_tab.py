@@ -55,7 +55,13 @@ class RunsTab:
             self._charts = gr.HTML(elem_id="lowmem-charts")
             with gr.Row():
                 self._sliders = {
-                    pool: gr.Slider(0.1, most, most, step=0.1, label=f"{pool.upper()} this run may use (GB)")
+                    pool: gr.Slider(
+                        0 if pool == "vram" else 0.1,
+                        most,
+                        most,
+                        step=0.1,
+                        label=f"{pool.upper()} this run may use (GB)",
+                    )
                     for pool, most in self._most_gb.items()
                 }
             self._notes = gr.HTML(elem_id="lowmem-notes")
@@ -80,7 +86,7 @@ class RunsTab:
             self._message: "",
             self._confirming: hidden_unless(False),
             **{
-                each: min(round((budget.get(pool) or 1e15) / 1e9, 1), self._most_gb[pool])
+                each: min(round((1e15 if budget.get(pool) is None else budget[pool]) / 1e9, 1), self._most_gb[pool])
                 for pool, each in self._sliders.items()
             },
         }

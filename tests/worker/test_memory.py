@@ -198,3 +198,12 @@ def test_a_run_told_to_leave_the_card_saves_and_ends_the_same_on_the_cpu(new_run
     assert status["checkpoints"][-1].endswith("step-000003")
     work(run)
     assert distance_of_b(run, expected) < 1e-3
+
+
+@pytest.mark.parametrize(("cards", "exit_code", "step"), [(["a card"], RESTART_EXIT, 3), ([], 0, 6)])
+def test_a_run_that_is_allowed_vram_again_saves_and_asks_for_the_card(cards, exit_code, step, new_run, monkeypatch):
+    monkeypatch.setattr("lowmem_ui.worker.train.steward.usable_cards", lambda: cards)
+    run = new_run({"vram": 0})
+    allow = at_step(3, lambda: run.write_budget(Budget()))
+    assert worker.live(run, {}, lambda kind, **fields: allow(kind, fields), bool) == exit_code
+    assert max(run.checkpoints.glob("step-*")).name == f"step-{step:06d}"

@@ -11,7 +11,7 @@ from lowmem_ui import system
 from lowmem_ui.plan.estimate import Footprint, Work, peak
 from lowmem_ui.plan.forecast import shortage
 from lowmem_ui.plan.layout import Layout, Pool
-from lowmem_ui.plan.readings import read_ram
+from lowmem_ui.plan.readings import read_ram, usable_cards
 from lowmem_ui.plan.settings import Budget
 from lowmem_ui.plan.split import leanest, room_on_machine, steady, within_budget
 from lowmem_ui.plan.steering import Move, Steering, describe_move
@@ -53,6 +53,7 @@ class Steward:
         self._is_waiting = self._is_outgrown = False
         self._trim_above_bytes = math.inf
         self.may_ask_for_fresh_process = True
+        self.had_no_vram = False
         self.budget = Budget()
         self._started_at, self._reported_at = time.monotonic(), -math.inf
         self._read_gauge()
@@ -138,15 +139,23 @@ class Steward:
         if not self._is_outgrown:  # Act on the reading that cost a step, or a passing dip could cost one after another.
             self._read_gauge()
         self._is_outgrown = False
-        leaves_card = self.budget.vram == 0 and self._steering.work.on_card
-        if leaves_card or self.budget.devices != self.devices:
+        if target := self._other_device():
             self._requests.save_before_leaving()
-            target = "the CPU, since the budget allows no VRAM" if leaves_card else self.budget.devices or "one device"
             raise ChangesDevice(f"The run goes on on {target}.")
         move = self._steering.decide(self._read_at, self._room, self.budget)
         if move and move.layout:
             self._announce(move.reason, move.layout)
         return move
+
+    def _other_device(self) -> str | None:
+        """Where the budget now wants the run, in words, if that is not where it is."""
+        if self.budget.vram == 0 and self._steering.work.on_card:
+            return "the CPU, since the budget allows no VRAM"
+        if self.budget.devices != self.devices:
+            return self.budget.devices or "one device"
+        if self.had_no_vram and self.budget.vram != 0 and "cpu" not in (self.devices or "") and usable_cards():
+            return "the card, since the budget now allows VRAM"
+        return None
 
     def _arrange(self, layout: Layout) -> None:
         self._arranged = None

@@ -22,8 +22,9 @@ _FULL_CARD_PAUSE_SECONDS = 10
 
 
 def live(run: RunFolder, briefing: Briefing, report: Report, must_end: Callable[[], bool]) -> int:
+    budget = run.read_budget()
     try:
-        device, warning = choose_device(run.read_budget(), briefing.get("device"))
+        device, warning = choose_device(budget, briefing.get("device"))
     except RuntimeError as error:
         if lacking_memory(error) is None:
             raise
@@ -36,7 +37,7 @@ def live(run: RunFolder, briefing: Briefing, report: Report, must_end: Callable[
         report("note", text=warning)
     team = GlooTeam(briefing.get("store")) if int(os.environ.get("WORLD_SIZE", 1)) > 1 else Team()
     device.shares_ram = team.size_here > 1
-    return work_on(run, device, briefing, report, must_end, team)
+    return work_on(run, device, {**briefing, "had_no_vram": budget.vram == 0}, report, must_end, team)
 
 
 def work_on(
@@ -113,6 +114,7 @@ def _train(
     if failed_ram_bytes := briefing.get("failed_ram_bytes"):
         training.steward.start_leaner_than(failed_ram_bytes)
     training.steward.devices = briefing.get("devices", training.steward.devices)
+    training.steward.had_no_vram = briefing.get("had_no_vram", False)
     training.steward.may_ask_for_fresh_process = not briefing.get("was_out_of_memory")
     try:
         training.run()
