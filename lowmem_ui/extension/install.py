@@ -11,7 +11,8 @@ from lowmem_ui.errors import InputError
 def install_extension(host_folder: folders.PathLike) -> Path:
     host = folders.typed_path(host_folder)
     # A portable build keeps its code in app/, beside user_data/. With --user-data-dir, that folder itself is given.
-    user_data = next((path for path in (host / "user_data", host.parent / "user_data") if path.is_dir()), host)
+    places = [host / "user_data", host if (host / "models").is_dir() else host.parent / "user_data"]
+    user_data = next(filter(Path.is_dir, places), host)
     if not (user_data / "models").is_dir() and not (user_data.parent / "server.py").exists():
         raise InputError(f"{host} is not text-generation-webui's folder. Give the one that holds user_data.")
     folder = user_data / "extensions" / "lowmem_ui"

@@ -130,6 +130,13 @@ def test_an_adapter_goes_to_the_hosts_lora_folder_and_nothing_else_ever_lies_the
     assert all(json.loads((folder / "adapter_config.json").read_bytes()).values())
 
 
+def test_a_user_data_folder_of_ones_own_is_preferred_to_the_usual_one_beside_it(host_folder):
+    (host_folder / "mine" / "models").mkdir(parents=True)
+    (host_folder / "app").mkdir()
+    assert str(host_folder / "mine" / "extensions") in lowmem("install-extension", host_folder / "mine").stdout
+    assert str(host_folder / "user_data" / "extensions") in lowmem("install-extension", host_folder / "app").stdout
+
+
 def test_the_client_carries_results_errors_and_streams_and_outlives_its_backend(home, tmp_path):
     client = Client(sys.executable, str(ROOT / "lowmem_ui"), str(home))
     assert client.presets() == api.presets()
