@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -177,6 +178,15 @@ def test_doctor_tries_torch_and_names_no_private_path():
     assert f"torch: {torch.__version__.partition('+')[0]}" in report
     assert "Training device: " in report
     assert str(ROOT) not in report
+
+
+def test_doctor_keeps_private_paths_out_of_a_librarys_error(monkeypatch):
+    def fail(*_, **__):
+        raise api.JobError(f"Error loading {Path(sys.prefix, 'fbgemm.dll')}, needed by {Path.home() / 'own.dll'}")
+
+    monkeypatch.setattr("lowmem_ui.jobs.messages", fail)
+    problem = api.doctor()["problems"][-1].replace("\\", "/")
+    assert "Error loading (Python)/fbgemm.dll, needed by ~/own.dll" in problem
 
 
 def test_neither_the_command_nor_the_page_loads_torch():

@@ -1,7 +1,9 @@
 """What this machine has and what is wrong with it, in a form fit for a bug report."""
 
 import importlib.metadata
+import os
 import platform
+import sys
 import tomllib
 from pathlib import Path
 from typing import TypedDict
@@ -55,7 +57,12 @@ def diagnose() -> Diagnosis:
     except JobError as error:
         hint = " On Windows, install Microsoft's Visual C++ Redistributable." if "DLL" in str(error).upper() else ""
         problems.append(f"torch does not load ({str(error).splitlines()[-1]}). Reinstall it.{hint}")
-    return {"facts": facts | versions, "problems": problems}
+    return {"facts": facts | versions, "problems": list(map(_without_paths, problems))}
+
+
+def _without_paths(text: str) -> str:
+    """A library's own error may name a file of it, or of the user's."""
+    return text.replace(sys.prefix, "(Python)").replace(f"{Path.home()}{os.sep}", f"~{os.sep}")
 
 
 def _version_problems() -> list[str]:
