@@ -154,10 +154,9 @@ def resume(run: PathLike, *, base: str | None = None, **budget: Any) -> str:
     if is_live and not folder.pause_request.exists():
         raise InputError(f"{folder.path.name} is already running. Change its memory settings with `lowmem limit`.")
     is_finished = checkpoints.is_whole(folder.adapter)
-    if base:
-        record = folder.record.with_base(find_base(base))
-    elif not is_finished:
-        folder.record.base.tensors()  # Refuses a model that is gone or has changed.
+    record = folder.record.with_base(find_base(base)) if base else folder.record
+    if not is_finished:
+        record.base.tensors()  # Refuses a model that is gone or has changed.
     _change_budget(folder, budget)
     if base:
         folder.write_record(record)
