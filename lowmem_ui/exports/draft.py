@@ -24,6 +24,11 @@ def is_export(folder: Path) -> bool:
         return False
 
 
+def names_in(folder: Path) -> list[str]:
+    """Without what a file manager leaves."""
+    return sorted({path.name for path in folder.glob("[!.]*")} - {"desktop.ini", "Thumbs.db"})
+
+
 def writer_lock(files: Path) -> filelock.BaseFileLock:
     """A job whose caller was killed lives on for a moment, and the next one waits for it."""
     return filelock.FileLock(files.with_name("writer.lock"))
@@ -54,6 +59,10 @@ class Draft:
         ):
             remedy = ", or replace that export with --overwrite" if is_export(target) else ""
             raise InputError(f"{target} already exists, and nothing was overwritten. Choose a new folder{remedy}.")
+        if is_export(target):
+            written = {RECORD, *json.loads((target / RECORD).read_bytes()).get("files", [])}
+            if added := [name for name in names_in(target) if name not in written]:
+                raise InputError(f"{target} also holds your {added[0]}. Move that out, or choose a new folder.")
 
     @contextlib.contextmanager
     def filling(self, fingerprint: str) -> Iterator[Path]:

@@ -3,13 +3,13 @@
 import json
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypedDict
 
 from lowmem_ui import jobs, system
 from lowmem_ui.errors import InputError, JobError
-from lowmem_ui.exports.draft import RECORD, Draft, is_export
+from lowmem_ui.exports.draft import RECORD, Draft, is_export, names_in
 from lowmem_ui.exports.model_card import CARD, model_card
 from lowmem_ui.exports.order import Order
 from lowmem_ui.exports.verdict import Check, judge, not_checked
@@ -19,7 +19,7 @@ from lowmem_ui.plan.facts import stored_quantisation
 from lowmem_ui.plan.readings import read_disk, usable_cards
 from lowmem_ui.plan.settings import Export
 from lowmem_ui.runs.checkpoints import ADAPTER_WEIGHTS
-from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.runs.folder import RunFolder, all_runs
 from lowmem_ui.runs.status import live_statuses
 from lowmem_ui.runs.trained import Trained
 from lowmem_ui.words import in_words
@@ -58,6 +58,7 @@ OnProgress = Callable[[Phase], None]
 def plan(trained: Trained, settings: Export, draft: Draft) -> ExportPlan:
     """Refuses what can be known to fail."""
     draft.require_free()
+    _require_harmless(trained, draft.target.resolve())
     base, target, is_adapter = trained.base, draft.target, settings.to == "adapter"
     if settings.to == "gguf" and (obstacle := gguf_obstacle(base.config)):
         raise InputError(obstacle)
@@ -76,6 +77,19 @@ def plan(trained: Trained, settings: Export, draft: Draft) -> ExportPlan:
         "device": device,
         "device_reason": reason,
     }
+
+
+def _require_harmless(trained: Trained, target: Path) -> None:
+    runs, bases = all_runs(), [trained.base]
+    for folder in filter(None, [trained.run, *(run.path for run in runs)]):
+        if target.is_relative_to(folder.resolve()):
+            raise InputError(f"{target} is inside the run {folder.name}, and would be deleted with it. Choose another.")
+    for run in runs:
+        with suppress(InputError, OSError):
+            bases.append(run.record.base)
+    needed = [trained.adapter, *(Path(base.name) for base in bases if base.is_local)]
+    if is_export(target) and any(path.resolve().is_relative_to(target) for path in needed):
+        raise InputError(f"{target} is this export's source, or a run's base model. Choose a new folder.")
 
 
 def _device(trained: Trained, settings: Export) -> tuple[str, str]:
@@ -101,6 +115,7 @@ def export(trained: Trained, settings: Export, draft: Draft, *, check: bool, on_
             system.write_file(order.folder / CARD, model_card(order, verdict).encode())
             size = draft.written_bytes()
             record = {"to": settings.to, "size_bytes": size, "device": order.device, "notes": notes, "check": verdict}
+            record["files"] = names_in(order.folder)
             system.write_file(order.folder / RECORD, json.dumps(record, indent=2).encode())
     return read_export(draft.target)
 
@@ -108,7 +123,8 @@ def export(trained: Trained, settings: Export, draft: Draft, *, check: bool, on_
 def read_export(folder: Path) -> Exported:
     if not is_export(folder):
         raise InputError(f"{folder} is not an export. Give a folder that `lowmem export` wrote.")
-    return {"folder": str(folder), "usage": "", **read_json(folder / RECORD)}  # type: ignore[typeddict-item]
+    record = {name: value for name, value in read_json(folder / RECORD).items() if name != "files"}
+    return {"folder": str(folder), "usage": "", **record}  # type: ignore[typeddict-item]
 
 
 def push(folder: Path | None, repo: str, token: str | None, *, public: bool, on_progress: OnProgress) -> str:

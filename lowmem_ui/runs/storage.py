@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from lowmem_ui import folders, system
+from lowmem_ui.data.tokens import TRAINING
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan import downloads
 from lowmem_ui.runs import backup
@@ -33,6 +34,8 @@ def size_of(folder: Path) -> int:
 
 
 def delete_run(run: RunFolder) -> int:
+    if not (run.data / TRAINING).exists():  # Other programs write a run.json too, and theirs is refused here.
+        _ = run.record
     if run.is_live():
         raise InputError(f"{run.path.name} is still running. Stop it first.")
     if backup.is_copying(run):

@@ -27,7 +27,7 @@ from tests.support.commands import ROOT, lowmem
 from tests.support.exports import export, foreign_adapter, load, logits, our_adapter
 from tests.support.faults import FileFaults, Killed
 from tests.support.hub import Hub
-from tests.support.runs import at_step, work
+from tests.support.runs import at_step, prepare_run, work
 
 TARGETS = [
     {"to": "merged", "shard_size": "150kB"},
@@ -189,6 +189,30 @@ def test_only_an_earlier_export_is_replaced_and_only_on_request(adapter, tmp_pat
 def test_an_option_that_would_have_no_effect_is_refused(option, remedy, adapter, tmp_path):
     with pytest.raises(InputError, match=remedy):
         export(adapter, tmp_path / "out", **option)
+
+
+def test_overwriting_spares_added_files_the_exports_own_source_and_a_runs_base(adapter, tmp_path):
+    only_copy = export(adapter, tmp_path / "only copy", to="adapter")
+    with pytest.raises(InputError, match="this export's source"):
+        export(only_copy, only_copy, overwrite=True)
+    model = export(adapter, tmp_path / "model")
+    (model / ".DS_Store").touch()
+    (notes := model / "notes.txt").touch()
+    with pytest.raises(InputError, match=r"also holds your notes\.txt"):
+        export(adapter, model, overwrite=True)
+    notes.unlink()
+    prepare_run(tmp_path, model).remember()
+    with pytest.raises(InputError, match="a run's base model"):
+        export(adapter, model, overwrite=True)
+
+
+def test_deleting_a_run_can_take_neither_an_export_nor_another_programs_folder(undisturbed, tmp_path):
+    with pytest.raises(InputError, match="inside the run"):
+        export(undisturbed().path, undisturbed().path / "merged")
+    (tmp_path / "run.json").write_bytes(b'{"status": "COMPLETED"}')
+    with pytest.raises(InputError):
+        api.delete(tmp_path)
+    assert (tmp_path / "run.json").exists()
 
 
 def test_two_exports_do_not_share_a_folder(adapter, tmp_path):
