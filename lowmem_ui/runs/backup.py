@@ -74,7 +74,7 @@ def set_up(run: RunFolder, folder: Path, every_seconds: float) -> None:
 
 
 def start(run: RunFolder) -> None:
-    if read_backup(run):
+    if read_backup(run) and not is_copying(run):
         command = [*system.python_command("lowmem_ui.runs.backup"), str(run.path)]
         process = system.start_process(command, errors_to=subprocess.DEVNULL, detach=True)
         assert process.stdin and process.stdout
@@ -118,8 +118,8 @@ def keep_copying(run: RunFolder) -> None:
             try:
                 _copy(run, backup)
                 backup["problem"] = None
-            except OSError as error:
-                backup["problem"] = error.strerror or str(error)
+            except (OSError, ValueError) as error:  # The second is a damaged manifest.
+                backup["problem"] = getattr(error, "strerror", None) or str(error)
             if backup != before or backup["problem"]:
                 tried_at = time.monotonic()
                 with contextlib.suppress(OSError):

@@ -159,6 +159,9 @@ class Supervisor:
         outcome.step = event.get("step", outcome.step)
         outcome.ended |= event["kind"] == "ended"
         outcome.saved |= event["kind"] == "saved"
+        if event["kind"] == "saved":
+            with contextlib.suppress(OSError):
+                backup.start(self._run)  # In case its process was killed, or ended while the run's drive was away.
         if event["kind"] == "layout":
             outcome.peak_ram_bytes = event["ram_bytes"]
         return str(event["kind"])

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from lowmem_ui import api
+from lowmem_ui import api, system
 from lowmem_ui.runs import backup, checkpoints
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.words import backup_in_words
@@ -93,13 +93,14 @@ def test_a_vanished_drive_is_reported_is_not_made_anew_and_is_caught_up_with(new
 def test_a_drive_that_hangs_does_not_hold_the_run_up(new_run, tmp_path, monkeypatch):
     run, released = new_run({"save_every": 1}), threading.Event()
     backup.set_up(run, tmp_path / "drive", 0)
-    monkeypatch.setattr(backup, "start", lambda run: None)
+    in_its_place = system.take_lock(run.path / "backup.lock")
     monkeypatch.setattr(backup, "_copy_file", lambda *paths, real=backup._copy_file: released.wait() and real(*paths))
     api.resume(run.path)
     (copier := threading.Thread(target=backup.keep_copying, args=[run], daemon=True)).start()
     assert wait_until(run.path, lambda status: status["state"] == "finished")["backup"]["step"] is None
     released.set()
     copier.join()
+    in_its_place.release()
     assert adapter_bytes(RunFolder(tmp_path / "drive")) == adapter_bytes(run)
 
 
@@ -168,3 +169,10 @@ def test_a_run_whose_model_has_moved_resumes_once_it_is_named(tiny_model, tmp_pa
     assert run.read_budget().ram is None
     lowmem("resume", run.path, "--base", moved)
     assert (api.status(run.path)["state"], api.status(run.path)["model"]) == ("finished", str(moved))
+
+
+def test_copying_starts_again_after_its_process_has_ended_early(new_run, tmp_path, monkeypatch):
+    backup.set_up(run := new_run({"save_every": 1}, max_steps=10**5), tmp_path / "drive", 0)
+    monkeypatch.setattr(backup, "start", lambda run: None)  # The supervisor is another process, and has the real one.
+    api.resume(run.path)
+    assert wait_until(run.path, lambda status: status["backup"]["step"])["is_live"]
