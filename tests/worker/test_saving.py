@@ -1,6 +1,7 @@
 """Saves that fail, in every way and at every point."""
 
 import contextlib
+import errno
 import itertools
 import os
 import shutil
@@ -194,3 +195,19 @@ def test_a_save_outlasts_a_virus_scanner_and_folders_that_cannot_be_opened(tmp_p
     checkpoints.commit(target, {"a": [b"new"]})
     assert checkpoints.is_whole(target)
     assert (target / "a").read_bytes() == b"new"
+
+
+def test_checkpoints_that_are_out_of_reach_for_a_while_are_not_given_up(two_steps_in, monkeypatch):
+    def unreachable(path, *arguments, real=Path.open, **options):
+        if two_steps_in.checkpoints in path.parents:
+            raise OSError(errno.EIO, "Input/output error")
+        return real(path, *arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", unreachable)
+        status = work(two_steps_in)
+    assert (status["state"], len(checkpoints.listed(two_steps_in.checkpoints))) == ("failed", 2)
+    assert "cannot be read (Input/output error)" in status["activity"]
+    steps = []
+    work(two_steps_in, on_event=lambda kind, fields: kind == "step" and steps.append(fields["step"]))
+    assert steps == [3, 4]

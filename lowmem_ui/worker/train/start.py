@@ -2,12 +2,14 @@
 
 import dataclasses
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from lowmem_ui import system
 from lowmem_ui.data.tokens import HELD_OUT, TRAINING, RowFile, data_hash
-from lowmem_ui.errors import InputError
+from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.plan.base import CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT
 from lowmem_ui.plan.estimate import Work
 from lowmem_ui.plan.forecast import Rows, work_of
@@ -46,7 +48,7 @@ def find_start(run: RunFolder, device: Device, team: Team, report: Report, *, av
 
 def _resume_point(run: RunFolder, device: Device, report: Report, *, avoid_fp16: bool) -> tuple[Progress, Path | None]:
     record = run.record
-    checkpoint = checkpoints.newest_whole(run.checkpoints)
+    checkpoint = checkpoints.newest_whole(run.checkpoints) or _second_look(run)
     if checkpoint:
         progress = Progress.of(checkpoint)
         progress.base = record.base  # A restore may have found it in another folder.
@@ -69,6 +71,20 @@ def _resume_point(run: RunFolder, device: Device, report: Report, *, avoid_fp16:
     if compute != progress.compute:
         progress.compute, progress.loss_scale = compute, _FIRST_LOSS_SCALE if compute == "fp16" else 1.0
     return progress, checkpoint
+
+
+def _second_look(run: RunFolder) -> Path | None:
+    """Starting afresh prunes every checkpoint, so one that is only out of reach must not pass for damaged."""
+    for checkpoint in checkpoints.listed(run.checkpoints):
+        try:
+            for path in checkpoint.iterdir():
+                deque(system.read_chunks(path), maxlen=0)
+        except OSError as error:
+            raise JobError(
+                f"{checkpoint} cannot be read ({error.strerror}). Resume the run once its drive answers, "
+                "or move that folder away to do without it."
+            ) from None
+    return checkpoints.newest_whole(run.checkpoints)
 
 
 def progress_reporter(report: Report, check_requests: Callable[[], None], title: str) -> Callable[[int, int], None]:
