@@ -27,6 +27,7 @@ class Progress(BaseModel):
     step: int = 0
     loss_scale: float = 1.0
     steps_since_overflow: int = 0
+    overflows_fp16: bool = False  # At any loss scale.
     smoothed_loss: float | None = None
     lowest: dict[str, Lowest] = {}  # So far, of the "held-out" loss and of the "smoothed".
     sampled_step: int = 0

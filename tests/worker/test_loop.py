@@ -158,8 +158,16 @@ def test_a_model_that_overflows_fp16_goes_on_in_fp32(new_run, undisturbed, monke
     expected, run, real = adapter_bytes(undisturbed()), new_run(compute="fp16"), Matrix.product
     boosted = lambda self, left, **how: real(self, left, **how) * (1e6 if left.dtype == torch.float16 else 1)  # noqa: E731
     monkeypatch.setattr(Matrix, "product", boosted)
-    assert "goes on in fp32" in notes_of(work(run))
+    work(run, on_event=at_step(2, run.stop_request.touch))
+    assert notes_of(work(run)).count("goes on in fp32") == 1
     assert adapter_bytes(run) == expected
+
+
+def test_a_run_that_returns_from_the_cpu_takes_up_the_cards_own_type(new_run, card):
+    run = new_run(compute=None)
+    work(run, on_event=at_step(2, run.stop_request.touch))
+    card.best_compute = "fp16"
+    assert "computes in fp16, where the last used fp32" in notes_of(work(run, card))
 
 
 def test_a_failure_inside_the_update_is_never_saved(new_run, undisturbed, monkeypatch):

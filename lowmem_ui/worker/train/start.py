@@ -60,8 +60,9 @@ def _resume_point(run: RunFolder, device: Device, report: Report, *, avoid_fp16:
         text = f"The checkpoint {', '.join(damaged)} is damaged, so the run goes on from step {progress.step}."
         report("note", step=progress.step, text=text)
 
-    compute = _compute_type(record.recipe.compute, progress.compute if checkpoint else None, device)
-    compute = "fp32" if compute == "fp16" and avoid_fp16 else compute
+    progress.overflows_fp16 |= avoid_fp16
+    compute = record.recipe.compute or device.best_compute
+    compute = "fp32" if compute == "fp16" and progress.overflows_fp16 else compute
     if checkpoint and compute != progress.compute and not avoid_fp16:
         report(
             "note",
@@ -99,13 +100,6 @@ def progress_reporter(report: Report, check_requests: Callable[[], None], title:
             check_requests()
 
     return on_progress
-
-
-def _compute_type(asked: Compute | None, recorded: Compute | None, device: Device) -> Compute:
-    """A run keeps the type that it has used, unless that was our choice and this device lacks it."""
-    if recorded and (asked or recorded in ("fp32", device.best_compute)):
-        return recorded
-    return asked or device.best_compute
 
 
 def _require_intact_data(run: RunFolder) -> None:
