@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 from lowmem_ui.errors import InputError, JobError
@@ -35,5 +36,9 @@ def add(folder: Path, name: str) -> None:
 
 
 def _run(*arguments: str) -> subprocess.CompletedProcess[str]:
+    """Through a file: on Windows the command may start Ollama's app, which would hold a pipe open until it quits."""
     command = [shutil.which("ollama") or "ollama", *arguments]
-    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace")
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as errors:
+        code = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=errors)
+        errors.seek(0)
+        return subprocess.CompletedProcess(command, code, stderr=errors.read())

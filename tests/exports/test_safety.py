@@ -16,6 +16,7 @@ import pytest
 from lowmem_ui import api
 from lowmem_ui.api import for_page
 from lowmem_ui.errors import InputError, JobError
+from lowmem_ui.exports import ollama
 from lowmem_ui.exports.draft import Draft
 from lowmem_ui.plan import readings
 from lowmem_ui.plan.exporting import choose_device
@@ -311,3 +312,17 @@ def test_a_push_is_private_has_a_card_and_leaks_neither_token_nor_paths(undistur
     assert not any(
         hub.token.encode() in text for text in [*map(type(tmp_path).read_bytes, written), result.stderr.encode()]
     )
+
+
+@pytest.mark.skipif(os.name == "nt", reason="the stand-in is a shell script")
+def test_an_app_that_ollamas_command_leaves_running_is_not_waited_for(tmp_path, monkeypatch):
+    script = f'#!/bin/sh\nsleep 60 &\necho $! >>"{tmp_path}/apps"\n[ $1 = list ] || ! echo "Error: no room" >&2\n'
+    (tmp_path / "ollama").write_text(script, encoding="utf-8")
+    (tmp_path / "ollama").chmod(0o755)
+    (tmp_path / "Modelfile").touch()
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    with pytest.raises(JobError, match=r"\(no room\)"):
+        ollama.add(tmp_path, "mine")
+    for app in [psutil.Process(int(pid)) for pid in (tmp_path / "apps").read_bytes().split()]:
+        assert app.status() != psutil.STATUS_ZOMBIE
+        app.kill()
