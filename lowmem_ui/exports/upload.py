@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from fnmatch import fnmatch
 from pathlib import Path
 
 import huggingface_hub as hf
@@ -9,6 +10,11 @@ import huggingface_hub as hf
 from lowmem_ui import jobs
 from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.exports.draft import RECORD
+from lowmem_ui.plan.base import SYSTEM_PROMPT
+from lowmem_ui.plan.hub import COMPANION_PATTERNS
+from lowmem_ui.runs.checkpoints import PROGRESS
+
+_COMPANIONS = (*COMPANION_PATTERNS, SYSTEM_PROMPT, PROGRESS, "Modelfile")
 
 
 def _job(request: jobs.Message, send: jobs.Send) -> None:
@@ -27,6 +33,8 @@ def _job(request: jobs.Message, send: jobs.Send) -> None:
         ]
         if stale and RECORD not in there:
             raise InputError(f"{repo.repo_id} holds another model already. Choose another name.")
+        if RECORD in there:  # Or an old chat template would go on overruling the new one.
+            stale += [name for name in there if name not in stale and any(fnmatch(name, each) for each in _COMPANIONS)]
         if not request["public"] and info.private is False:
             raise InputError(f"{repo.repo_id} exists and is public. Allow that with --public, or choose another name.")
         if request["public"] and info.private:

@@ -292,7 +292,8 @@ def test_a_push_is_private_has_a_card_and_leaks_neither_token_nor_paths(undistur
         assert "does not let this token write" in refused.stderr
         assert "hf_wrong0token" not in refused.stderr
         assert not (tmp_path / "out").exists()
-        hub.repos["me/model"] = {"private": True, "files": {"export.json": b"{}", "adapter_config.json": b"{}"}}
+        earlier = ["export.json", "adapter_config.json", "chat_template.json", "Modelfile"]
+        hub.repos["me/model"] = {"private": True, "files": dict.fromkeys(earlier, b"{}")}
         result = lowmem(*arguments, env=env)
         lowmem("push", tmp_path / "out", "new", env=env)
         hub.repos["me/open"] = {"private": False, "files": {}}
