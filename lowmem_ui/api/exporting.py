@@ -58,7 +58,7 @@ def export(
     if program == "hub" and not push:
         raise InputError("Name the repository to upload to, such as your-name/my-model.")
     if public and not push:
-        raise InputError("--public is for an upload. Name the repository with --push, or leave it out.")
+        raise InputError("--public is for an upload. Name a repository to push to, or leave it out.")
     if ollama:
         if request.settings.to != "gguf":
             raise InputError("Ollama takes a GGUF. Export with --to gguf.")

@@ -186,7 +186,7 @@ def test_only_an_earlier_export_is_replaced_and_only_on_request(adapter, tmp_pat
     assert "model.safetensors" not in contents(export(adapter, tmp_path / "out", to="adapter", overwrite=True))
 
 
-@pytest.mark.parametrize(("option", "remedy"), [({"gguf_type": "q4_k_m"}, "--to gguf"), ({"public": True}, "--push")])
+@pytest.mark.parametrize(("option", "remedy"), [({"gguf_type": "q4_k_m"}, "--to gguf"), ({"public": True}, "push to")])
 def test_an_option_that_would_have_no_effect_is_refused(option, remedy, adapter, tmp_path):
     with pytest.raises(InputError, match=remedy):
         export(adapter, tmp_path / "out", **option)

@@ -11,7 +11,6 @@ from lowmem_ui.api import machine
 from lowmem_ui.plan import forecast, readings
 from lowmem_ui.plan.settings import Budget
 from lowmem_ui.worker import device
-from lowmem_ui.worker.train import start
 
 GB = 10**9
 
@@ -77,7 +76,6 @@ def test_the_worker_gives_a_t4_fp16_and_passes_over_a_card_that_torch_cannot_use
     chosen, warning = device.choose_device(Budget())
     assert (chosen.home, chosen.best_compute, warning) == ("vram", "fp16", None)
     torch.device.assert_called_with("cuda", 2)
-    assert start._compute_type(None, "bf16", chosen) == "fp16"
 
 
 def test_a_card_that_torch_cannot_use_is_a_warning(driver, monkeypatch):

@@ -163,11 +163,14 @@ def test_a_model_that_overflows_fp16_goes_on_in_fp32(new_run, undisturbed, monke
     assert adapter_bytes(run) == expected
 
 
-def test_a_run_that_returns_from_the_cpu_takes_up_the_cards_own_type(new_run, card):
+def test_a_run_takes_up_the_type_of_each_device_that_it_comes_to(new_run, card):
     run = new_run(compute=None)
     work(run, on_event=at_step(2, run.stop_request.touch))
+    card.best_compute = "bf16"
+    status = work(run, card, at_step(4, run.stop_request.touch))
+    assert "computes in bf16, where the last used fp32" in notes_of(status)
     card.best_compute = "fp16"
-    assert "computes in fp16, where the last used fp32" in notes_of(work(run, card))
+    assert "computes in fp16, where the last used bf16" in notes_of(work(run, card))
 
 
 def test_a_failure_inside_the_update_is_never_saved(new_run, undisturbed, monkeypatch):
