@@ -35,8 +35,6 @@ def compare(runs: list[RunFolder]) -> Comparison:
 
 
 def _curves(run: RunFolder) -> Curves:
-    curve, evaluations = (
-        read_overview(run)["curve"],
-        read_brief_status(run)["eval_losses"],
-    )  # An overview's are thinned.
+    curve = read_overview(run)["curve"]
+    evaluations = read_brief_status(run)["eval_losses"]  # An overview's are thinned.
     return {"name": run.path.name, "folder": str(run.path), "curve": curve, "eval_losses": evaluations}
