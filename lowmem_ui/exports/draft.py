@@ -24,7 +24,7 @@ def is_export(folder: Path) -> bool:
         return False
 
 
-def names_in(folder: Path) -> list[str]:
+def visible_names(folder: Path) -> list[str]:
     """Without what a file manager leaves."""
     return sorted({path.name for path in folder.glob("[!.]*")} - {"desktop.ini", "Thumbs.db"})
 
@@ -61,7 +61,7 @@ class Draft:
             raise InputError(f"{target} already exists, and nothing was overwritten. Choose a new folder{remedy}.")
         if is_export(target):
             written = {RECORD, *json.loads((target / RECORD).read_bytes()).get("files", [])}
-            if added := [name for name in names_in(target) if name not in written]:
+            if added := [name for name in visible_names(target) if name not in written]:
                 raise InputError(f"{target} also holds your {added[0]}. Move that out, or choose a new folder.")
 
     @contextlib.contextmanager

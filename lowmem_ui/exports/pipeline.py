@@ -9,7 +9,7 @@ from typing import TypedDict
 
 from lowmem_ui import jobs, system
 from lowmem_ui.errors import InputError, JobError
-from lowmem_ui.exports.draft import RECORD, Draft, is_export, names_in
+from lowmem_ui.exports.draft import RECORD, Draft, is_export, visible_names
 from lowmem_ui.exports.model_card import CARD, model_card
 from lowmem_ui.exports.order import Order
 from lowmem_ui.exports.verdict import Check, judge, not_checked
@@ -80,15 +80,18 @@ def plan(trained: Trained, settings: Export, draft: Draft) -> ExportPlan:
 
 
 def _require_harmless(trained: Trained, target: Path) -> None:
-    runs, bases = all_runs(), [trained.base]
+    runs = all_runs()
     for folder in filter(None, [trained.run, *(run.path for run in runs)]):
         if target.is_relative_to(folder.resolve()):
             raise InputError(f"{target} is inside the run {folder.name}, and would be deleted with it. Choose another.")
+    if not is_export(target):  # Nothing will be replaced.
+        return
+    bases = [trained.base]
     for run in runs:
         with suppress(InputError, OSError):
             bases.append(run.record.base)
     needed = [trained.adapter, *(Path(base.name) for base in bases if base.is_local)]
-    if is_export(target) and any(path.resolve().is_relative_to(target) for path in needed):
+    if any(path.resolve().is_relative_to(target) for path in needed):
         raise InputError(f"{target} is this export's source, or a run's base model. Choose a new folder.")
 
 
@@ -115,7 +118,7 @@ def export(trained: Trained, settings: Export, draft: Draft, *, check: bool, on_
             system.write_file(order.folder / CARD, model_card(order, verdict).encode())
             size = draft.written_bytes()
             record = {"to": settings.to, "size_bytes": size, "device": order.device, "notes": notes, "check": verdict}
-            record["files"] = names_in(order.folder)
+            record["files"] = visible_names(order.folder)
             system.write_file(order.folder / RECORD, json.dumps(record, indent=2).encode())
     return read_export(draft.target)
 
