@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Generator
 from typing import IO, Any, NoReturn
 
-from lowmem_ui import system
+from lowmem_ui import failures, system
 from lowmem_ui.errors import InputError, JobError
 
 Message = dict[str, Any]
@@ -22,11 +22,19 @@ Job = Callable[[Message, Send], None]
 _PROGRESS_SECONDS = 0.25
 
 
+class JobDied(JobError):
+    """A job's process ended without an answer."""
+
+    def __init__(self, text: str, death: failures.Death) -> None:
+        super().__init__(text)
+        self.death = death
+
+
 class Process:
     """A job's process, from the caller's side. `title` names it in errors."""
 
     def __init__(self, module: str, title: str) -> None:
-        self._title = title
+        self._title, self._earlier_kills = title, system.count_memory_kills()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (`close` does)
         self._process = system.start_process(system.python_command(module), errors_to=self._log)
         self.pid = self._process.pid
@@ -59,11 +67,14 @@ class Process:
         with contextlib.suppress(OSError), self._process:
             pass
 
-    def _death(self) -> JobError:
-        cause = "was killed, perhaps for lack of RAM" if system.was_killed(self._process.wait()) else "failed"
+    def _death(self) -> JobDied:
+        exit_code = self._process.wait()
         self._log.seek(0)
-        last_words = "\n".join(self._log.read().decode(errors="replace").splitlines()[-12:])
-        return JobError(f"{self._title} {cause}. Nothing that was saved has changed.\n{last_words}".strip())
+        log, for_memory = self._log.read().decode(errors="replace"), system.count_memory_kills() > self._earlier_kills
+        death = failures.explain_death(exit_code, log, kernel_killed_for_memory=for_memory)
+        text = f"{self._title} {death}. Nothing that was saved has changed. {death.remedy}".strip()
+        ending = log.splitlines()[-12:] if death.is_unexplained else []  # For a bug report.
+        return JobDied("\n".join([text, *ending]), death)
 
 
 def messages(module: str, request: Message, *, title: str) -> Generator[Message, None, None]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from IPython.display import HTML, display
 
-from lowmem_ui import api, folders
+from lowmem_ui import api, folders, proxies
 from lowmem_ui.api.choosing import parse_settings
 from lowmem_ui.data.sources import Data, data_name
 from lowmem_ui.folders import PathLike
@@ -134,6 +134,7 @@ def export(source: PathLike, out: PathLike | None = None, **options: Any) -> str
 
 
 def show_page(*, share: bool, password: str | None, port: int | None, height: int) -> None:
+    proxies.prepare()
     from lowmem_ui.api import for_page
     from lowmem_ui.ui import server
 

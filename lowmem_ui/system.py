@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import errno
 import mmap
 import os
 import platform
@@ -21,6 +20,9 @@ import psutil
 
 IS_WINDOWS = sys.platform == "win32"
 LEAN_HEAP_BYTES = 2**23
+# torch's threads otherwise spin while they wait for each other. With one core taken by another program, the spinning
+# keeps the thread that is waited for from running, and work is tens of times slower.
+THREAD_SETTINGS = {"OMP_WAIT_POLICY": "PASSIVE"}
 _READ_AHEAD_BYTES = 2**17
 _SCANNER_PAUSES_SECONDS = (0.05, 0.2, 1.0, 3.0)
 
@@ -49,8 +51,11 @@ def child_environment() -> dict[str, str]:
         "THP_MEM_ALLOC_ENABLE": "1",
         # Lets torch return part of a block of VRAM, so that moving one layer out frees that much.
         **({"PYTORCH_ALLOC_CONF": "expandable_segments:True"} if can_pin_memory() else {}),
+        # A process that crashes in a library's own code first logs where it was.
+        "PYTHONFAULTHANDLER": "1",
         # Number the cards as NVML does.
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        **THREAD_SETTINGS,
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "TRANSFORMERS_VERBOSITY": "error",
@@ -101,11 +106,6 @@ def own_family() -> list[int]:
 def ask_to_end(pid: int) -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
         psutil.Process(pid).terminate()
-
-
-def was_killed(exit_code: int) -> bool:
-    """Windows has no signals to tell by, but Python itself only ever fails with 1."""
-    return exit_code > 1 if sys.platform == "win32" else exit_code < 0
 
 
 def kill_process(pid: int) -> None:
@@ -321,11 +321,6 @@ def peak_resident_bytes() -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def is_lack_of_ram(error: OSError) -> bool:
-    """Windows has four codes of its own for it, the usual one being that the page file is too small."""
-    return error.errno == errno.ENOMEM or getattr(error, "winerror", None) in (8, 14, 1450, 1455)
-
-
 def count_memory_kills() -> int:
     """How many processes the kernel has killed for lack of RAM. Only Linux does that, and counts it."""
     with contextlib.suppress(OSError, IndexError):
@@ -369,6 +364,11 @@ def trim_heap() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def has_windows_driver() -> bool:
+    """Whether cards are driven by Windows, as they also are under WSL. It moves VRAM into RAM when a card fills."""
+    return IS_WINDOWS or "microsoft" in platform.release().lower()
+
+
 def can_pin_memory() -> bool:
     """Windows and WSL allow little pinned memory, and one refusal there breaks every later CUDA call."""
-    return sys.platform == "linux" and "microsoft" not in platform.release().lower()
+    return sys.platform == "linux" and not has_windows_driver()

@@ -99,3 +99,8 @@ def comparison_in_words(comparison: Mapping[str, Any]) -> dict[str, list[str]]:
             for name, row in comparison["differences"].items()
         },
     }
+
+
+def diagnosis_in_words(diagnosis: Mapping[str, Any]) -> str:
+    facts = [f"{name}: {value}" for name, value in diagnosis["facts"].items()]
+    return "\n".join([*facts, "", *([f"Problem: {each}" for each in diagnosis["problems"]] or ["No problems found."])])

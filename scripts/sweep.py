@@ -19,7 +19,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from lowmem_ui.data.tokens import IGNORED, Row
-from lowmem_ui.errors import InputError
+from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.plan.base import find_base
 from lowmem_ui.plan.batching import Batching
 from lowmem_ui.plan.facts import read_facts
@@ -61,7 +61,7 @@ def judge(family: str, **changes: Any) -> Verdict:
             base = find_base(str(folder))
             facts = read_facts(base.config, base.tensors(), "none")
             may_pack = self_check.check(folder, list(base.tensors()))
-        except InputError as error:
+        except (InputError, JobError) as error:
             return Verdict("refused", str(error))
         try:
             errors = _errors(folder, Batching.of(facts, may_pack=may_pack, shared_prefix=0, has_dropout=False))
@@ -80,7 +80,7 @@ def judge_at_full_depth(family: str) -> Verdict:
         config.save_pretrained(folder)
         try:
             self_check.check(Path(folder), list(Skeleton(config, torch.float32).module.state_dict()))
-        except InputError as error:
+        except (InputError, JobError) as error:
             return Verdict("refused", str(error))
     return verdict
 

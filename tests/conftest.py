@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from lowmem_ui import api
 from lowmem_ui.worker.device import Card, Device
+from tests.support import nvidia
 from tests.support.models import save_model
 from tests.support.runs import copy_run, prepare_run, work
 from tests.support.simulated_card import SimulatedCard, install
@@ -67,6 +68,13 @@ def simulated_card():
 def card(request):
     """A real card where there is one, and otherwise the simulated one."""
     return Card() if torch.cuda.is_available() else request.getfixturevalue("simulated_card")
+
+
+@pytest.fixture
+def cards(monkeypatch, tmp_path):
+    """Cards that the test adds to this list are seen by NVML, by CUDA's driver and by the worker's torch."""
+    monkeypatch.setenv("LOWMEM_HOME", str(tmp_path / "home"))
+    return nvidia.install(monkeypatch)
 
 
 @pytest.fixture(params=["cpu", "card"])

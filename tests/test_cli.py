@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -171,22 +170,6 @@ def test_rows_with_nothing_to_learn_are_counted_and_named(tiny_model, tmp_path, 
     run = api.train(tiny_model(), tmp_path / "data.json", tmp_path / "run", **{**SETTINGS, "max_length": 32})
     assert "(data.json, row 2) because the prompt fills max_length" in notes_of(api.status(run))
     assert "(data.json, row 3) because the answer is empty" in notes_of(api.status(run))
-
-
-def test_doctor_tries_torch_and_names_no_private_path():
-    report = lowmem("doctor").stdout
-    assert f"torch: {torch.__version__.partition('+')[0]}" in report
-    assert "Training device: " in report
-    assert str(ROOT) not in report
-
-
-def test_doctor_keeps_private_paths_out_of_a_librarys_error(monkeypatch):
-    def fail(*_, **__):
-        raise api.JobError(f"Error loading {Path(sys.prefix, 'fbgemm.dll')}, needed by {Path.home() / 'own.dll'}")
-
-    monkeypatch.setattr("lowmem_ui.jobs.messages", fail)
-    problem = api.doctor()["problems"][-1].replace("\\", "/")
-    assert "Error loading (Python)/fbgemm.dll, needed by ~/own.dll" in problem
 
 
 def test_neither_the_command_nor_the_page_loads_torch():

@@ -8,10 +8,14 @@ from typing import Any, TypedDict
 from lowmem_ui import jobs
 from lowmem_ui.errors import InputError
 from lowmem_ui.folders import PathLike
+from lowmem_ui.plan.devices import require_devices
+from lowmem_ui.plan.facts import stored_quantisation
+from lowmem_ui.plan.libraries import require_quantiser
 from lowmem_ui.plan.settings import Answering, Budget, Export, parse
 from lowmem_ui.runs.checkpoints import ADAPTER_WEIGHTS
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.trained import Trained, find_trained
+from lowmem_ui.words import phase_in_words
 
 _IDLE_SECONDS = 120
 
@@ -53,6 +57,9 @@ def chat(
         raise InputError(f"{trained.name} and {other.name} were trained on different weights. Chat with each in turn.")
     own = RunFolder(trained.run).read_budget() if trained.run else Budget()
     limits = parse(Budget, own.model_dump() | {name: value for name, value in budget.items() if value is not None})
+    if budget.get("devices") is not None:
+        require_devices(limits)
+    require_quantiser(trained.quant, stored_quantisation(trained.base.config))
     request = {"messages": messages, "with_base": with_base, **answering.model_dump()}
     request["strength"] = parse(Export, {"strength": strength}).strength
     return loaded.replies([trained, other] if other else [trained], limits, request)
@@ -84,7 +91,7 @@ class _Loaded:
                 for message in answers:
                     is_slow = message.pop("is_streamed") and (message["tokens_per_second"] or 1) < 1
                     advice = "Streamed layers make this slow. A GGUF export answers far more quickly." * is_slow
-                    reply = reply | message | {"activity": "", "advice": advice}  # type: ignore[assignment]
+                    reply = reply | message | {"activity": "", "advice": message["advice"] or advice}  # type: ignore[assignment]
                     yield reply
         finally:
             self._wait_idly()
@@ -103,7 +110,7 @@ class _Loaded:
         with contextlib.ExitStack() as stack:
             held = [stack.enter_context(each.held()).model_dump(mode="json") for each in adapters]
             request = {"adapters": held, "budget": budget.model_dump()}
-            yield from (f"{each['title']}: {each['done'] / each['total']:.0%}" for each in self.process.ask(request))
+            yield from (phase_in_words({**each, "seconds_left": None}) for each in self.process.ask(request))
 
     def _wait_idly(self) -> None:
         if self._idle:

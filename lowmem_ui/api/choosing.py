@@ -10,6 +10,7 @@ from lowmem_ui.folders import PathLike
 from lowmem_ui.plan import presets as preset_files
 from lowmem_ui.plan.base import Base, find_base
 from lowmem_ui.plan.facts import context_length, stored_quantisation
+from lowmem_ui.plan.libraries import require_quantiser
 from lowmem_ui.plan.settings import Budget, Recipe, parse_both
 from lowmem_ui.runs.origin import Origin
 
@@ -97,4 +98,5 @@ def _suiting(base: Base, recipe: Recipe) -> Base:
         raise InputError(f"{base.name} reads at most {context} tokens at a time. Set max_length to that or less.")
     if (stored := stored_quantisation(base.config)) and recipe.quant not in ("none", stored):
         raise InputError(f"{base.name} is already quantised, and trains as it is. Leave quant out.")
+    require_quantiser(recipe.quant, stored)
     return base

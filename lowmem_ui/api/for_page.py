@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 from lowmem_ui import folders, system
 from lowmem_ui.api import *
+from lowmem_ui.api.checkup import check_machine
 from lowmem_ui.api.choosing import parse_settings
 from lowmem_ui.api.exporting import add_to_ollama, archive, cancel_export, export_plan, exports, start_export
 from lowmem_ui.api.previewing import columns, speakers
@@ -26,6 +27,7 @@ from lowmem_ui.plan import catalogue, downloads
 from lowmem_ui.plan import presets as preset_files
 from lowmem_ui.plan.forecast import this_machine
 from lowmem_ui.plan.hub import log_in
+from lowmem_ui.plan.outages import current_wait as hub_wait
 from lowmem_ui.plan.presets import load as preset
 from lowmem_ui.plan.settings import Budget, Export, Recipe
 from lowmem_ui.remembered import read as remembered

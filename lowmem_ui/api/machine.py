@@ -3,6 +3,8 @@
 from typing import TypedDict
 
 from lowmem_ui import folders, system
+from lowmem_ui.api.checkup import check_machine
+from lowmem_ui.exports.pipeline import OnProgress
 from lowmem_ui.plan import readings
 from lowmem_ui.runs.doctor import Diagnosis, diagnose
 from lowmem_ui.runs.status import live_statuses
@@ -27,24 +29,36 @@ def gauge() -> Gauge:
     """VRAM, RAM and disk. Ours is this process, its jobs and the workers of all live runs."""
     live = live_statuses()
     pids = {*system.own_family(), *filter(None, (status["worker_pid"] for status in live))}
-    cards = readings.read_cards(pids)
+    unmeasured, ram = readings.unmeasured_cards(), readings.read_ram(pids)
+    cards = [*readings.read_cards(pids), *unmeasured]
     meters = [_meter(card.name, card.memory) for card in cards]
     if meters and not any(meter["ours_bytes"] for meter in meters):
         # Windows and WSL withhold figures per process, so the workers' own counts stand in.
         busiest = max(meters, key=lambda meter: meter["others_bytes"])
         busiest["ours_bytes"] = min(sum(status["vram_bytes"] for status in live), busiest["others_bytes"])
         busiest["others_bytes"] -= busiest["ours_bytes"]
-    is_wasted = bool(cards) and not readings.torch_has_cuda()
+    warnings = [*map(readings.unmeasured_card_warning, unmeasured), readings.commit_warning(ram)]
+    if cards and not readings.torch_has_cuda():
+        warnings.insert(0, readings.unusable_card_warning("this torch was built without CUDA"))
     return {
         "cards": meters,
-        "ram": _meter("RAM", readings.read_ram(pids)),
+        "ram": _meter("RAM", ram),
         "disk": _meter("Disk", readings.read_disk(folders.home())),
-        "warning": readings.unusable_card_warning("this torch was built without CUDA") if is_wasted else None,
+        "warning": " ".join(filter(None, warnings)) or None,
     }
 
 
-def doctor() -> Diagnosis:
-    """The machine, the libraries' versions and what is wrong with them. Tries torch for real, which takes seconds."""
+def doctor(*, full: bool = False, on_progress: OnProgress = lambda phase: None) -> Diagnosis:
+    """The machine, the libraries' versions and what is wrong with them. Tries them for real, which takes seconds.
+
+    With `full`, a tiny model also trains, runs out of memory, saves, resumes and exports, which takes about a minute.
+    """
+    for checkup in check_machine() if full else []:
+        if checkup["diagnosis"]:
+            return checkup["diagnosis"]
+        on_progress(
+            {"title": checkup["activity"], "done": checkup["done"], "total": checkup["total"], "seconds_left": None}
+        )
     return diagnose()
 
 

@@ -21,10 +21,10 @@ from lowmem_ui.errors import InputError
 from lowmem_ui.folders import PathLike
 from lowmem_ui.plan.base import Base, read_json
 from lowmem_ui.plan.forecast import Holding, Machine, Plan, Rows, forecast, this_machine
+from lowmem_ui.plan.libraries import library_versions
 from lowmem_ui.plan.settings import DECIDED_BY_DATA, Budget, Recipe, backup_seconds, parse_size
 from lowmem_ui.runs import backup as backups
 from lowmem_ui.runs import speeds, supervisor
-from lowmem_ui.runs.doctor import library_versions
 from lowmem_ui.runs.events import EventLog
 from lowmem_ui.runs.folder import RunFolder, RunRecord, creating, unused_path
 from lowmem_ui.runs.status import live_statuses
@@ -54,7 +54,7 @@ def plan(
     machine = this_machine(budget, ram, cards, _holdings())
     found_data, base = FoundData(chosen.data, chosen.eval_data, recipe), chosen.base()
     result = _forecast(base, recipe, budget, machine, found_data.survey(base), folders.runs())
-    if machine.is_real and (speed := speeds.measured(base, recipe.quant)):
+    if machine.is_real and (speed := speeds.measured(base, recipe.quant, machine.card, machine.num_ranks)):
         result["seconds"] = result["total_tokens"] / speed
     return result
 
@@ -143,7 +143,7 @@ def _forecast(
     lengths = np.resize(survey["lengths"], (survey["num_training"], len(survey["lengths"][0])))
     rows = Rows(lengths, survey["longest"], survey["shared_prefix"], may_pack=True)
     result = forecast(base, recipe, budget, machine, rows, run_path)
-    result["warnings"] = survey["preview"]["warnings"]
+    result["warnings"] += survey["preview"]["warnings"]
     return result
 
 

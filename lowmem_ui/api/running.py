@@ -11,6 +11,8 @@ from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.folders import PathLike
 from lowmem_ui.plan.base import find_base
 from lowmem_ui.plan.devices import require_devices
+from lowmem_ui.plan.facts import stored_quantisation
+from lowmem_ui.plan.libraries import require_quantiser
 from lowmem_ui.plan.settings import Budget, backup_seconds, parse
 from lowmem_ui.runs import backup as backups
 from lowmem_ui.runs import checkpoints, comparing, milestones, storage, supervisor
@@ -157,6 +159,7 @@ def resume(run: PathLike, *, base: str | None = None, **budget: Any) -> str:
     record = folder.record.with_base(find_base(base)) if base else folder.record
     if not is_finished:
         record.base.tensors()  # Refuses a model that is gone or has changed.
+        require_quantiser(record.recipe.quant, stored_quantisation(record.base.config))
     _change_budget(folder, budget)
     if base:
         folder.write_record(record)

@@ -24,10 +24,14 @@ class Trial(TypedDict):
     measured: dict[str, float] | None  # tokens_per_second, ram_bytes and vram_bytes.
 
 
+def require_idle(work: str) -> None:
+    if busy := [status["name"] for status in live_statuses() if not status["is_paused"]]:
+        raise InputError(f"{busy[0]} is still training, and would slow {work}. Pause it first.")
+
+
 def trial(model: PathLike, data: Data, **options: Any) -> Iterator[Trial]:
     """Yields how it is going, and last what was measured. `stop` on its folder, or leaving early, cancels it."""
-    if busy := [status["name"] for status in live_statuses() if not status["is_paused"]]:
-        raise InputError(f"{busy[0]} is still training, and would slow a trial. Pause it first.")
+    require_idle("a trial")
     folder = folders.unused(folders.trials(), "trial")
     options |= {"max_steps": _STEPS, "eval_fraction": 0, "eval_data": None, "early_stop": "never", "backup": None}
     options |= {"samples": 0, "sample_prompts": ""}
@@ -43,7 +47,7 @@ def trial(model: PathLike, data: Data, **options: Any) -> Iterator[Trial]:
                 steps = list(history.steps)[1:]  # The first also warms the libraries up.
                 vram_bytes = max((round(point[2]) for point in history.memory.points()), default=0)
             speed = sum(step["tokens"] for step in steps) / sum(step["seconds"] for step in steps)
-            speeds.note(run.record.base, run.record.recipe.quant, speed)
+            speeds.note(run, speed)
             measured = {"tokens_per_second": speed, "ram_bytes": status["peak_ram_bytes"], "vram_bytes": vram_bytes}
             yield {"folder": str(folder), "activity": "", "measured": measured}
     finally:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from lowmem_ui import api
+from lowmem_ui import api, proxies
 from lowmem_ui.cli import display, flags
 from lowmem_ui.cli.flags import with_settings
 from lowmem_ui.exports.destinations import PROGRAMS
@@ -16,6 +16,7 @@ from lowmem_ui.extension import install
 from lowmem_ui.plan.settings import Budget, Export, Recipe
 from lowmem_ui.runs.status import all_statuses
 from lowmem_ui.version import VERSION
+from lowmem_ui.words import diagnosis_in_words
 
 app = typer.Typer(
     help="Fine-tune language models that are larger than your memory.",
@@ -54,6 +55,7 @@ def ui(
     ] = None,
 ) -> None:
     """Open the page."""
+    proxies.prepare()
     from lowmem_ui.api import for_page
     from lowmem_ui.ui import server
 
@@ -289,12 +291,16 @@ def install_extension(host_folder: Annotated[str, typer.Argument(help="The folde
 
 
 @_setting_up()
-def doctor(as_json: flags.Json = False) -> None:
-    """Report the machine, the versions and what is wrong with them."""
-    result = api.doctor()
-    lines = [f"{name}: {value}" for name, value in result["facts"].items()]
-    lines += ["", *([f"Problem: {problem}" for problem in result["problems"]] or ["No problems found."])]
-    print(json.dumps(result) if as_json else "\n".join(lines))
+def doctor(
+    full: Annotated[
+        bool, typer.Option("--full", help="Also train and export a tiny model, in about a minute.")
+    ] = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Report the machine, the versions and what is wrong with them. The report is safe to paste in public."""
+    with display.showing_phases() as on_progress:
+        result = api.doctor(full=full, on_progress=on_progress)
+    print(json.dumps(result) if as_json else diagnosis_in_words(result))
 
 
 def _attend(folder: str, detach: bool) -> None:

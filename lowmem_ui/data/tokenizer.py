@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from lowmem_ui import failures
 from lowmem_ui.errors import InputError
 
 MARK = "\U0010fffd"  # A private-use character, to stand for a message's words in a rendered chat.
@@ -18,7 +19,9 @@ def load_tokenizer(folder: Path, name: Path | None = None) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # Each tokenizer class fails in a way of its own.
-        problem = str(error).strip().splitlines()[0]
+        if failures.is_broken_library(error) or failures.lacking_memory(error):
+            raise  # The model is not to blame, and the job's caller names the real cause.
+        problem = str(error).strip().partition("\n")[0]
         raise InputError(f"The tokenizer in {name} cannot be read ({problem}). Download the model again.") from None
     if not tokenizer.is_fast or not tokenizer.encode("text", add_special_tokens=False) or tokenizer.eos_token is None:
         raise InputError(f"{name} has no usable tokenizer. Copy the original model's tokenizer files into it.")

@@ -7,9 +7,9 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from lowmem_ui import system
+from lowmem_ui.plan.libraries import library_versions
 from lowmem_ui.plan.settings import Export, Quant
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from lowmem_ui.runs.doctor import library_versions
 from lowmem_ui.runs.trained import Trained
 
 

@@ -1,6 +1,7 @@
 """One export from start to end: decide, write, check, and give the folder its name."""
 
 import json
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
@@ -14,8 +15,10 @@ from lowmem_ui.exports.model_card import CARD, model_card
 from lowmem_ui.exports.order import Order
 from lowmem_ui.exports.verdict import Check, judge, not_checked
 from lowmem_ui.plan.base import read_json
+from lowmem_ui.plan.devices import card_preference
 from lowmem_ui.plan.exporting import choose_device, estimated_bytes, gguf_obstacle, require_room
 from lowmem_ui.plan.facts import stored_quantisation
+from lowmem_ui.plan.libraries import require_quantiser
 from lowmem_ui.plan.readings import read_disk, usable_cards
 from lowmem_ui.plan.settings import Export
 from lowmem_ui.runs.checkpoints import ADAPTER_WEIGHTS
@@ -64,6 +67,7 @@ def plan(trained: Trained, settings: Export, draft: Draft) -> ExportPlan:
         raise InputError(obstacle)
     if settings.merge_into not in (None, stored := stored_quantisation(base.config)) and stored:
         raise InputError(f"{base.name} comes quantised. To merge into the original weights, name them with --base.")
+    require_quantiser(settings.to, *([] if is_adapter else [settings.merge_into or trained.quant, stored]))
     size = (trained.adapter / ADAPTER_WEIGHTS).stat().st_size if is_adapter else estimated_bytes(base, settings)
     download = 0 if is_adapter else base.download_bytes()
     require_room([(target, max(size - draft.written_bytes(), 0)), (base.folder, download)])
@@ -98,8 +102,8 @@ def _require_harmless(trained: Trained, target: Path) -> None:
 def _device(trained: Trained, settings: Export) -> tuple[str, str]:
     budget = RunFolder(trained.run).read_budget() if trained.run else None
     cards = usable_cards()
-    if cards and budget and budget.vram == 0 and settings.device is None:
-        return "cpu", "The CPU does the work: this run's budget allows no VRAM."
+    if cards and budget and settings.device is None and not card_preference(budget, cards):
+        return "cpu", "The CPU does the work: this run's budget allows no card."
     on_cards = [run for run in live_statuses() if run["budget"]["vram"] != 0 and not run["is_paused"]] if cards else []
     in_use = [None if run["card"] and run["budget"]["devices"] else run["card"] for run in on_cards]
     return choose_device(settings.device, cards, in_use)
@@ -155,10 +159,11 @@ def _check(order: Order, notes: list[str], on_progress: OnProgress) -> Check:
         (answer,) = _followed("lowmem_ui.worker.export.check", request, "The check", notes, on_progress)
     except InputError as error:
         return not_checked(str(error).replace(order.trained.base.name, order.trained.base.public_name))
-    except JobError as error:
-        lines = str(error).splitlines()
-        cause = "it was killed" if "killed" in lines[0] else lines[-1].partition(":")[0]
-        return not_checked(f"this model and adapter could not be run here ({cause})")
+    except jobs.JobDied as error:  # The verdict goes into the model card, so it quotes nothing that may hold a path.
+        kind = re.match(r"\w+Error\b", error.death.last_words)
+        return not_checked(f"the check {error.death.cause}{f' ({kind[0]})' if kind else ''}")
+    except JobError:
+        return not_checked("the check failed")
     into_other_weights = order.settings.to != "adapter" and order.merged_quant != order.trained_quant
     return judge(answer["predictions"], order.settings, into_other_weights=into_other_weights)
 

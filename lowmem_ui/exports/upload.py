@@ -7,9 +7,10 @@ from pathlib import Path
 
 import huggingface_hub as hf
 
-from lowmem_ui import jobs
+from lowmem_ui import jobs, proxies
 from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.exports.draft import RECORD
+from lowmem_ui.plan import outages
 from lowmem_ui.plan.base import SYSTEM_PROMPT
 from lowmem_ui.plan.hub import COMPANION_PATTERNS
 from lowmem_ui.runs.checkpoints import PROGRESS
@@ -22,38 +23,40 @@ def _job(request: jobs.Message, send: jobs.Send) -> None:
     token = (request["token"] or "").strip() or hf.get_token()
     if not token:
         raise InputError("Uploading needs a Hugging Face token that may write. Set HF_TOKEN, or run `hf auth login`.")
-    hub = hf.HfApi(token=token)
-    with _explained(request["repo"], token):
-        repo = hub.create_repo(request["repo"], private=not request["public"], exist_ok=True)
-        info = hub.model_info(repo.repo_id)
-        there = [file.rfilename for file in info.siblings or []]
-        # Left beside the new files, an old adapter or an old single shard is what transformers would load.
-        stale = [
-            name for name in there if name.endswith((".safetensors", ".gguf", ".bin", "config.json", ".index.json"))
-        ]
-        if stale and RECORD not in there:
-            raise InputError(f"{repo.repo_id} holds another model already. Choose another name.")
-        if RECORD in there:  # Or an old chat template would go on overruling the new one.
-            stale += [name for name in there if name not in stale and any(fnmatch(name, each) for each in _COMPANIONS)]
-        if not request["public"] and info.private is False:
-            raise InputError(f"{repo.repo_id} exists and is public. Allow that with --public, or choose another name.")
-        if request["public"] and info.private:
-            raise InputError(f"{repo.repo_id} exists and is private. Make it public on the Hub, or leave --public out.")
-        if request["folder"]:
-            folder = Path(request["folder"])
-            paths = sorted(path for path in folder.rglob("*") if path.is_file())
-            additions = [hf.CommitOperationAdd(path.relative_to(folder).as_posix(), path) for path in paths]
-            total, done = sum(path.stat().st_size for path in paths), 0
-            for path, addition in zip(paths, additions, strict=True):
-                send({"title": "Uploading", "done": done, "total": total})
-                hub.preupload_lfs_files(repo.repo_id, [addition])
-                done += path.stat().st_size
-            # One commit, so that the repository too has the model whole or not at all.
-            deletions = [hf.CommitOperationDelete(name) for name in stale if not (folder / name).exists()]
-            hub.create_commit(
-                repo.repo_id, [*additions, *deletions], commit_message="Upload a model made with lowmem_ui"
-            )
-        send({"url": str(repo)})
+    proxies.prepare()
+    waiting = outages.transferring_in_job(send)
+    with _explained(request["repo"], token), waiting if request["folder"] else contextlib.nullcontext():
+        send({"url": outages.patiently(lambda: _upload(hf.HfApi(token=token), request, send))})
+
+
+def _upload(hub: hf.HfApi, request: jobs.Message, send: jobs.Send) -> str:
+    """It can be repeated: the Hub does not take a file twice."""
+    repo = hub.create_repo(request["repo"], private=not request["public"], exist_ok=True)
+    info = hub.model_info(repo.repo_id)
+    there = [file.rfilename for file in info.siblings or []]
+    # Left beside the new files, an old adapter or an old single shard is what transformers would load.
+    stale = [name for name in there if name.endswith((".safetensors", ".gguf", ".bin", "config.json", ".index.json"))]
+    if stale and RECORD not in there:
+        raise InputError(f"{repo.repo_id} holds another model already. Choose another name.")
+    if RECORD in there:  # Or an old chat template would go on overruling the new one.
+        stale += [name for name in there if name not in stale and any(fnmatch(name, each) for each in _COMPANIONS)]
+    if not request["public"] and info.private is False:
+        raise InputError(f"{repo.repo_id} exists and is public. Allow that with --public, or choose another name.")
+    if request["public"] and info.private:
+        raise InputError(f"{repo.repo_id} exists and is private. Make it public on the Hub, or leave --public out.")
+    if request["folder"]:
+        folder = Path(request["folder"])
+        paths = sorted(path for path in folder.rglob("*") if path.is_file())
+        additions = [hf.CommitOperationAdd(path.relative_to(folder).as_posix(), path) for path in paths]
+        total, done = sum(path.stat().st_size for path in paths), 0
+        for path, addition in zip(paths, additions, strict=True):
+            send({"title": "Uploading", "done": done, "total": total})
+            hub.preupload_lfs_files(repo.repo_id, [addition])
+            done += path.stat().st_size
+        # One commit, so that the repository too has the model whole or not at all.
+        deletions = [hf.CommitOperationDelete(name) for name in stale if not (folder / name).exists()]
+        hub.create_commit(repo.repo_id, [*additions, *deletions], commit_message="Upload a model made with lowmem_ui")
+    return str(repo)
 
 
 @contextlib.contextmanager
@@ -65,11 +68,13 @@ def _explained(repo: str, token: str) -> Iterator[None]:
     except hf.errors.HFValidationError:
         raise InputError(f"{repo!r} is not a Hub name. Give one such as your-name/my-model.") from None
     except Exception as error:  # No traceback leaves here, since one could hold the token.
-        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+        outage = outages.outage_of(error)
+        if not outage and getattr(outages.response_of(error), "status_code", None) in (401, 403):
             raise InputError(
                 f"The Hub does not let this token write to {repo}. Check the name, and that the token may write."
             ) from None
         cause = str(error).replace(token, "(token)").strip().partition("\n")[0] if token.isprintable() else "bad token"
+        cause = outage.cause if outage else cause
         raise JobError(f"The upload failed ({cause}). Try again; files that arrived are not sent twice.") from None
 
 

@@ -8,9 +8,9 @@ from functools import cache, cached_property
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from lowmem_ui import folders
+from lowmem_ui import folders, jobs
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan import downloads, hub
+from lowmem_ui.plan import downloads, hub, outages
 from lowmem_ui.plan.headers import Span, read_header
 
 CHAT_TEMPLATE = "chat_template.jinja"
@@ -86,6 +86,10 @@ class Base:
     def download(self, on_progress: Callable[[int, int], None]) -> None:
         if not self.is_local:
             hub.download(self.name, self.revision, self.weight_files, on_progress)
+
+    def download_in_job(self, send: jobs.Send) -> None:
+        with outages.transferring_in_job(send):
+            self.download(jobs.progress(send, "Downloading the base"))
 
     def quantised_folder(self, quant: str) -> Path:
         return folders.cache() / "quantised" / f"{Path(self.name).name}-{self.revision[:16]}-{quant}"

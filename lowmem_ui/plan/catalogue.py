@@ -7,6 +7,7 @@ from lowmem_ui.plan.estimate import Work, runtime_footprint
 from lowmem_ui.plan.facts import read_facts
 from lowmem_ui.plan.forecast import Machine
 from lowmem_ui.plan.headers import Span
+from lowmem_ui.plan.libraries import can_quantise
 from lowmem_ui.plan.settings import Budget, Quant
 from lowmem_ui.plan.split import layout_for, room_on_machine
 
@@ -40,17 +41,19 @@ ENTRIES = [
 def fit_in_words(entry: Entry, machine: Machine) -> str:
     """For eight rows of 256 tokens. The plan gives the answer for the user's own data."""
     room, on_card = room_on_machine(Budget(), machine.ram, machine.vram), machine.vram is not None
-    for quant, manner in (("none", ""), ("nf4", " in 4 bits")):
-        work = _work(entry, quant, on_card)  # type: ignore[arg-type]
+    manners: dict[Quant, str] = {"none": "", "nf4": " in 4 bits"} if can_quantise() else {"none": ""}
+    for quant, manner in manners.items():
+        work = _work(entry, quant, machine)
         layout = layout_for(work, room, Budget())
         if layout and layout.split()[work.device_home] == entry.num_layers:
             return f"fits{manner}" if on_card or entry.download_bytes < 1.6e9 else f"fits{manner}, slow on a CPU"
     if layout is None:
         return "does not fit"
-    return f"fits in 4 bits, with layers {'on disk' if layout.split()['disk'] else 'in RAM'}"
+    return f"fits{manner}, with layers {'on disk' if layout.split()['disk'] else 'in RAM'}"
 
 
-def _work(entry: Entry, quant: Quant, on_card: bool) -> Work:
+def _work(entry: Entry, quant: Quant, machine: Machine) -> Work:
+    on_card = machine.vram is not None
     hidden, inner, (num_heads, num_key_heads, head_size) = entry.hidden_size, entry.inner_size, entry.heads
     widths = [num_heads * head_size] * 2 + [num_key_heads * head_size] * 2 + [inner] * 3
     shapes = [(width, hidden) for width in widths] + [(hidden,)] * 2
@@ -63,4 +66,4 @@ def _work(entry: Entry, quant: Quant, on_card: bool) -> Work:
     config = {"num_attention_heads": num_heads, "num_key_value_heads": num_key_heads, "head_dim": head_size}
     runtime = runtime_footprint(on_card=on_card, quantised=quant != "none")
     facts = read_facts(config, tensors, quant)
-    return Work(facts, 16, False, "bf16" if on_card else "fp32", on_card, runtime, max(_TYPICAL_STEP), (_TYPICAL_STEP,))
+    return Work(facts, 16, False, machine.compute, on_card, runtime, max(_TYPICAL_STEP), (_TYPICAL_STEP,))

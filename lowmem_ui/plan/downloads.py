@@ -41,13 +41,23 @@ def models() -> dict[str, Path]:
 
 def cache_of(name: str) -> Path:
     """Where the model's weights are, or else where downloads go."""
-    pattern = f"models--{glob.escape(name.replace('/', '--'))}/snapshots/*/model*.safetensors"
-    return next((cache for cache in _caches() if any(cache.glob(pattern))), _caches()[0])
+    return next((cache for cache in _caches() if any(cache.glob(_weights_pattern(name)))), _caches()[0])
 
 
 def snapshot_of(name: str, revision: str | None) -> Path | None:
     config = hf.try_to_load_from_cache(name, "config.json", cache_of(name), revision)
     return Path(config).parent if isinstance(config, str) else None
+
+
+def snapshot_with_weights(name: str) -> Path | None:
+    """The newest revision of which weights have been downloaded, which need not be the Hub's newest."""
+    weights = cache_of(name).glob(_weights_pattern(name))
+    snapshots = {path.parent for path in weights if path.with_name("config.json").exists()}
+    return max(snapshots, key=lambda each: (each == snapshot_of(name, None), each.stat().st_mtime), default=None)
+
+
+def _weights_pattern(name: str) -> str:
+    return f"models--{glob.escape(name.replace('/', '--'))}/snapshots/*/model*.safetensors"
 
 
 def delete(folder: Path) -> None:

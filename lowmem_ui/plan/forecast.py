@@ -10,11 +10,22 @@ import numpy as np
 from lowmem_ui import folders
 from lowmem_ui.plan.base import Base
 from lowmem_ui.plan.batching import Batching
-from lowmem_ui.plan.devices import card_index, rank_devices, require_devices
+from lowmem_ui.plan.card_trials import expected_compute, read_trial
+from lowmem_ui.plan.devices import card_index, card_preference, common_compute, rank_devices, require_devices
 from lowmem_ui.plan.estimate import Footprint, Lengths, Work, heavy_steps, peak, runtime_footprint, shelved_bytes
 from lowmem_ui.plan.facts import read_facts, stored_quantisation
 from lowmem_ui.plan.layout import Pool
-from lowmem_ui.plan.readings import CardReading, Memory, first_full_drive, read_ram, roomiest, usable_cards
+from lowmem_ui.plan.libraries import can_quantise
+from lowmem_ui.plan.readings import (
+    CardReading,
+    Memory,
+    commit_warning,
+    first_full_drive,
+    read_ram,
+    unmeasured_card_warning,
+    unusable_card_warning,
+    usable_cards,
+)
 from lowmem_ui.plan.schedule import Schedule
 from lowmem_ui.plan.settings import Budget, Compute, Recipe
 from lowmem_ui.plan.split import layout_for, leanest, room_on_machine, steady, within_budget
@@ -44,10 +55,12 @@ class Machine:
     ram: Memory
     vram: Memory | None
     device_name: str = "CPU"
-    has_bf16: bool = True
+    compute: Compute = "fp32"  # The quickest type that all of the run's devices have.
     is_real: bool = True
     other_vram: tuple[Memory, ...] = ()  # Of the run's other cards. None has less free than `vram`.
     num_ranks: int = 1
+    card: str = ""  # The UUID of rank 0's card.
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -79,22 +92,40 @@ def this_machine(
     ram = read_ram([each.pid for each in ahead])
     ram = Memory(assume_ram, round(assume_ram * (1 - _SYSTEM_RAM_SHARE)), 0) if assume_ram else ram
     is_real, devices = assume_ram is None and assume_vram is None, rank_devices(budget)
+    warnings = [commit_warning(ram)]
     if assume_vram is None:
         require_devices(budget)
-        cards = [_given_back(card, ahead) for card in usable_cards()]
-        named = [cards[card_index(name)] for name in devices if name and name != "cpu"]
-        cards = (named or [roomiest(cards)]) if cards else []
+        cards = _cards_for(budget, [_given_back(card, ahead) for card in usable_cards()])
+        if problem := next(filter(None, (read_trial(card.uuid).problem for card in cards)), None):
+            cards, warnings = [], [*warnings, unusable_card_warning(problem)]
+        warnings += [unmeasured_card_warning(card) for card in cards if not card.is_measured]
     else:
         cards = [
             CardReading(f"a card with {in_words(size)}", "", True, Memory(size, size, 0))
             for size in assume_vram
-            if size
+            if size and budget.vram != 0 and "cpu" not in devices
         ]
-    if budget.vram == 0 or "cpu" in devices or not cards:
-        return Machine(ram, None, is_real=is_real, num_ranks=len(devices))
+    machine = Machine(ram, None, is_real=is_real, num_ranks=len(devices), warnings=tuple(filter(None, warnings)))
+    if not cards:
+        return machine
     least, *others = sorted((card.memory for card in cards), key=lambda memory: memory.free_bytes)
-    name, has_bf16 = " and ".join(card.name for card in cards), all(card.has_bf16 for card in cards)
-    return Machine(ram, least, name, has_bf16, is_real, tuple(others), len(cards))
+    return replace(
+        machine,
+        vram=least,
+        device_name=" and ".join(card.name for card in cards),
+        compute=common_compute(map(expected_compute, cards)),
+        other_vram=tuple(others),
+        num_ranks=len(cards),
+        card=cards[0].uuid,
+    )
+
+
+def _cards_for(budget: Budget, cards: list[CardReading]) -> list[CardReading]:
+    """Those that the budget names, or else the one that a worker would take."""
+    allowed = [cards[index] for index in card_preference(budget, cards)]
+    if budget.devices is None:
+        return sorted(allowed, key=lambda card: bool(read_trial(card.uuid).problem))[:1]
+    return [cards[card_index(name)] for name in rank_devices(budget) if name and allowed]
 
 
 def _given_back(card: CardReading, ahead: Sequence[Holding]) -> CardReading:
@@ -116,7 +147,7 @@ def work_of(
 def forecast(base: Base, recipe: Recipe, budget: Budget, machine: Machine, rows: Rows, run_path: Path) -> Plan:
     """With several cards, the layers are those of the smallest, and the VRAM that of the fullest."""
     on_card = machine.vram is not None
-    compute = recipe.compute or (("bf16" if machine.has_bf16 else "fp16") if on_card else "fp32")
+    compute = recipe.compute or machine.compute
     room = room_on_machine(budget, machine.ram, machine.vram)
 
     def work_with(**changes: object) -> Work:
@@ -149,7 +180,7 @@ def forecast(base: Base, recipe: Recipe, budget: Budget, machine: Machine, rows:
         "total_steps": schedule.total_steps,
         "total_tokens": round(schedule.num_epochs * int(np.sum(rows.lengths))),
         "seconds": None,
-        "warnings": [],
+        "warnings": list(machine.warnings),
     }
 
 
@@ -177,7 +208,7 @@ def _advice(work_with: Callable[..., Work], base: Base, recipe: Recipe, room: Fo
     work = work_with()
     options: dict[str, Sequence[object]] = {
         "quant": []
-        if stored_quantisation(base.config)
+        if stored_quantisation(base.config) or not can_quantise()
         else {"none": ["int8", "nf4"], "int8": ["nf4"], "nf4": []}[recipe.quant],
         "max_length": [length for length in (2**power for power in range(17, 5, -1)) if length < work.longest_row],
         "rank": [rank for rank in (2**power for power in range(9, 1, -1)) if rank < recipe.rank],

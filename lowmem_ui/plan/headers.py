@@ -8,7 +8,7 @@ from pathlib import Path
 from lowmem_ui.errors import InputError
 
 ITEM_BYTES = {"F64": 8, "I64": 8, "F32": 4, "I32": 4, "F16": 2, "BF16": 2, "I16": 2, "I8": 1, "U8": 1, "BOOL": 1}
-_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
 @dataclass(frozen=True)
@@ -32,25 +32,33 @@ class Span:
 
 def read_header(path: Path) -> dict[str, Span]:
     """The tensors of one file, in the order in which they lie."""
-    damaged = InputError(f"{path} is incomplete or is not a safetensors file. Delete it and download it again.")
     with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        try:
-            header = json.loads(file.read(min(length, _MAX_HEADER_BYTES)))
-            header.pop("__metadata__", None)
-            spans = {
-                name: Span(path, 8 + length + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
-                for name, entry in header.items()
-            }
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise damaged from None
-    require_known_types(spans)
+        spans = parse_header(path, file.read(min(int.from_bytes(file.read(8), "little"), MAX_HEADER_BYTES)))
     if max((span.offset + span.num_bytes for span in spans.values()), default=0) > path.stat().st_size:
-        raise damaged
+        raise _damaged(path)
+    return spans
+
+
+def parse_header(path: Path, text: bytes) -> dict[str, Span]:
+    """`text` is what follows the eight bytes that give its length."""
+    try:
+        header = json.loads(text)
+        header.pop("__metadata__", None)
+        spans = {
+            name: Span(path, 8 + len(text) + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+            for name, entry in header.items()
+        }
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise _damaged(path) from None
+    _require_known_types(spans)
     return dict(sorted(spans.items(), key=lambda item: item[1].offset))
 
 
-def require_known_types(spans: dict[str, Span]) -> None:
+def _damaged(path: Path) -> InputError:
+    return InputError(f"{path} is incomplete or is not a safetensors file. Delete it and download it again.")
+
+
+def _require_known_types(spans: dict[str, Span]) -> None:
     for name, span in spans.items():
         if span.dtype not in ITEM_BYTES:
             raise InputError(

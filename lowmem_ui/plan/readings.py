@@ -12,7 +12,9 @@ from typing import Any
 
 import pynvml
 
-from lowmem_ui import system
+from lowmem_ui import jobs, system
+from lowmem_ui.errors import JobError
+from lowmem_ui.plan.commit_limit import free_commit_bytes
 from lowmem_ui.words import in_words
 
 
@@ -21,6 +23,7 @@ class Memory:
     total_bytes: int
     free_bytes: int
     ours_bytes: int
+    free_commit_bytes: int | None = None  # Of RAM under Windows, whose commit limit can leave less than is free.
 
     @property
     def others_bytes(self) -> int:
@@ -33,11 +36,22 @@ class CardReading:
     uuid: str
     has_bf16: bool
     memory: Memory
+    is_measured: bool = True  # Or else only its size is known, and it is taken to be empty.
 
 
 def read_ram(our_pids: Collection[int]) -> Memory:
     total, free = system.ram_total_and_free()
-    return Memory(total, free, sum(map(system.resident_bytes, our_pids)))
+    return Memory(total, free, sum(map(system.resident_bytes, our_pids)), free_commit_bytes())
+
+
+def commit_warning(ram: Memory) -> str | None:
+    if ram.free_commit_bytes is None or ram.free_commit_bytes >= ram.free_bytes:
+        return None
+    return (
+        f"Windows lets programs take only {in_words(ram.free_commit_bytes)} more, although {in_words(ram.free_bytes)} "
+        "of RAM is free, because its page file is small. Under Advanced system settings, Performance, Virtual memory, "
+        "let it manage the page file, and keep some space free on that drive."
+    )
 
 
 def read_disk(path: Path) -> Memory:
@@ -61,7 +75,7 @@ def _nearest_existing(path: Path) -> Path:
 
 
 def read_cards(our_pids: Collection[int] = ()) -> list[CardReading]:
-    """Every NVIDIA card, in NVML's order. Ours is 0 where the driver withholds figures per process, as on Windows."""
+    """Those that NVML describes. Ours is 0 where the driver withholds figures per process, as on Windows."""
     cards = []
     for index in range(_ask("nvmlDeviceGetCount") or 0):
         handle = _ask("nvmlDeviceGetHandleByIndex", index)
@@ -80,18 +94,38 @@ def read_cards(our_pids: Collection[int] = ()) -> list[CardReading]:
     return cards
 
 
-def visible_cards() -> list[CardReading]:
-    """The cards that torch would see, in its order."""
-    cards = read_cards()
-    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if chosen is None:
-        return cards
-    names = [name.strip() for name in chosen.split(",") if name.strip()]
-    return [card for name in names for i, card in enumerate(cards) if name == str(i) or card.uuid.startswith(name)]
-
-
 def usable_cards() -> list[CardReading]:
-    return visible_cards() if torch_has_cuda() else []
+    """The cards that torch sees, in its order. The plan and the worker both choose among these, and so agree."""
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not torch_has_cuda() or chosen in ("", "-1"):
+        return []
+    cards = known = read_cards()
+    if chosen is not None:
+        names = [name.strip() for name in chosen.split(",") if name.strip()]
+        cards = [card for name in names for i, card in enumerate(known) if name == str(i) or card.uuid.startswith(name)]
+    if cards and len(known) == _ask("nvmlDeviceGetCount"):
+        return cards
+    # NVML is missing in some containers, and gives no memory for some cards on which CUDA works.
+    measured = {card.uuid: card for card in known}
+    return [measured.get(card.uuid, card) for card in _cards_of_cuda(chosen)]
+
+
+def unmeasured_cards() -> list[CardReading]:
+    return [card for card in usable_cards() if not card.is_measured]
+
+
+@functools.cache
+def _cards_of_cuda(visible: str | None) -> list[CardReading]:
+    """The job inherits CUDA_VISIBLE_DEVICES, so the answer is kept for each value of it."""
+    try:
+        found = list(jobs.messages("lowmem_ui.plan.cuda_driver", {}, title="Asking CUDA for its cards"))
+    except JobError:  # A driver that crashes here would crash a worker too.
+        return []
+    sizes = [Memory(card["total_bytes"], card["total_bytes"], 0) for card in found]
+    return [
+        CardReading(card["name"], card["uuid"], card["has_bf16"], memory, is_measured=False)
+        for card, memory in zip(found, sizes, strict=True)
+    ]
 
 
 def roomiest(cards: Sequence[CardReading]) -> CardReading:
@@ -114,6 +148,13 @@ def unusable_card_warning(reason: str) -> str:
     return (
         f"This machine has an NVIDIA card that torch cannot use ({reason}), so the CPU does the work, far more "
         "slowly. Update the NVIDIA driver, delete the .venv folder and run `python app.py` to get a matching torch."
+    )
+
+
+def unmeasured_card_warning(card: CardReading) -> str:
+    return (
+        f"The driver does not say how much of {card.name} is in use, so the gauge and the plan take it to be empty. "
+        "A run measures it for itself."
     )
 
 

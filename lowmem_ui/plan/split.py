@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from lowmem_ui import system
 from lowmem_ui.plan.estimate import Footprint, Work, kept_layer_bytes, peak
 from lowmem_ui.plan.layout import Home, Layout, Pool, spread_homes
 from lowmem_ui.plan.readings import Memory
@@ -22,14 +23,26 @@ _DECODE_SECONDS_PER_WEIGHT = {"vram": 1e-11, "ram": 1.5e-9}
 _LARGEST_MICRO_BATCH = {"vram": 8192, "ram": 1024}
 _SMALL_BLOCK_WEIGHTS = {"vram": 2**23, "ram": 2**20}
 _VRAM_LEFT_FREE_BYTES = 200_000_000  # For the desktop, which draws on the same card.
+_VRAM_LEFT_FREE_ON_WINDOWS_BYTES = 800_000_000  # Its driver moves VRAM into RAM well before a card is full.
+_RAM_BESIDE_A_CARD_BYTES = 3_000_000_000  # What a worker on a card needs for its libraries and buffers.
 
 
 def room_on_machine(budget: Budget, ram: Memory, vram: Memory | None) -> Footprint:
     """What other programs leave us."""
     keep_free = max(ram.total_bytes // 20, 500_000_000) if budget.keep_free is None else budget.keep_free
-    left_free = min(_VRAM_LEFT_FREE_BYTES, vram.total_bytes // 20) if vram else 0
-    on_card = vram.ours_bytes + vram.free_bytes - left_free if vram else 0
-    return Footprint(ram.ours_bytes + ram.free_bytes - keep_free, max(on_card, 0))
+    in_ram = ram.ours_bytes + ram.free_bytes - keep_free
+    on_card = vram.ours_bytes + vram.free_bytes - _left_free(vram) if vram else 0
+    if ram.free_commit_bytes is not None:  # Windows counts VRAM against its commit limit too.
+        in_both = ram.ours_bytes + (vram.ours_bytes if vram else 0) + ram.free_commit_bytes - keep_free
+        on_card = max(min(on_card, in_both - min(in_ram, _RAM_BESIDE_A_CARD_BYTES)), 0)
+        in_ram = min(in_ram, in_both - within_budget(Footprint(0, on_card), budget).vram_bytes)
+    return Footprint(in_ram, max(on_card, 0))
+
+
+def _left_free(vram: Memory) -> int:
+    if system.has_windows_driver():
+        return min(_VRAM_LEFT_FREE_ON_WINDOWS_BYTES, vram.total_bytes // 5)
+    return min(_VRAM_LEFT_FREE_BYTES, vram.total_bytes // 20)
 
 
 def within_budget(room: Footprint, budget: Budget) -> Footprint:

@@ -61,10 +61,10 @@ class Steering:
         self._ceilings_end = None
         return self._aim_below(used, pool, failures_in_a_row)
 
-    def was_killed(self, ram_bytes: int) -> None:
-        """Aim lower until memory is seen to come free: trying more again would cost another kill."""
-        self._aim_below(ram_bytes, "ram", 1)
-        self._ceilings_end = math.inf
+    def was_killed(self, used_bytes: int, pool: Pool = "ram") -> None:
+        """Aim lower until memory is seen to come free: trying more again would cost another worker its life."""
+        self._aim_below(used_bytes, pool, 1)
+        self._ceilings_end, self._ran_out_of = math.inf, None  # The supervisor has already said why.
 
     def took_step(self, now: float) -> None:
         """A lower aim is given up only some time after it has been seen to work."""
@@ -72,11 +72,17 @@ class Steering:
             self._ceilings_end = now + self._ceiling_seconds
 
     def _aim_below(self, used_bytes: int, pool: Pool, failures_in_a_row: int) -> bool:
-        limits = within_budget(steady(self._room), self._budget) if self._budget else None
-        least = peak(self.work, leanest(self.work, pool, limits)).of(pool)
+        least = self._least_bytes(pool)
         kept = _BACK_OFFS[min(failures_in_a_row, len(_BACK_OFFS)) - 1]
         self._ceilings[pool], self._ran_out_of = least + max(round((used_bytes - least) * kept), 0), pool
         return used_bytes > least
+
+    def can_shrink(self, pool: Pool) -> bool:
+        return self.layout is not None and peak(self.work, self.layout).of(pool) > self._least_bytes(pool)
+
+    def _least_bytes(self, pool: Pool) -> int:
+        limits = within_budget(steady(self._room), self._budget) if self._budget else None
+        return peak(self.work, leanest(self.work, pool, limits)).of(pool)
 
     def decide(self, now: float, room: Footprint, budget: Budget) -> Move | None:
         """`room` is what other programs leave. Returns None while the layout should stay."""

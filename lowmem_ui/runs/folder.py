@@ -141,7 +141,7 @@ class RunFolder:
 
     def remember(self) -> None:
         """Have a run that lies outside the runs folder listed with the others."""
-        if self.path.parent not in (folders.runs(), folders.trials()):
+        if self.path.parent != folders.runs() and not self.path.is_relative_to(folders.trials()):
             with contextlib.suppress(OSError):
                 _elsewhere().mkdir(parents=True, exist_ok=True)
                 location = os.fsencode(self.path)

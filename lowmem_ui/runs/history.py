@@ -72,12 +72,14 @@ class History:
         return [{"prompt": p, "base": b, "latest": latest, "step": tuned.get("step")} for p, b, latest in answers]
 
     def _add(self, event: Event) -> None:
-        self._latest[event["kind"]] = event
+        earlier, self._latest[event["kind"]] = self._latest.get(event["kind"], event), event
         self._seconds += min(max(event["time"] - (self._time or event["time"]), 0), _LONGEST_GAP_SECONDS)
         self._time = event["time"]
         match event["kind"]:
             case "activity" | "ended":
                 self.state, self.activity = event["state"], event["text"]
+            case "device" if (earlier["card"], earlier.get("ranks", 1)) != (event["card"], event.get("ranks", 1)):
+                self.steps.clear()  # Their speed was another device's.
             case "resumed":
                 self._rewind(event["step"])
             case "step":

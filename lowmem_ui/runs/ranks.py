@@ -25,7 +25,9 @@ class Briefing(TypedDict, total=False):
     had_no_vram: bool  # The budget allowed none as the device was chosen.
     restarted: bool
     was_out_of_memory: bool  # The last worker asked for a fresh heap.
-    failed_ram_bytes: int  # The planned peak of a worker that was killed for memory.
+    # The planned peak of an earlier worker that died, or may have died, for lack of that memory.
+    failed_ram_bytes: int
+    failed_vram_bytes: int
 
 
 class Ranks(contextlib.ExitStack):

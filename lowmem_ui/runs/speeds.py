@@ -1,4 +1,4 @@
-"""How many tokens a second some weights have been seen to train at on this machine."""
+"""How many tokens a second some weights have been seen to train at, on each of this machine's devices."""
 
 from contextlib import suppress
 
@@ -6,25 +6,33 @@ from lowmem_ui import remembered
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.base import Base
 from lowmem_ui.plan.settings import Quant
-from lowmem_ui.runs.folder import all_runs
+from lowmem_ui.runs.folder import RunFolder, all_runs
+from lowmem_ui.runs.history import history_of
 from lowmem_ui.runs.status import read_brief_status
 
 
-def note(base: Base, quant: Quant, tokens_per_second: float) -> None:
-    remembered.write(_key(base, quant), tokens_per_second)
+def note(run: RunFolder, tokens_per_second: float) -> None:
+    remembered.write(_key_of(run), tokens_per_second)
 
 
-def measured(base: Base, quant: Quant) -> float | None:
-    """In a trial, or else in their latest run."""
-    if speed := remembered.read(_key(base, quant)):
+def measured(base: Base, quant: Quant, card: str, num_ranks: int) -> float | None:
+    """In a trial, or else in their latest run. `card` is the UUID of rank 0's card, or empty for the CPU."""
+    key = _key(base, quant, card, num_ranks)
+    if speed := remembered.read(key):
         return float(speed)
     for run in all_runs():
         with suppress(InputError):
-            is_alike = (run.record.base, run.record.recipe.quant) == (base, quant)
+            is_alike = run.record.base == base and _key_of(run) == key
             if is_alike and (speed := read_brief_status(run)["tokens_per_second"]):
                 return float(speed)
     return None
 
 
-def _key(base: Base, quant: Quant) -> str:
-    return f"speed of {base.revision} in {quant}"
+def _key_of(run: RunFolder) -> str:
+    with history_of(run) as history:
+        card, num_ranks = history.last("device", "card"), history.last("device", "ranks")
+    return _key(run.record.base, run.record.recipe.quant, card or "", num_ranks or 1)
+
+
+def _key(base: Base, quant: Quant, card: str, num_ranks: int) -> str:
+    return f"speed of {base.revision} in {quant} on {num_ranks} x {card or 'cpu'}"

@@ -14,9 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from lowmem_ui import system
+from lowmem_ui import failures, system
 from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.plan.devices import rank_devices
+from lowmem_ui.plan.estimate import Footprint
 from lowmem_ui.runs import backup, checkpoints, queue
 from lowmem_ui.runs.events import EventLog
 from lowmem_ui.runs.folder import RunFolder
@@ -55,8 +56,8 @@ class _Outcome:
     ended: bool = False  # It said that the run has finished, stopped or failed.
     saved: bool = False
     step: int = 0
-    peak_ram_bytes: int | None = None
-    lacked_memory: bool = False
+    planned: Footprint | None = None  # The peak of its last layout.
+    death: failures.Death | None = None
 
 
 class Supervisor:
@@ -67,7 +68,7 @@ class Supervisor:
 
     def keep_going(self) -> None:
         briefing: Briefing = {"run": str(self._run.path)}
-        fruitless_starts = 0
+        fruitless_starts, has_guessed = 0, False
         while True:
             self._sit_out_pause()
             with system.staying_awake():
@@ -79,26 +80,24 @@ class Supervisor:
                 return None
             if self._run.stop_request.exists():
                 return self._log.report("ended", state="stopped", text="")
-            if outcome.exit_code == RESTART_EXIT:
+            if (death := outcome.death) is None:
                 briefing = {"run": briefing["run"]}  # What an earlier fault taught may be long out of date.
                 continue
-            fruitless_starts = 1 if outcome.saved else fruitless_starts + 1
-            cause = f"{f'of rank {outcome.rank} ' * bool(outcome.rank)}{self._cause(outcome)}"
+            fruitless_starts, has_guessed = (1, False) if outcome.saved else (fruitless_starts + 1, has_guessed)
+            what = f"The worker {f'of rank {outcome.rank} ' * bool(outcome.rank)}{death}"
             if fruitless_starts >= _MAX_FRUITLESS_STARTS and outcome.exit_code != OUT_OF_MEMORY_EXIT:
                 text = (
-                    f"The worker {cause}, {fruitless_starts} times with no progress in between. The checkpoints are "
-                    f"safe. See {self._run.log}, and resume the run once the cause is gone."
-                )
+                    f"{what}, {fruitless_starts} times with no progress in between. The checkpoints are safe. "
+                    f"{death.remedy} See {self._run.log}, and resume the run once the cause is gone."
+                ).replace(".  ", ". ")
                 self._log.report("note", step=outcome.step, text=text)
                 return self._log.report("ended", state="failed", text=text)
-            # A kill can be for memory without our seeing it, so a second in a row is treated as one.
-            leaner = outcome.lacked_memory or (fruitless_starts > 1 and system.was_killed(outcome.exit_code))
             briefing["restarted"], briefing["was_out_of_memory"] = True, outcome.exit_code == OUT_OF_MEMORY_EXIT
-            if leaner and outcome.peak_ram_bytes:
-                briefing["failed_ram_bytes"] = outcome.peak_ram_bytes
-            manner = ", with less memory" if leaner else ""
+            leaner = _leaner(outcome, death, is_repeated=fruitless_starts > 1, has_guessed=has_guessed)
+            briefing |= leaner
+            has_guessed |= bool(leaner) and death.is_unexplained
             place = "the newest checkpoint" if checkpoints.listed(self._run.checkpoints) else "the beginning"
-            text = f"The worker {cause}. Restarting from {place}{manner}."
+            text = f"{what}. Restarting from {place}{', with less memory' * bool(leaner)}."
             self._log.report("note", step=outcome.step, text=text)
             self._log.report("activity", state="starting", text="Restarting")
 
@@ -135,7 +134,7 @@ class Supervisor:
 
     def _run_worker(self, briefing: Briefing) -> _Outcome:
         outcome, earlier_kills = _Outcome(), system.count_memory_kills()
-        budget = self._run.read_budget()
+        log_start, budget = _size_of_log(self._run), self._run.read_budget()
         briefing, devices = {**briefing, "devices": budget.devices}, rank_devices(budget)
         with (
             _opened_log(self._run) as log,
@@ -149,8 +148,14 @@ class Supervisor:
                     ranks.have_met |= self._pass_on(line, outcome) == "resumed"
         self._worker_pid, (outcome.rank, outcome.exit_code) = None, ranks.first_failure()
         self._log.report("worker", pid=None)
-        killed_for_memory = system.was_killed(outcome.exit_code) and system.count_memory_kills() > earlier_kills
-        outcome.lacked_memory = killed_for_memory or outcome.exit_code == OUT_OF_MEMORY_EXIT
+        if outcome.exit_code == OUT_OF_MEMORY_EXIT:
+            outcome.death = failures.out_of("ram")
+        elif outcome.exit_code != RESTART_EXIT:
+            outcome.death = failures.explain_death(
+                outcome.exit_code,
+                _log_since(self._run, log_start),
+                kernel_killed_for_memory=system.count_memory_kills() > earlier_kills,
+            )
         return outcome
 
     def _pass_on(self, line: str, outcome: _Outcome) -> str:
@@ -163,17 +168,37 @@ class Supervisor:
             with contextlib.suppress(OSError):
                 backup.start(self._run)  # In case its process was killed, or ended while the run's drive was away.
         if event["kind"] == "layout":
-            outcome.peak_ram_bytes = event["ram_bytes"]
+            outcome.planned = Footprint(event["ram_bytes"], event.get("vram_bytes", 0))
         return str(event["kind"])
 
-    def _cause(self, outcome: _Outcome) -> str:
-        if outcome.lacked_memory:
-            return "ran out of RAM"
-        if outcome.exit_code == 0 or system.was_killed(outcome.exit_code):
-            return "was killed"
-        with contextlib.suppress(OSError, IndexError):
-            return f"crashed ({self._run.log.read_text(encoding='utf-8', errors='replace').splitlines()[-1][:300]})"
-        return "crashed"
+
+def _leaner(outcome: _Outcome, death: failures.Death, *, is_repeated: bool, has_guessed: bool) -> Briefing:
+    """What the next worker is told to stay below, if anything.
+
+    Lack of memory also shows as a crash in some library, so an unexplained death is tried leaner once. And a kill can
+    be for memory without our seeing it, so a second in a row is treated as one.
+    """
+    if not (outcome.planned and outcome.planned.ram_bytes):  # It died before it had a layout, or while it waited.
+        return {}
+    is_guess = death.is_unexplained and not has_guessed
+    if outcome.planned.vram_bytes and (death.lacked == "vram" or is_guess):
+        return {"failed_vram_bytes": outcome.planned.vram_bytes}
+    if death.lacked or is_guess or (death.was_killed and is_repeated):
+        return {"failed_ram_bytes": outcome.planned.ram_bytes}
+    return {}
+
+
+def _size_of_log(run: RunFolder) -> int:
+    with contextlib.suppress(OSError):
+        return run.log.stat().st_size
+    return 0
+
+
+def _log_since(run: RunFolder, offset: int) -> str:
+    with contextlib.suppress(OSError), run.log.open("rb") as file:
+        file.seek(offset)
+        return file.read().decode(errors="replace")
+    return ""
 
 
 @contextlib.contextmanager

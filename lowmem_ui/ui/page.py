@@ -6,6 +6,7 @@ from typing import Any
 import gradio as gr
 
 from lowmem_ui.ui.chat_tab import ChatTab
+from lowmem_ui.ui.checkup_panel import add_checkup
 from lowmem_ui.ui.drawing import machine
 from lowmem_ui.ui.drawing.html import message
 from lowmem_ui.ui.export_tab import ExportTab
@@ -27,6 +28,7 @@ def build(api: Any, blocks: Any, host: Host | None = None) -> None:
         top = _Top(page)
         with gr.Tabs(elem_id="lowmem-tabs") as tabs:
             train, runs, chat, export = TrainTab(page), RunsTab(page), ChatTab(page), ExportTab(page)
+        add_checkup(page)
 
         def show_run(folder: str) -> Values:
             return {tabs: gr.update(selected="runs"), **runs.choose(folder)}
@@ -54,9 +56,9 @@ class _Top:
         page = self._page
 
         def draw(_: Values) -> Values:
-            run = self._unfinished()
+            run, wait = self._unfinished(), page.api.hub_wait()
             return {
-                self._gauge: machine.gauge(page.api.gauge()),
+                self._gauge: machine.gauge(page.api.gauge()) + message(wait and f"{wait}...", "warning"),
                 self._banner: hidden_unless(run),
                 self._text: machine.unfinished(run) if run else "",
                 self._button: "Watch" if run and _is_working(run) else "Resume",

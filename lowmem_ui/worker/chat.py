@@ -16,6 +16,7 @@ from lowmem_ui.data.template import Template
 from lowmem_ui.data.tokenizer import end_tokens
 from lowmem_ui.errors import InputError
 from lowmem_ui.exports.prompting import tokenizer_of
+from lowmem_ui.failures import lacking_memory
 from lowmem_ui.plan.base import read_json
 from lowmem_ui.plan.facts import context_length
 from lowmem_ui.plan.forecast import Rows, work_of
@@ -25,7 +26,7 @@ from lowmem_ui.plan.split import layout_for, leanest, room_on_machine, within_bu
 from lowmem_ui.runs.changes import read_changes
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG
 from lowmem_ui.runs.trained import Trained
-from lowmem_ui.worker.device import DTYPES, Device, choose_device, lacking_memory
+from lowmem_ui.worker.device import DTYPES, Device, choose_device
 from lowmem_ui.worker.model.streamed import StreamedModel
 
 
@@ -52,7 +53,7 @@ class Chat:
         self._sides = list(adapters)
         self._end_tokens = end_tokens(self._tokenizer, trained.generation_settings())
         self._rank = min(sum(read_json(each.adapter / ADAPTER_CONFIG).get("r", 16) for each in adapters.values()), 1024)
-        trained.base.download(jobs.progress(send, "Downloading the base"))
+        trained.base.download_in_job(send)
         # fp16 is only safe for a model that has been seen to stay within its range.
         self._compute = "fp32" if device.best_compute == "fp16" != trained.compute else device.best_compute
         self._model = StreamedModel(
@@ -90,7 +91,7 @@ class Chat:
             try:
                 self._generate(batch, config, send, is_lean=False)
                 continue
-            except (RuntimeError, MemoryError) as error:
+            except Exception as error:
                 if not lacking_memory(error):
                     raise
             self._generate(batch, config, send, is_lean=True)
@@ -165,11 +166,12 @@ class _Streamer:
 def _start(request: jobs.Message, send: jobs.Send) -> jobs.Job:
     budget = Budget.model_validate(request["budget"])
     try:
-        device = choose_device(budget)[0]
-    except RuntimeError:  # The card is too full for CUDA to start.
-        device = Device()
+        device, warning = choose_device(budget)
+    except RuntimeError:
+        device, warning = Device(), "The card is too full for CUDA to start, so the CPU answers."
     trained, *beside = map(Trained.model_validate, request["adapters"])
-    return Chat(trained, device, budget, send, *beside).answer
+    chat = Chat(trained, device, budget, send, *beside)
+    return lambda request, send: chat.answer(request, lambda message: send({**message, "advice": warning or ""}))
 
 
 if __name__ == "__main__":

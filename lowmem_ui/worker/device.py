@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-import os
+import time
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
@@ -10,24 +10,19 @@ from typing import Any
 import torch
 
 from lowmem_ui import system
-from lowmem_ui.plan.devices import card_index
+from lowmem_ui.failures import lacking_memory
+from lowmem_ui.plan.card_trials import CardTrial, keep_trial, quicker_type, read_trial
+from lowmem_ui.plan.devices import card_index, card_preference
 from lowmem_ui.plan.estimate import CUDA_CONTEXT_BYTES, Footprint
 from lowmem_ui.plan.layout import Home, Pool
-from lowmem_ui.plan.readings import Memory, read_cards, unusable_card_warning, visible_cards
+from lowmem_ui.plan.readings import Memory, read_cards, torch_has_cuda, unusable_card_warning, usable_cards
 from lowmem_ui.plan.settings import Budget, Compute
 
 DTYPES: dict[Compute, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 HOST = torch.device("cpu")
 _LATER_KERNEL_BYTES = 120_000_000
 _LEAST_QUICKER_VALUES = 2**14
-_RAM_SIGNS = (
-    "could not create a primitive",
-    "DefaultCPUAllocator",
-    "std::bad_alloc",
-    "unable to mmap",
-    "can't start new thread",
-)
-_VRAM_SIGNS = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+_TIMED_WIDTH, _TIMED_ROUNDS = 2048, 4
 
 
 class Device:
@@ -38,6 +33,7 @@ class Device:
     best_compute: Compute = "fp32"  # Most CPUs emulate 16-bit arithmetic, many times slower.
     shares_ram = False  # Whether other ranks on this machine use the same frozen weights.
     uuid = ""  # By which NVML knows a card.
+    may_spill = False  # Whether its memory can be moved into RAM, with no error to say so.
     context_bytes = 0  # What the driver and its libraries hold on the device.
     _later_ram_bytes = 60_000_000  # Code and buffers that the libraries load during the first step.
 
@@ -88,12 +84,13 @@ class Card(Device):
         self.uuid = f"GPU-{torch.cuda.get_device_properties(index).uuid}"
         before = self._from_driver()
         torch.cuda.set_device(index)
-        # torch.cuda.is_bf16_supported() counts emulation, and so says yes on a T4.
-        self.best_compute = "bf16" if torch.cuda.get_device_capability(index) >= (8, 0) else "fp16"
+        self.may_spill = system.has_windows_driver()
         self._copy_stream = torch.cuda.Stream(index)
         # Only a real product proves that this build of torch has kernels for the card.
         ones = torch.ones(8, 8, device=self.torch_device)
         (ones @ ones).sum().item()
+        self.best_compute = self._quickest_type()
+        keep_trial(self.uuid, CardTrial(compute=self.best_compute))
         after = self._from_driver()
         measured = before.free_bytes - after.free_bytes - torch.cuda.memory_reserved(index) if before and after else 0
         # Another program may have moved in between, and kernels are loaded as they are first used.
@@ -142,6 +139,31 @@ class Card(Device):
         super().give_back()
         torch.cuda.empty_cache()
 
+    def _quickest_type(self) -> Compute:
+        """A GTX 1660 has a T4's capability and is several times slower in fp16 than in fp32, so only a timing tells.
+
+        The answer is kept, so that a run does not change its type from one start to the next.
+        """
+        # torch.cuda.is_bf16_supported() counts emulation, and so says yes on a T4.
+        if torch.cuda.get_device_capability(self.torch_device) >= (8, 0):
+            return "bf16"
+        if known := read_trial(self.uuid).compute:
+            return known
+        quickest = quicker_type(self._product_seconds(torch.float16), self._product_seconds(torch.float32))
+        torch.cuda.empty_cache()
+        return quickest
+
+    def _product_seconds(self, dtype: torch.dtype) -> float:
+        """The best of a few rounds, since the first loads the kernel and wakes the card."""
+        matrix, times = torch.ones(_TIMED_WIDTH, _TIMED_WIDTH, dtype=dtype, device=self.torch_device), []
+        for _ in range(_TIMED_ROUNDS):
+            torch.cuda.synchronize(self.torch_device)
+            started = time.perf_counter()
+            torch.mm(matrix, matrix.T)
+            torch.cuda.synchronize(self.torch_device)
+            times.append(time.perf_counter() - started)
+        return min(times)
+
     def _from_driver(self) -> Memory | None:
         return next((card.memory for card in read_cards() if card.uuid == self.uuid), None)
 
@@ -162,21 +184,25 @@ def _suits_onednn() -> bool:
 
 
 def choose_device(budget: Budget, name: str | None = None) -> tuple[Device, str | None]:
-    """The device to compute on and, if that is the CPU although there is a card, why."""
-    if budget.vram == 0 or name == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+    """The device to compute on and, if that is the CPU although there is a card, why.
+
+    `name` is a rank's own device. Without it the budget decides, among the same cards that the plan sees.
+    """
+    if budget.vram == 0 or "cpu" in (name or budget.devices or ""):
         return Device(), None
-    if not torch.cuda.is_available():
-        return Device(), unusable_card_warning(f"torch {torch.__version__} finds no CUDA") if read_cards() else None
-    cards = visible_cards()
-    roomiest_first = sorted(range(len(cards)), key=lambda index: -cards[index].memory.free_bytes)
-    for index in [card_index(name)] if name else roomiest_first or [0]:
+    if not torch_has_cuda():
+        return Device(), unusable_card_warning("this torch was built without CUDA") if read_cards() else None
+    cards, reason = usable_cards(), None
+    for index in [card_index(name)] if name else card_preference(budget, cards):
         try:
             return Card(index), None
-        except RuntimeError as error:  # This torch may lack kernels for an old card, and have them for the next.
+        except (RuntimeError, AssertionError) as error:  # This torch may lack kernels for one card, and not the next.
             if lacking_memory(error):
                 raise
-            reason = str(error).splitlines()[0]
-    return Device(), unusable_card_warning(reason)
+            reason = str(error).strip().partition("\n")[0]
+            for card in cards[index : index + 1]:
+                keep_trial(card.uuid, CardTrial(problem=reason))
+    return Device(), reason and unusable_card_warning(reason)
 
 
 def open_device(name: str, on_note: Callable[[str], None]) -> Device:
@@ -186,15 +212,3 @@ def open_device(name: str, on_note: Callable[[str], None]) -> Device:
     except (RuntimeError, AssertionError) as error:  # The second is how a build without CUDA says so.
         on_note(f"The card could not be used ({str(error).splitlines()[0]}), so the CPU did the work.")
         return Device()
-
-
-def lacking_memory(error: BaseException) -> Pool | None:
-    """Which memory ran out, if that is what `error` means. Only torch's CUDA allocator has a type for it."""
-    text = str(error)
-    if isinstance(error, MemoryError) or (isinstance(error, OSError) and system.is_lack_of_ram(error)):
-        return "ram"
-    if isinstance(error, RuntimeError) and any(sign in text for sign in _RAM_SIGNS):
-        return "ram"
-    if isinstance(error, torch.OutOfMemoryError) or any(sign in text for sign in _VRAM_SIGNS):
-        return "vram"
-    return None

@@ -10,14 +10,16 @@ from typing import Any
 
 import torch
 from peft import get_peft_model, set_peft_model_state_dict
+from transformers import AutoConfig
 
-from lowmem_ui import jobs
+from lowmem_ui import failures, jobs
 from lowmem_ui.data.tokens import IGNORED, Row
-from lowmem_ui.errors import InputError
+from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.plan.base import find_base
 from lowmem_ui.plan.batching import Batching
 from lowmem_ui.plan.facts import ModelFacts, read_facts, rope_threshold
 from lowmem_ui.plan.layout import Layout, spread_homes
+from lowmem_ui.plan.libraries import version_problems
 from lowmem_ui.plan.settings import Recipe
 from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.model.adapter import Adapter
@@ -42,16 +44,40 @@ def check(folder: Path, keys: list[str]) -> bool:
         error, may_pack = _trial(tiny_config(config))
     except InputError:
         raise
-    except Exception as failure:  # Whatever a family's own code raises, the verdict is the same.
-        problem = f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0][:160]}"
+    except Exception as failure:  # A family's own code may raise anything.
+        if isinstance(failure, OSError) or failures.is_broken_library(failure) or failures.lacking_memory(failure):
+            raise _not_the_model(failure) from None
+        problem = failures.one_line(failure)
     else:
         if error < _TOLERANCE:
             return may_pack
         problem = f"its gradients came out {error:.1%} off"
+    check_libraries()
     raise InputError(
         f"The {config.model_type} family cannot be trained exactly here, so it is refused rather than trained wrongly "
         f"(a trial on a tiny copy failed: {problem}). Choose another; docs/models.md lists those that train."
     )
+
+
+def check_libraries() -> None:
+    """A plain Llama always passes the trial. If it does not, this machine's libraries are at fault."""
+    try:
+        error, _ = _trial(tiny_config(AutoConfig.for_model("llama", num_hidden_layers=2)))
+        if not error < _TOLERANCE:
+            raise ArithmeticError(f"a tiny Llama's gradients came out {error:.1%} off")
+    except Exception as failure:
+        raise _not_the_model(failure) from None
+
+
+def _not_the_model(failure: Exception) -> JobError:
+    *_, root = failures.chain(failure)
+    if pool := failures.lacking_memory(failure):
+        cause, remedy = "Memory ran out", failures.out_of(pool).remedy
+    elif isinstance(failure, OSError) and not failures.is_broken_library(failure):
+        cause, remedy = "A file could not be written or read", "Check the disk that holds the temporary folder."
+    else:
+        cause, remedy = "A library on this machine is broken", " ".join(version_problems()) or failures.library_remedy()
+    return JobError(f"{cause} ({failures.one_line(root)}). The model is not the cause. {remedy}")
 
 
 def random_model(config: Any) -> Any:

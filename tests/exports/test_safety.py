@@ -327,3 +327,16 @@ def test_an_app_that_ollamas_command_leaves_running_is_not_waited_for(tmp_path, 
     for app in [psutil.Process(int(pid)) for pid in (tmp_path / "apps").read_bytes().split()]:
         assert app.status() != psutil.STATUS_ZOMBIE
         app.kill()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the stand-in for Ollama is a shell script")
+@pytest.mark.parametrize("hangs_in", ["list", "create"])
+def test_an_ollama_that_hangs_is_given_up_on(hangs_in, tmp_path, monkeypatch):
+    (tmp_path / "ollama").write_text(f'#!/bin/sh\n[ "$1" != {hangs_in} ] || exec sleep 600\n', encoding="utf-8")
+    (tmp_path / "ollama").chmod(0o755)
+    (tmp_path / "Modelfile").touch()
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setattr(ollama, "_ANSWER_SECONDS", 1)
+    with pytest.raises(JobError, match="Ollama did not answer within 1 second") as failure:
+        ollama.add(tmp_path, "mine")
+    assert ("The export is safe" in str(failure.value)) == (hangs_in == "create")

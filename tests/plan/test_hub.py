@@ -5,12 +5,14 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 
+from lowmem_ui import api
 from lowmem_ui.runs import storage
-from tests.support.commands import ROOT, json_of, lowmem
-from tests.support.hub import Hub
+from tests.support.commands import ROOT, json_of, lowmem, wait_until
+from tests.support.hub import HANG_UP, Hub
 from tests.support.runs import write_data
 
 
@@ -79,10 +81,28 @@ def test_a_model_that_cannot_be_had_is_refused(name, message, hub, client, tiny_
     assert not list(tmp_path.glob("*run*"))
 
 
-def test_no_network_is_named_as_the_cause(client, tmp_path):
+@pytest.mark.slow
+def test_no_network_is_waited_for_and_then_named_as_the_cause(client, tmp_path):
     arguments = ["--model", "someone/tiny", "--data", write_data(tmp_path / "data.json")]
     refusal = lowmem("train", *arguments, env={**client, "HF_ENDPOINT": closed_port_url()}, expect=2)
-    assert "the Hub cannot be reached" in refusal.stderr
+    assert "Waiting for it" in refusal.stderr
+    assert "is not downloaded yet, and the Hub cannot be reached (no connection)" in refusal.stderr
+
+
+@pytest.mark.slow
+def test_a_real_runs_download_outlasts_a_minute_without_a_network(hub, client, tiny_model, tmp_path):
+    hub.models["someone/tiny"], run = tiny_model(vocab_size=50_000), tmp_path / "run"
+    arguments = ["--model", "someone/tiny", "--data", write_data(tmp_path / "data.json"), "--max-steps", 1, "--vram", 0]
+    lowmem("train", *arguments, "--samples", 0, "--run", run, "--no-start", env=client)
+    hub.cuts_at = 10 * 2**20
+    hub.interfere = lambda method, path: None if hub.cuts_at else HANG_UP
+    lowmem("resume", run, "--detach", env=client)
+    wait_until(run, lambda status: status["state"] == "waiting")
+    time.sleep(61)
+    assert "The Hub cannot be reached (no connection). Waiting" in api.status(run)["activity"]
+    hub.interfere = lambda method, path: None
+    assert api.wait(run)["state"] == "finished"
+    assert hub.sent[-1][:2] == ("model.safetensors", 10 * 2**20)
 
 
 def test_a_download_outlasts_a_server_error_serves_a_new_commit_and_can_be_cleared(hub, client, tiny_model, tmp_path):

@@ -1,43 +1,16 @@
 """The gauge, against stand-ins for drivers and containers."""
 
 from types import SimpleNamespace
-from unittest import mock
 
 import pynvml
 import pytest
 
 from lowmem_ui import api, system
 from lowmem_ui.api import machine
-from lowmem_ui.plan import forecast, readings
-from lowmem_ui.plan.settings import Budget
-from lowmem_ui.worker import device
+from lowmem_ui.plan import readings
+from tests.support.nvidia import StandIn
 
 GB = 10**9
-
-
-@pytest.fixture
-def driver(monkeypatch):
-    """A T4 with 6 of its 16 GB in use. The test says what the driver tells about processes."""
-    answers = {
-        "nvmlDeviceGetCount": 1,
-        "nvmlDeviceGetHandleByIndex": object(),
-        "nvmlDeviceGetMemoryInfo": SimpleNamespace(total=16 * GB, free=10 * GB),
-        "nvmlDeviceGetName": "Tesla T4",
-        "nvmlDeviceGetUUID": "GPU-1234",
-        "nvmlDeviceGetCudaComputeCapability": (7, 5),
-        "nvmlDeviceGetComputeRunningProcesses": [],
-    }
-
-    def answer(name):
-        if isinstance(answers[name], Exception):
-            raise answers[name]
-        return answers[name]
-
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(readings, "_has_driver", lambda: True)
-    for name in answers:
-        monkeypatch.setattr(pynvml, name, lambda *_, name=name: answer(name))
-    return answers
 
 
 @pytest.mark.parametrize(
@@ -48,37 +21,15 @@ def driver(monkeypatch):
         pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED),  # WSL
     ],
 )
-def test_our_vram_is_told_from_other_programs(processes, driver, monkeypatch):
-    driver["nvmlDeviceGetComputeRunningProcesses"] = processes
+def test_our_vram_is_told_from_other_programs(processes, cards, monkeypatch):
+    cards.append(StandIn(processes=processes))
     monkeypatch.setattr(machine, "live_statuses", lambda: [{"worker_pid": 7, "vram_bytes": 4 * GB}])
     (card,) = api.gauge()["cards"]
     assert (card["ours_bytes"], card["others_bytes"], card["free_bytes"]) == (4 * GB, 2 * GB, 10 * GB)
 
 
-def test_a_t4_is_not_given_bf16(driver, monkeypatch):
-    monkeypatch.setattr(readings, "torch_has_cuda", lambda: True)
-    assert not forecast.this_machine(Budget()).has_bf16
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert forecast.this_machine(Budget()).vram is None
-
-
-def test_the_worker_gives_a_t4_fp16_and_passes_over_a_card_that_torch_cannot_use(monkeypatch):
-    def set_device(index):
-        if index == 0:
-            raise RuntimeError("no kernel image is available")
-
-    cards = [readings.CardReading("", "", False, readings.Memory(24 * GB, free * GB, 0)) for free in (24, 8, 16)]
-    torch = mock.MagicMock(OutOfMemoryError=MemoryError)
-    torch.cuda.set_device, torch.cuda.get_device_capability.return_value = set_device, (7, 5)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    for name, value in {"torch": torch, "read_cards": list, "visible_cards": lambda: cards}.items():
-        monkeypatch.setattr(device, name, value)
-    chosen, warning = device.choose_device(Budget())
-    assert (chosen.home, chosen.best_compute, warning) == ("vram", "fp16", None)
-    torch.device.assert_called_with("cuda", 2)
-
-
-def test_a_card_that_torch_cannot_use_is_a_warning(driver, monkeypatch):
+def test_a_card_that_torch_cannot_use_is_a_warning(cards, monkeypatch):
+    cards.append(StandIn())
     monkeypatch.setattr(readings, "torch_has_cuda", lambda: False)
     assert "torch cannot use" in api.gauge()["warning"]
 

@@ -1,5 +1,6 @@
 """Real supervisors and workers, with real kills."""
 
+import json
 import os
 import signal
 import sys
@@ -98,3 +99,40 @@ def test_a_worker_killed_for_memory_is_restarted_with_less(new_run, monkeypatch)
     assert "failed_ram_bytes" not in first
     assert '"failed_ram_bytes": 7000' in second
     assert "ran out of RAM. Restarting from the beginning, with less memory" in notes_of(api.status(run.path))
+
+
+def die_in_a_step(death, vram_bytes=0):
+    """A worker that announces a layout, and then dies."""
+    return f"""
+import json
+print(json.dumps(dict(kind="layout", time=0, layers={{}}, ram_bytes=7000, vram_bytes={vram_bytes})), flush=True)
+{death}"""
+
+
+@pytest.mark.parametrize(
+    ("death", "vram_bytes", "short_of", "cause", "num_leaner"),
+    [
+        ("raise RuntimeError('CUDA driver error: out of memory')", 9000, "vram", "ran out of VRAM", 4),
+        ("raise RuntimeError('bad allocation')", 9000, "ram", "ran out of RAM", 4),
+        ("raise RuntimeError('CUDA error: unknown error')", 9000, "vram", "crashed (RuntimeError: CUDA error", 1),
+        ("import faulthandler; faulthandler._read_null()", 0, "ram", "crashed, with a segmentation fault", 1),
+        ("import no_such_library", 0, None, "could not load a library (ModuleNotFoundError", 0),
+    ],
+)
+def test_a_death_is_tried_leaner_each_time_if_memory_was_short_and_once_if_nothing_explains_it(
+    death, vram_bytes, short_of, cause, num_leaner, new_run, monkeypatch
+):
+    run = new_run()
+    first, *later = map(json.loads, supervise(run, die_in_a_step(death, vram_bytes), monkeypatch))
+    limits = {"ram": {"failed_ram_bytes": 7000}, "vram": {"failed_vram_bytes": 9000}, None: {}}[short_of]
+    told = [{name: each[name] for name in each if name.startswith("failed")} for each in (first, *later)]
+    assert told == [{}, *[limits] * 4]
+    notes = notes_of(api.status(run.path))
+    assert (notes.count(f"The worker {cause}"), notes.count("with less memory")) == (5, num_leaner)
+
+
+def test_an_earlier_workers_log_does_not_explain_a_later_ones_death(new_run, monkeypatch):
+    run = new_run()
+    run.log.write_text("Traceback (most recent call last):\nMemoryError\n", encoding="utf-8")
+    supervise(run, "sys.exit(300 if sys.platform == 'win32' else 7)", monkeypatch)
+    assert "crashed (exit code" in api.status(run.path)["activity"]

@@ -9,6 +9,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 COMMIT = "c" * 40
+HANG_UP = "hang up"
 
 
 class Hub(ThreadingHTTPServer):
@@ -20,17 +21,27 @@ class Hub(ThreadingHTTPServer):
         self.token, self.repos, self.blobs = "hf_secret0token", {}, {}  # Each repo: whether private, and its files.
         self.commit, self.refusals = COMMIT, {}  # By method and file: the statuses of the next answers.
         self.fails_after = None  # Weights are cut off at this byte, and then not served at all.
+        # Given a request's method and path, it may return a status, a body and headers to answer with, or HANG_UP.
+        self.interfere = lambda method, path: None
+        self.cuts_at, self.ignores_ranges = None, False  # The next answer that reaches this byte ends there.
 
     @contextlib.contextmanager
     def serving(self):
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
         with self:
             yield self
             self.shutdown()
 
 
 class _Handler(BaseHTTPRequestHandler):
+    def _is_interfered_with(self):
+        if (answer := self.server.interfere(self.command, self.path)) not in (None, HANG_UP):
+            self._answer(*answer)
+        return answer is not None
+
     def do_GET(self):
+        if self._is_interfered_with():
+            return None
         route = re.fullmatch(r"(/api/\w+)?(?:/datasets)?/([^/]+/[^/?]+)(?:/(\w+)/[^/?]+/?([^?]*))?(\?.*)?", self.path)
         is_api, name, verb, file, _ = route.groups() if route else [None] * 5
         if name in self.server.repos:
@@ -61,6 +72,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
+        if self._is_interfered_with():
+            return None
         if self.path == "/api/validate-yaml":
             return self._json({})
         if self.headers.get("Authorization") != f"Bearer {self.server.token}":
@@ -104,6 +117,7 @@ class _Handler(BaseHTTPRequestHandler):
         content = path.read_bytes()
         headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": self.server.commit}
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        wanted = None if self.server.ignores_ranges else wanted
         first, stop = (int(wanted[1]), int(wanted[2] or len(content)) + 1) if wanted else (0, len(content))
         body, limit = content[first:stop], self.server.fails_after
         if wanted:
@@ -111,6 +125,8 @@ class _Handler(BaseHTTPRequestHandler):
         is_cut = limit and self.command == "GET" and stop >= len(content) > limit
         if is_cut and first:
             return self._answer(400, b"")
+        if self.command == "GET" and first < (self.server.cuts_at or 0) < first + len(body):
+            is_cut, limit, self.server.cuts_at = True, self.server.cuts_at - first, None
         if self.command == "GET":
             self.server.sent.append((path.name, first, limit if is_cut else len(body)))
         return self._answer(206 if wanted else 200, body, headers, limit if is_cut else None)
@@ -121,7 +137,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(body[:limit])
+            with contextlib.suppress(ConnectionError):  # A client may have read all that it wants.
+                self.wfile.write(body[:limit])
 
     def log_message(self, *_):
         pass

@@ -167,6 +167,8 @@ class _Constructors(TorchFunctionMode):
 
 def _fused_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):
     assert query.dtype == torch.bfloat16 or not enable_gqa, "On CUDA this may fall back to holding every score."
+    is_a_repeated_view = key.shape[1] > 1 and 0 in (key.stride(1), value.stride(1))
+    assert not is_a_repeated_view or attn_mask is None, "On CUDA this can get the last position wrong."
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(~attn_mask, -torch.inf)
     flash = aten._scaled_dot_product_flash_attention_for_cpu

@@ -192,3 +192,17 @@ def test_from_a_chat_history_to_the_best_step_and_a_second_try(page, tiny_model,
         expect(page.locator("#lowmem-plan")).not_to_contain_text("Working")
         fill(page, "Hub name or folder", tiny_model())
         get_a_good_model(page, tmp_path)
+
+
+def test_the_button_checks_the_machine_and_gives_a_report_to_copy(page, home):
+    with serving(HF_HUB_OFFLINE="1") as url:
+        page.goto(url)
+        unfold(page, "Is something not working?")
+        press(page, "Check this machine")
+        report = page.locator("#lowmem-checkup")
+        expect(report).to_contain_text("Training...")
+        expect(report).to_contain_text("trains, recovers and exports as it should")
+        report.locator("pre").click()
+        copied = page.evaluate("getSelection().toString()")
+    assert copied.startswith("System: ") and "Exporting a GGUF: works" in copied
+    assert str(home) not in copied and api.runs() == []

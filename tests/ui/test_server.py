@@ -1,8 +1,10 @@
 """Who may reach the page, and what it costs to draw."""
 
 import json
+import os
 import re
 import subprocess
+import sys
 import urllib.error
 import urllib.request
 from urllib.parse import quote
@@ -108,3 +110,20 @@ def test_the_launcher_says_how_to_get_python_where_there_is_none(tmp_path):
             [ROOT / "scripts" / name], env={"PATH": str(tmp_path)}, input=b"\n", capture_output=True
         )
         assert (result.returncode, b"python.org/downloads" in result.stdout) == (1, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["socks5", "socks", "gopher"])
+def test_the_page_starts_behind_a_socks_proxy_and_names_one_that_cannot_work(scheme, home):
+    port, settings = free_port(), {"ALL_PROXY": f"{scheme}://127.0.0.1:{free_port()}"}
+    arguments = ["ui", "--no-browser", "--port", str(port)]
+    if scheme == "gopher":
+        assert "network settings cannot be used" in lowmem(*arguments, env=settings, expect=2).stderr
+        return
+    command = [sys.executable, "-m", "lowmem_ui", *arguments]
+    with subprocess.Popen(command, env=os.environ | settings, cwd=ROOT, stdout=subprocess.PIPE) as app:
+        try:
+            assert b"The page is at" in app.stdout.readline()
+            assert answer(f"http://127.0.0.1:{port}").status == 200
+        finally:
+            app.kill()

@@ -77,3 +77,17 @@ def test_a_chat_is_prompted_with_the_tokenizers_own_ids_and_so_with_one_bos(styl
     loaded = chat.Chat(find_trained(our_adapter(base, tmp_path / "adapter")), Device(), Budget(), print)
     own = transformers.AutoTokenizer.from_pretrained(base).apply_chat_template(hello, add_generation_prompt=True)
     assert loaded._prompt_ids("tuned", hello) == own["input_ids"]
+
+
+def test_a_single_key_head_is_never_repeated_as_a_view_under_a_mask(card, tiny_model, tmp_path):
+    """Two sides with prompts of different lengths are padded on the left, and so masked. The longer has 33 tokens."""
+    base, pieces = tiny_model("gemma3_text", num_key_value_heads=1), []
+    adapter, card.best_compute = our_adapter(base, tmp_path / "adapter"), "fp32"
+    messages = [{"role": "user", "content": "Hello, friend!", "base": "Hi"}]
+    request = {"messages": messages, "max_tokens": 4, "temperature": 0, "with_base": True, "strength": 1}
+    chat.Chat(find_trained(adapter), card, Budget(), pieces.append).answer(request, pieces.append)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    output = stock.load_tuned(base, adapter, "none").generate(**inputs, max_new_tokens=4, do_sample=False)
+    assert inputs["input_ids"].shape[1] == 33
+    assert pieces[-1]["tuned"] == tokenizer.decode(output[0, 33:], skip_special_tokens=True)

@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from safetensors import SafetensorError
 
 from lowmem_ui.plan import steering
 from lowmem_ui.plan.base import find_base
@@ -207,3 +208,50 @@ def test_a_run_that_is_allowed_vram_again_saves_and_asks_for_the_card(cards, exi
     allow = at_step(3, lambda: run.write_budget(Budget()))
     assert worker.live(run, {}, lambda kind, **fields: allow(kind, fields), bool) == exit_code
     assert max(run.checkpoints.glob("step-*")).name == f"step-{step:06d}"
+
+
+@pytest.mark.parametrize(
+    ("error", "note"),
+    [
+        (RuntimeError("CUDA driver error: out of memory"), "Ran out of VRAM"),
+        (SafetensorError("The paging file is too small. (os error 1455)"), "Ran out of RAM"),
+    ],
+)
+def test_lack_of_memory_in_another_librarys_words_shrinks_the_run(error, note, new_run, undisturbed, card, monkeypatch):
+    expected, run, real, pending = undisturbed(), new_run(), Stepper.losses, []
+
+    def losses(*args, **options):
+        if pending:
+            raise pending.pop()
+        return real(*args, **options)
+
+    monkeypatch.setattr(Stepper, "losses", losses)
+    assert note in notes_of(work(run, card, at_step(2, lambda: pending.append(error))))
+    assert distance_of_b(run, expected) < 1e-3
+
+
+def planned_vram(layouts):
+    return lambda kind, fields: kind == "layout" and layouts.append(fields["vram_bytes"])
+
+
+def test_a_worker_whose_forerunner_died_on_the_card_takes_less_of_it(new_run, undisturbed, simulated_card):
+    first, second, run = [], [], new_run()
+    work(new_run(max_steps=1), simulated_card, planned_vram(first))
+    work(run, simulated_card, planned_vram(second), {"failed_vram_bytes": first[0]})
+    assert max(second) < 0.8 * first[0]
+    assert distance_of_b(run, undisturbed()) < 1e-3
+
+
+def test_vram_that_windows_has_moved_into_ram_is_given_up(new_run, undisturbed, simulated_card, monkeypatch):
+    expected, run, card, layouts = undisturbed(), new_run(), simulated_card, []
+    card.may_spill = True
+
+    def spill_at_step_two(kind, fields):
+        planned_vram(layouts)(kind, fields)
+        if kind == "step":  # The run holds 3 GB, and yet only 2 GB of the card are in use.
+            ours = 3 * 10**9 if fields["step"] == 2 else 10**9
+            monkeypatch.setattr(card, "memory", lambda: Memory(8 * 10**9, 6 * 10**9, ours))
+
+    assert notes_of(work(run, card, spill_at_step_two)).count("Windows seems to have moved") == 1
+    assert layouts[1] < 0.8 * layouts[0]
+    assert distance_of_b(run, expected) < 1e-3

@@ -1,10 +1,12 @@
 """Any family trains exactly or is refused, from its config and keys alone."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
 
-from lowmem_ui.errors import InputError
+from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.plan.base import find_base
 from lowmem_ui.worker import self_check
 from lowmem_ui.worker.model.passes import Flow, Passes
@@ -75,3 +77,28 @@ def test_files_that_lack_a_weight_are_refused(tiny_model):
 def test_rows_are_packed_only_where_that_changes_nothing(family, may_pack, tiny_model):
     base = find_base(str(tiny_model(family)))
     assert self_check.check(base.folder, list(base.tensors())) == may_pack
+
+
+@pytest.mark.parametrize(
+    ("failure", "cause"),
+    [
+        (ImportError("Found an incompatible version of torchao."), "A library on this machine is broken"),
+        (TypeError("get_peft_model() got an unexpected keyword argument"), "A library on this machine is broken"),
+        (RuntimeError("DefaultCPUAllocator: not enough memory"), "Memory ran out"),
+        (OSError(28, "No space left on device"), "A file could not be written"),
+    ],
+)
+def test_a_fault_of_the_machine_is_never_blamed_on_the_model(failure, cause, tmp_path, monkeypatch):
+    monkeypatch.setattr(self_check, "get_peft_model", mock.Mock(side_effect=failure))
+    with pytest.raises(JobError, match=f"{cause}.*{type(failure).__name__}.*The model is not the cause"):
+        check_full_size(tmp_path, "qwen3")
+
+
+def test_a_library_that_only_one_family_loads_is_not_blamed_on_that_family(tmp_path, monkeypatch):
+    def load(*_, **__):
+        raise ModuleNotFoundError("Could not import module") from RuntimeError("torchvision::nms does not exist")
+
+    monkeypatch.setattr(transformers.Qwen3ForCausalLM, "__init__", load)
+    transformers.AutoConfig.for_model("qwen3").save_pretrained(tmp_path)
+    with pytest.raises(JobError, match=r"A library .* broken \(RuntimeError: torchvision::nms does not exist"):
+        self_check.check(tmp_path, [])

@@ -19,7 +19,11 @@ _FLAG = re.compile(
     r"(?<= )--(\w+-column|base|encoding|eval-data|gguf-type|keep-free|max-length|merge-into|method|public|quant|ram|"
     r"rank|read-as|sheet|speaker|to|vram)\b(?: (\d[\d.]*[GM]B|\d+|nf4|int8|sft|text|adapter|merged|gguf|[qf]\d\w+)\b)?"
 )
-_BUTTONS = {"`lowmem resume`": "Resume, on the Runs tab", "`lowmem restore`": "Restore a backup, on the Runs tab"}
+_BUTTONS = {
+    "`lowmem resume`": "Resume, on the Runs tab",
+    "`lowmem restore`": "Restore a backup, on the Runs tab",
+    "`lowmem doctor`": "“Check this machine”, at the foot of the page,",
+}
 
 
 def label_of(name: str) -> str:

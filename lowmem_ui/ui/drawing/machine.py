@@ -1,11 +1,11 @@
-"""The gauge, and the line about a run that has not finished."""
+"""The gauge, the line about a run that has not finished, and the check of the machine."""
 
 from html import escape
 from typing import Any
 
-from lowmem_ui.ui.drawing.html import bar, message
+from lowmem_ui.ui.drawing.html import bar, message, quiet
 from lowmem_ui.ui.drawing.run import badge
-from lowmem_ui.words import in_words
+from lowmem_ui.words import diagnosis_in_words, in_words
 
 
 def gauge(reading: dict[str, Any]) -> str:
@@ -19,6 +19,17 @@ def gauge(reading: dict[str, Any]) -> str:
 
 def unfinished(run: dict[str, Any]) -> str:
     return f"<p>{badge(run)} <b>{escape(run['name'])}</b> is at step {run['step']:,} of {run['total_steps']:,}.</p>"
+
+
+def checkup(state: dict[str, Any]) -> str:
+    if not (diagnosis := state["diagnosis"]):
+        return message(f"{state['activity']}...") + bar({"ours": state["done"] / state["total"]})
+    verdict = "".join(message(problem, "problem") for problem in diagnosis["problems"])
+    return (
+        (verdict or message("This machine trains, recovers and exports as it should.", "good"))
+        + quiet("For a bug report, click this text and copy it. It holds no user name, path or token.")
+        + f"<pre class='lowmem-text lowmem-report'>{escape(diagnosis_in_words(diagnosis))}</pre>"
+    )
 
 
 def _meter(title: str, meter: dict[str, Any], *, with_ours: bool = True) -> str:

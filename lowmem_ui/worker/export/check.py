@@ -19,12 +19,13 @@ from lowmem_ui.errors import InputError
 from lowmem_ui.exports.check_rows import rows_to_check
 from lowmem_ui.exports.order import Order
 from lowmem_ui.exports.verdict import Predictions
+from lowmem_ui.failures import lacking_memory
 from lowmem_ui.plan.base import find_base
 from lowmem_ui.plan.headers import read_header
 from lowmem_ui.runs.changes import read_changes
 from lowmem_ui.runs.checkpoints import ADAPTER_WEIGHTS
 from lowmem_ui.runs.trained import Trained
-from lowmem_ui.worker.device import Device, lacking_memory, open_device
+from lowmem_ui.worker.device import Device, open_device
 from lowmem_ui.worker.export.merged import Merged
 from lowmem_ui.worker.model.passes import Passes
 from lowmem_ui.worker.model.skeleton import read_config

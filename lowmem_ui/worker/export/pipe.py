@@ -7,7 +7,8 @@ from typing import TypeVar
 
 import torch
 
-from lowmem_ui.worker.device import HOST, Device, lacking_memory
+from lowmem_ui.failures import lacking_memory
+from lowmem_ui.worker.device import HOST, Device
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")

@@ -27,7 +27,7 @@ def write(order: Order, device: Device, send: jobs.Send) -> None:
         place_changes(trained.base, changes)
         contents = _adapter_files(order, all(change.is_linear for change in changes.values())) | companions
     else:
-        trained.base.download(jobs.progress(send, "Downloading the base"))
+        trained.base.download_in_job(send)
         merged = Merged.of(trained, order.merged_quant, settings.strength)
         pipe = Pipe(device, lambda text: send({"note": text}))
         if settings.to == "gguf":

@@ -18,13 +18,13 @@ from transformers import (
 from transformers.integrations import sdpa_attention
 from transformers.pytorch_utils import Conv1D
 
+from lowmem_ui import failures
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.base import read_json
 from lowmem_ui.plan.layers import holds_experts, is_beside_the_text
 from lowmem_ui.worker.model.placement import Placement
 
-_SHARES_KEY_HEADS = sdpa_attention.use_gqa_in_sdpa
-
+_SHARES_KEY_HEADS, _REPEATS_KEY_HEADS = sdpa_attention.use_gqa_in_sdpa, sdpa_attention.repeat_kv
 _LARGE_WEIGHTS = 2**24
 
 
@@ -32,6 +32,8 @@ def read_config(folder: Path, changes: Mapping[str, Any] | None = None) -> Any:
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (ValueError, KeyError, OSError) as error:
+        if failures.is_broken_library(error) or failures.lacking_memory(error):
+            raise
         family = read_json(folder / "config.json").get("model_type", "unnamed")
         raise InputError(
             f"The installed transformers cannot read this model's config (family: {family}), and code that comes "
@@ -60,6 +62,15 @@ def attention_kind(config: Any) -> dict[str, str]:
 def allow_shared_key_heads(allowed: bool, *, on_card: bool) -> None:
     """transformers takes any card to have the kernel for this, and a CPU to lack it where there is a mask."""
     sdpa_attention.use_gqa_in_sdpa = _SHARES_KEY_HEADS if allowed and on_card else lambda *_: allowed
+    sdpa_attention.repeat_kv = _repeat_as_a_copy
+
+
+def _repeat_as_a_copy(heads: torch.Tensor, times: int) -> Any:
+    """transformers repeats a single key head as a view, which CUDA's efficient attention can misread.
+
+    With a mask, no gradient and a length of 1 mod 32, its last position is then wrong (pytorch/pytorch#191937).
+    """
+    return _REPEATS_KEY_HEADS(heads, times).contiguous()
 
 
 class _NoLargeAllocations(TorchFunctionMode):

@@ -74,9 +74,9 @@ class Training:
         optimizer.update(adapter, step, self._schedule.learning_rate(step), recipe.weight_decay, norm, scale)
         self._progress.advance(totals.loss)
         self._guard.took_step()
-        self.steward.took_step()
         seconds, peak = round(totals.seconds + time.monotonic() - started, 4), system.peak_resident_bytes()
         self._report("step", step=step, **totals.means(), tokens=totals.tokens, seconds=seconds, peak_ram_bytes=peak)
+        self.steward.took_step(seconds, totals.tokens)
         return seconds
 
     def _evaluate(self, stepper: Stepper) -> None:

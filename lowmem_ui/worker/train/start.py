@@ -11,6 +11,7 @@ from lowmem_ui import system
 from lowmem_ui.data.tokens import HELD_OUT, TRAINING, RowFile, data_hash
 from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.plan.base import CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT
+from lowmem_ui.plan.devices import common_compute
 from lowmem_ui.plan.estimate import Work
 from lowmem_ui.plan.forecast import Rows, work_of
 from lowmem_ui.plan.settings import Compute
@@ -23,7 +24,6 @@ from lowmem_ui.worker.train.team import Team
 
 _FIRST_LOSS_SCALE = 2.0**14
 _REPORT_SECONDS = 1.0
-_MOST_COMMON_FIRST: tuple[Compute, ...] = ("fp32", "fp16", "bf16")  # A device that has one has those before it.
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,7 @@ class Start:
 def find_start(run: RunFolder, device: Device, team: Team, report: Report, *, avoid_fp16: bool) -> Start:
     """Only the leader reads a checkpoint. The others may be on machines that have none."""
     _require_intact_data(run)
-    kinds = set(team.gather(device.best_compute))
-    device.best_compute = next(kind for kind in _MOST_COMMON_FIRST if kind in kinds)
+    device.best_compute = common_compute(team.gather(device.best_compute))
     own, checkpoint = _resume_point(run, device, report, avoid_fp16=avoid_fp16) if team.leads else (None, None)
     progress = Progress.model_validate(team.gather(own and own.model_dump())[0])
     companions = (run.data / name for name in (CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT))

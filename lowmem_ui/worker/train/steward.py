@@ -8,17 +8,19 @@ from dataclasses import replace
 from typing import TypeVar
 
 from lowmem_ui import system
+from lowmem_ui.failures import lacking_memory
 from lowmem_ui.plan.estimate import Footprint, Work, peak
 from lowmem_ui.plan.forecast import shortage
 from lowmem_ui.plan.layout import Layout, Pool
 from lowmem_ui.plan.readings import read_ram, usable_cards
 from lowmem_ui.plan.settings import Budget
+from lowmem_ui.plan.spilling import SpillWatch
 from lowmem_ui.plan.split import leanest, room_on_machine, steady, within_budget
 from lowmem_ui.plan.steering import Move, Steering, describe_move
 from lowmem_ui.runs.events import Report
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.words import duration_in_words
-from lowmem_ui.worker.device import Device, lacking_memory
+from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.train.requests import Requests
 from lowmem_ui.worker.train.saver import Saver
 
@@ -47,7 +49,7 @@ class Steward:
     ) -> None:
         self._run, self._device, self._report, self._saver, self._requests = run, device, report, saver, requests
         self.on_layout: Callable[[Layout], None] = lambda layout: None  # Moves the model, once there is one.
-        self._steering = Steering(work)
+        self._steering, self._spills = Steering(work), SpillWatch()
         self._arranged: Layout | None = None  # None also when arranging failed halfway.
         self._announced: Layout | None = None
         self._is_waiting = self._is_outgrown = False
@@ -75,11 +77,18 @@ class Steward:
         allowed = within_budget(steady(self._room), self.budget).of(work.device_home)
         return max(allowed - peak(work, self.layout).of(work.device_home), 0)
 
-    def start_leaner_than(self, failed_ram_bytes: int) -> None:
-        self._steering.was_killed(failed_ram_bytes)
+    def start_leaner_than(self, failed_bytes: int, pool: Pool) -> None:
+        self._steering.was_killed(failed_bytes, pool)
 
-    def took_step(self) -> None:
+    def took_step(self, seconds: float, tokens: int) -> None:
         self._steering.took_step(time.monotonic())
+        vram = self._device.memory() if self._device.may_spill else None
+        has_spilled = vram and self._spills.has_spilled(self.layout, seconds, tokens, vram)
+        if has_spilled and self._steering.can_shrink("vram"):
+            self._note("Windows seems to have moved part of the run's VRAM into RAM, which makes it crawl.")
+            self._steering.ran_out("vram", 1)
+            self._arranged, self._spills = None, SpillWatch()
+            self._device.give_back()
 
     def attempt(self, action: Callable[[], _T]) -> _T:
         """Do `action` in a layout that fits, as often as it takes. It must be safe to abandon and to repeat."""
@@ -91,7 +100,7 @@ class Steward:
             except _LayoutOutgrown:
                 self._is_outgrown = True
                 continue
-            except (RuntimeError, MemoryError, OSError) as error:
+            except Exception as error:
                 if (pool := lacking_memory(error)) is None:
                     raise
             else:

@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable
 
 from lowmem_ui.errors import InputError, JobError
+from lowmem_ui.failures import lacking_memory
+from lowmem_ui.plan import outages
 from lowmem_ui.runs.events import Report
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.ranks import Briefing
 from lowmem_ui.runs.supervisor import OUT_OF_MEMORY_EXIT, RESTART_EXIT
 from lowmem_ui.words import in_words
-from lowmem_ui.worker.device import Device, choose_device, lacking_memory
+from lowmem_ui.worker.device import Device, choose_device
 from lowmem_ui.worker.train.finite import OverflowsFp16
 from lowmem_ui.worker.train.loop import Training
 from lowmem_ui.worker.train.requests import Interrupted, Paused, Stopped
@@ -32,10 +34,11 @@ def live(run: RunFolder, briefing: Briefing, report: Report, must_end: Callable[
         report("activity", state="waiting", text=text)
         time.sleep(_FULL_CARD_PAUSE_SECONDS)
         return RESTART_EXIT
-    report("device", card=device.uuid)
+    num_ranks = int(os.environ.get("WORLD_SIZE", 1))
+    report("device", card=device.uuid, ranks=num_ranks)
     if warning:
         report("note", text=warning)
-    team = GlooTeam(briefing.get("store")) if int(os.environ.get("WORLD_SIZE", 1)) > 1 else Team()
+    team = GlooTeam(briefing.get("store")) if num_ranks > 1 else Team()
     device.shares_ram = team.size_here > 1
     return work_on(run, device, {**briefing, "had_no_vram": budget.vram == 0}, report, must_end, team)
 
@@ -51,7 +54,7 @@ def work_on(
     """Train until the run ends or this process must, and return its exit code."""
     team = team or Team()
     try:
-        _download(run, report)
+        _download(run, report, must_end)
         try:
             _train(run, device, team, briefing, report, must_end, avoid_fp16=False)
             overflowed = False
@@ -84,15 +87,34 @@ def work_on(
     return 0
 
 
-def _download(run: RunFolder, report: Report) -> None:
+def _download(run: RunFolder, report: Report, must_end: Callable[[], bool]) -> None:
+    base, waiting_for = run.record.base, ""
+
     def check_requests() -> None:
+        if must_end():
+            raise Interrupted
         if run.stop_request.exists():
             raise Stopped
         if run.pause_request.exists():
             raise Paused
 
-    base = run.record.base
-    base.download(progress_reporter(report, check_requests, f"Downloading {in_words(base.download_bytes())}"))
+    def on_wait(reason: str) -> None:
+        nonlocal waiting_for
+        if reason != waiting_for:
+            text = f"{reason}. What has arrived is kept, and the download goes on by itself."
+            report("note", text=text)
+            report("activity", state="waiting", text=text)
+        waiting_for = reason
+        check_requests()
+
+    def on_progress(done: int, total: int) -> None:
+        nonlocal waiting_for
+        waiting_for = ""
+        report_progress(done, total)
+
+    with outages.transferring(on_wait):
+        report_progress = progress_reporter(report, check_requests, f"Downloading {in_words(base.download_bytes())}")
+        base.download(on_progress)
 
 
 def _train(
@@ -112,7 +134,9 @@ def _train(
     if briefing.get("restarted") or avoid_fp16:
         training.saver.brace()
     if failed_ram_bytes := briefing.get("failed_ram_bytes"):
-        training.steward.start_leaner_than(failed_ram_bytes)
+        training.steward.start_leaner_than(failed_ram_bytes, "ram")
+    if (failed_vram_bytes := briefing.get("failed_vram_bytes")) and device.home == "vram":
+        training.steward.start_leaner_than(failed_vram_bytes, "vram")
     training.steward.devices = briefing.get("devices", training.steward.devices)
     training.steward.had_no_vram = briefing.get("had_no_vram", False)
     training.steward.may_ask_for_fresh_process = not briefing.get("was_out_of_memory")

@@ -1,0 +1,119 @@
+"""The plan and the worker take the same device and the same type, whatever the drivers say."""
+
+from unittest import mock
+
+import pytest
+
+from lowmem_ui import api, jobs
+from lowmem_ui.plan.forecast import this_machine
+from lowmem_ui.plan.settings import Budget
+from lowmem_ui.runs import speeds
+from lowmem_ui.runs.events import EventLog
+from lowmem_ui.worker import chat
+from lowmem_ui.worker.device import choose_device
+from tests.support.nvidia import GB, StandIn
+from tests.support.runs import write_data
+
+
+def planned(**budget):
+    machine = this_machine(Budget(**budget))
+    return machine.card, machine.compute
+
+
+def taken(**budget):
+    device, _ = choose_device(Budget(**budget))
+    return device.uuid, device.best_compute
+
+
+def uuid_of(card):
+    return f"GPU-{card.identity}"
+
+
+@pytest.mark.parametrize(
+    ("card", "first_guess", "compute"),
+    [
+        (StandIn("Tesla T4"), "fp16", "fp16"),
+        (StandIn("NVIDIA GeForce GTX 1660 Ti", fp16_slowness=8), "fp32", "fp32"),
+        (StandIn("NVIDIA T600", fp16_slowness=8), "fp16", "fp32"),
+        (StandIn("NVIDIA GeForce GTX 1080", (6, 1), fp16_slowness=1.1), "fp32", "fp16"),
+        (StandIn("NVIDIA GeForce RTX 3060", (8, 6)), "bf16", "bf16"),
+    ],
+)
+def test_a_cards_type_is_chosen_by_one_timing_which_the_plan_then_knows(card, first_guess, compute, cards):
+    cards.append(card)
+    assert planned() == (uuid_of(card), first_guess)
+    assert taken() == planned() == (uuid_of(card), compute)
+    card.fp16_slowness = 1 / card.fp16_slowness  # As when a game disturbs a second timing.
+    assert taken() == (uuid_of(card), compute)
+
+
+@pytest.mark.parametrize("in_nvml", ["no memory", "absent"])
+def test_a_card_that_only_cuda_describes_is_planned_for_and_taken(in_nvml, cards):
+    cards.append(card := StandIn("NVIDIA GB10", (12, 1), in_nvml=in_nvml))
+    assert planned() == taken() == (uuid_of(card), "bf16")
+    assert "take it to be empty" in this_machine(Budget()).warnings[0]
+    assert [(each["name"], each["total_bytes"]) for each in api.gauge()["cards"]] == [("NVIDIA GB10", 16 * GB)]
+
+
+def test_a_card_without_a_reading_does_not_shift_the_numbers_of_the_others(cards):
+    cards += [StandIn(in_nvml="no memory"), StandIn(free_bytes=3 * GB)]
+    assert planned(devices="1") == taken(devices="1") == (uuid_of(cards[1]), "fp16")
+    assert this_machine(Budget(devices="1")).vram.free_bytes == 3 * GB
+
+
+@pytest.mark.parametrize("visible", ["", "-1"])
+def test_hidden_cards_are_neither_planned_for_nor_taken(visible, cards, monkeypatch):
+    cards.append(StandIn())
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert planned() == taken() == ("", "fp32")
+
+
+def test_a_card_that_torch_cannot_use_is_passed_over_by_both_until_it_works_again(cards):
+    cards += [StandIn(free_bytes=free * GB) for free in (16, 8, 12)]
+    cards[0].failure = RuntimeError("no kernel image is available")
+    assert taken() == planned() == (uuid_of(cards[2]), "fp16")
+    cards[1].failure = cards[2].failure = cards[0].failure
+    assert taken() == planned() == ("", "fp32")
+    assert "no kernel image" in choose_device(Budget())[1]
+    assert "no kernel image" in this_machine(Budget()).warnings[0]
+    cards[0].failure = None
+    assert taken() == planned() == (uuid_of(cards[0]), "fp16")
+
+
+def test_the_real_job_answers_also_where_there_is_no_driver():
+    assert all(card["total_bytes"] for card in jobs.messages("lowmem_ui.plan.cuda_driver", {}, title="Asking"))
+
+
+@pytest.mark.parametrize(("devices", "index"), [(None, 0), ("cpu", None), ("1", 1), ("1,2", 2), ("all", 0)])
+def test_a_chat_runs_on_the_device_that_was_asked_for(devices, index, cards, monkeypatch):
+    cards += [StandIn(free_bytes=free * GB) for free in (16, 8, 12)]
+    for name in ("Chat", "Trained"):
+        monkeypatch.setattr(chat, name, mock.Mock())
+    chat._start({"budget": {"devices": devices}, "adapters": [{}]}, print)
+    assert chat.Chat.call_args.args[1].uuid == ("" if index is None else uuid_of(cards[index]))
+
+
+def test_a_chat_on_a_card_that_is_not_there_is_refused(undisturbed):
+    with pytest.raises(api.InputError, match="no card cuda:9"):
+        api.chat(undisturbed().path, "Hi", devices="9")
+
+
+def test_a_speed_sets_the_time_only_on_the_device_that_it_was_measured_on(cards, new_run, tiny_model, tmp_path):
+    def speed(**budget):
+        plan = api.plan(tiny_model(), tmp_path / "data.json", **budget)
+        return plan["seconds"] and round(plan["total_tokens"] / plan["seconds"])
+
+    def step_on(card, tokens):
+        log.report("device", card=card, ranks=1)
+        log.report("step", step=1, loss=1, tokens=tokens, seconds=1, peak_ram_bytes=1)
+
+    cards.append(StandIn())
+    write_data(tmp_path / "data.json")
+    run = new_run()
+    log = EventLog(run.events)
+    step_on("", 100)
+    speeds.note(run, 100)  # As a trial does.
+    assert (speed(vram=0), speed()) == (100, None)
+    run.remember()
+    step_on(uuid_of(cards[0]), 5000)  # The run moves to the card.
+    assert (speed(vram=0), speed()) == (100, 5000)
