@@ -125,7 +125,7 @@ def test_installed_elsewhere_it_trains_and_exports(source, tiny_model, tmp_path)
 def test_the_engine_works_with_the_oldest_libraries_that_the_package_accepts(tmp_path):
     oldest = [
         "transformers==5.15.*",
-        "peft==0.20.*",
+        "peft==0.22.*",
         "accelerate==1.14.*",
         "huggingface-hub==1.27.*",
         "tokenizers==0.22.*",
@@ -134,7 +134,7 @@ def test_the_engine_works_with_the_oldest_libraries_that_the_package_accepts(tmp
         [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path, *oldest], check=True
     )
     chosen = "(every_gradient and cpu and nf4) or (merged_logits and none) or (chat and cpu) or these_families"
-    chosen += " or every_option or quantised_export or read_back"
+    chosen += " or every_option or quantised_export or read_back or outages"
     command = [
         sys.executable,
         "-m",
@@ -143,6 +143,7 @@ def test_the_engine_works_with_the_oldest_libraries_that_the_package_accepts(tmp
         "--disable-warnings",
         "tests/worker",
         "tests/exports",
+        "tests/plan/test_outages.py",
         "-k",
         chosen,
         f"--basetemp={tmp_path / 'temp'}",

@@ -1,9 +1,14 @@
 """The shipped notebook, in a real Jupyter kernel."""
 
+import importlib.metadata
+import json
 import os
 import re
 import shutil
+import subprocess
+import sys
 import threading
+import venv
 from pathlib import Path
 
 import psutil
@@ -17,6 +22,21 @@ from tests.support.runs import SETTINGS, adapter_bytes, write_data
 
 nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
 from_cell = pytest.importorskip("lowmem_ui.notebook")
+
+# As Colab listed them in August 2026. Its torch is 2.11, which only comes with gigabytes of CUDA.
+COLAB = [
+    "accelerate==1.14.0",
+    "datasets==4.0.0",
+    "gradio==6.24.0",
+    "huggingface_hub==1.27.0",
+    "nvidia-ml-py==13.610.43",
+    "peft==0.20.0",
+    "psutil==5.9.5",
+    "pydantic==2.13.4",
+    "safetensors==0.8.0",
+    "torchao==0.10.0",
+    "transformers==5.15.0",
+]
 
 
 def filled_in(**fields):
@@ -80,6 +100,44 @@ def test_run_all_goes_on_after_an_interrupt_and_after_the_loss_of_the_machine(ti
     assert (tmp_path / "drive" / "mine-merged" / "model.safetensors").exists()
     with pytest.raises(nbclient.exceptions.CellExecutionError, match="holds a run with another quant"):
         nbclient.NotebookClient(filled_in(**fields, QUANT="nf4")).execute()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="Colab's packages are Linux's")
+def test_beside_colabs_own_packages_the_notebook_installs_trains_chats_and_exports(tiny_model, tmp_path, monkeypatch):
+    """COLAB_PYTHON may name the Python of a spare environment with Colab's torch. Otherwise one is made with ours."""
+    if not (python := os.environ.get("COLAB_PYTHON")):
+        venv.create(tmp_path / "env", with_pip=True)
+        python = str(tmp_path / "env" / "bin" / "python")
+    torch = "torch" if "COLAB_PYTHON" in os.environ else f"torch=={importlib.metadata.version('torch').split('+')[0]}"
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", torch, "ipykernel", *COLAB], check=True)
+
+    def installed():
+        listed = json.loads(subprocess.check_output([python, "-m", "pip", "list", "--format", "json"], cwd=tmp_path))
+        return {each["name"].lower(): each["version"] for each in listed}
+
+    kernel = {"argv": [python, "-m", "ipykernel", "-f", "{connection_file}"], "display_name": "", "language": "python"}
+    (tmp_path / "kernels" / "colab").mkdir(parents=True)
+    (tmp_path / "kernels" / "colab" / "kernel.json").write_text(json.dumps(kernel), encoding="utf-8")
+    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path))
+    monkeypatch.setenv("LOWMEM_HOME", str(tmp_path / "home"))
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    fields = {
+        "SOURCE": source,
+        "MODEL": tiny_model(),
+        "GOAL": "quick-test",
+        "QUANT": "nf4",
+        "BACKUP": tmp_path / "mine",
+    }
+    notebook, before = filled_in(**fields), installed()
+    notebook.cells.append(nbformat.v4.new_code_cell("print(api.__file__, api.doctor()['problems'])"))
+
+    html = shown(nbclient.NotebookClient(notebook, kernel_name="colab").execute(cwd=tmp_path))
+    assert all(words in html for words in ("Finished", "Tuned", "the model that was trained"))
+    assert html.strip().endswith("site-packages/lowmem_ui/api/__init__.py []")
+    after = installed()
+    assert all(before[name] == after[name] for name in ("torch", "torchao", "transformers"))
 
 
 @pytest.mark.slow
