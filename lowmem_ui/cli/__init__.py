@@ -12,9 +12,11 @@ def main() -> None:
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     from lowmem_ui.cli.commands import app  # Only now, since the libraries may lie in such a path themselves.
 
+    # Windows gives a pipe a legacy code page, which would print a folder's name with ? for the letters that it lacks.
+    encoding = "utf-8" if sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ else None
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A console's code page must not turn an answer into a crash.
-            stream.reconfigure(errors="replace")
+            stream.reconfigure(encoding=encoding, errors="replace")
     try:
         app(prog_name="lowmem")
     except (InputError, JobError, OSError) as error:
