@@ -8,6 +8,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import uuid
@@ -200,13 +201,17 @@ def sync_folder(folder: Path) -> None:
 
 
 def rename(source: Path, target: Path) -> None:
-    _despite_scanners(lambda: source.replace(target))
+    despite_scanners(lambda: source.replace(target))
     sync_folder(target.parent)
+
+
+def remove_file(path: Path) -> None:
+    despite_scanners(lambda: path.unlink(missing_ok=True))
 
 
 def remove_folder(folder: Path) -> None:
     if folder.exists():
-        _despite_scanners(lambda: shutil.rmtree(folder))
+        despite_scanners(lambda: shutil.rmtree(folder))
 
 
 def write_file(path: Path, content: bytes) -> None:
@@ -225,7 +230,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             sync_file(file)
         rename(draft, path)
     finally:
-        draft.unlink(missing_ok=True)
+        remove_file(draft)
 
 
 @contextlib.contextmanager
@@ -239,6 +244,17 @@ def drafting(target: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+@contextlib.contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """A temporary folder. tempfile's own would fail the finished work if a scanner held a file in it."""
+    folder = Path(tempfile.mkdtemp(dir=parent))
+    try:
+        yield folder
+    finally:
+        with contextlib.suppress(OSError):
+            remove_folder(folder)
+
+
 def publish(draft: Path, target: Path) -> None:
     """Give a filled folder its name, which must be free or an empty folder."""
     sync_folder(draft)
@@ -247,12 +263,12 @@ def publish(draft: Path, target: Path) -> None:
     rename(draft, target)
 
 
-def _despite_scanners(operation: Callable[[], object]) -> None:
+def despite_scanners(operation: Callable[[], object], refusal: type[Exception] = PermissionError) -> None:
     """On Windows a virus scanner holds each new file for a moment, and renaming or deleting it fails meanwhile."""
     for pause_seconds in _SCANNER_PAUSES_SECONDS:
         try:
             operation()
-        except PermissionError:
+        except refusal:
             time.sleep(pause_seconds)
         else:
             return

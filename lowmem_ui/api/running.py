@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lowmem_ui import folders
+from lowmem_ui import folders, system
 from lowmem_ui.api import chatting
 from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.folders import PathLike
@@ -98,7 +98,7 @@ def keep(source: PathLike) -> str:
         run.keep_request.touch()
         while run.keep_request.exists() and read_brief_status(run)["state"] == "running":
             time.sleep(_POLL_SECONDS)
-        run.keep_request.unlink(missing_ok=True)
+        system.remove_file(run.keep_request)
     trained = find_trained(source)
     if trained.run is None:
         raise InputError(f"{trained.adapter} is not in a run, so nothing prunes it.")
@@ -165,7 +165,7 @@ def resume(run: PathLike, *, base: str | None = None, **budget: Any) -> str:
         folder.write_record(record)
     chatting.loaded.release()
     if is_live:
-        folder.pause_request.unlink(missing_ok=True)
+        system.remove_file(folder.pause_request)
     elif not is_finished:
         supervisor.launch(folder)
     else:

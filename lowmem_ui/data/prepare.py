@@ -72,7 +72,7 @@ def _survey(
         shown = (source, "held-out-examples.jsonl" if others else "examples.jsonl", held_out)
         _store_prompts(pipeline, recipe, folder, *(shown if held_out else (everything, "examples.jsonl", training)))
         for scratch in folder.glob("*.scratch*"):
-            scratch.unlink()
+            system.remove_file(scratch)
         for name, content in pipeline.companions().items():
             system.write_file(folder / name, content)
 

@@ -1,14 +1,13 @@
 """A model's tokenizer, and the tokens that end its answers. This imports transformers, so only jobs use it."""
 
 import shutil
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer
 
-from lowmem_ui import failures
+from lowmem_ui import failures, system
 from lowmem_ui.errors import InputError
 
 MARK = "\U0010fffd"  # A private-use character, to stand for a message's words in a rendered chat.
@@ -30,11 +29,11 @@ def load_tokenizer(folder: Path, name: Path | None = None) -> Any:
 
 def tokenizer_from(model_folder: Path, companions: Mapping[str, Path]) -> Any:
     """The tokenizer that these files would make if they lay beside the model's config, as they do in an export."""
-    with tempfile.TemporaryDirectory() as folder:
+    with system.scratch_folder() as folder:
         for name, path in {"config.json": model_folder / "config.json", **companions}.items():
-            (Path(folder) / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, Path(folder) / name)
-        return load_tokenizer(Path(folder), model_folder)
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, folder / name)
+        return load_tokenizer(folder, model_folder)
 
 
 def special_ids(tokenizer: Any) -> set[int]:

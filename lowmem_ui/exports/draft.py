@@ -82,7 +82,7 @@ class Draft:
                     system.write_file(stamp, fingerprint.encode())
                 files.mkdir(exist_ok=True)
                 for leftover in files.glob("..*"):  # A note of progress that was itself being written.
-                    leftover.unlink()
+                    system.remove_file(leftover)
             yield files
             self._publish(files)
         finally:

@@ -142,7 +142,7 @@ def _copy(run: RunFolder, backup: Backup) -> None:
         if data_hash(copy.data) != run.record.data_hash:
             raise OSError("the copy of the data did not read back as it was written")
         _copy_file(run.path / "run.json", copy.path / "run.json")
-        (copy.path / _FIRST_COPY).unlink()
+        system.remove_file(copy.path / _FIRST_COPY)
         backup.update({"step": None, "time": None, "has_result": False})
     if not _has_record(copy) or RunFolder(copy.path).record.created != run.record.created:
         raise OSError("its run.json is damaged, or is another run's")

@@ -105,7 +105,7 @@ class RunFolder:
 
     def clear_requests(self) -> None:
         for request in (self.stop_request, self.force_request, self.pause_request, self.keep_request):
-            request.unlink(missing_ok=True)
+            system.remove_file(request)
 
     def events_so_far(self) -> Path:
         """A backup has no log of its own, but a copy in each of its checkpoints."""

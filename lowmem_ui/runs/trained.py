@@ -2,14 +2,13 @@
 
 import contextlib
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from lowmem_ui import folders
+from lowmem_ui import folders, system
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.base import CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT, Base, find_base, read_json
 from lowmem_ui.plan.hub import COMPANION_PATTERNS
@@ -66,9 +65,9 @@ class Trained(BaseModel):
             yield self
             return
         folders.cache().mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folders.cache()) as copy:
+        with system.scratch_folder(folders.cache()) as copy:
             shutil.copytree(self.adapter, copy, ignore=shutil.ignore_patterns(OPTIMIZER), dirs_exist_ok=True)
-            yield self.model_copy(update={"adapter": Path(copy)})
+            yield self.model_copy(update={"adapter": copy})
 
 
 def find_trained(source: folders.PathLike, base: str | None = None) -> Trained:

@@ -3,16 +3,16 @@
 A tiny copy of its architecture takes a step through the engine and through plain PEFT, and the two must agree.
 """
 
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import get_peft_model, set_peft_model_state_dict
+from safetensors import SafetensorError
 from transformers import AutoConfig
 
-from lowmem_ui import failures, jobs
+from lowmem_ui import failures, jobs, system
 from lowmem_ui.data.tokens import IGNORED, Row
 from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.plan.base import find_base
@@ -106,10 +106,10 @@ def _trial(config: Any) -> tuple[float, bool]:
     rows = [
         Row(ids, [IGNORED, IGNORED, *ids[2:]]) for ids in (torch.randint(VOCAB_SIZE, (n,)).tolist() for n in _LENGTHS)
     ]
-    with tempfile.TemporaryDirectory() as folder:
-        plain.save_pretrained(folder)
-        stepper = _stepper(folder)
-        base = find_base(folder)
+    with system.scratch_folder() as folder:
+        system.despite_scanners(lambda: plain.save_pretrained(folder), SafetensorError)  # It renames a new file.
+        stepper = _stepper(str(folder))
+        base = find_base(str(folder))
         may_pack = _packs_exactly(stepper, read_facts(base.config, base.tensors(), "none"))
         adapter, loss = stepper.adapter, stepper.gradients(rows)
 

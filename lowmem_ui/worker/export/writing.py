@@ -43,7 +43,7 @@ def write_files(folder: Path, files: Mapping[str, Sequence[Piece]], on_progress:
                 _write(folder / name, pieces, on_written)
         except OSError as error:
             raise JobError(f"{name} could not be written: {error.strerror or error}.") from None
-        _beside(folder / name, "synced").unlink(missing_ok=True)
+        system.remove_file(_beside(folder / name, "synced"))
 
 
 def _write(path: Path, pieces: Sequence[Piece], on_written: Callable[[int], None]) -> None:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+from lowmem_ui import system
 from lowmem_ui.runs.events import Report
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.worker.train.saver import Saver
@@ -39,15 +40,15 @@ class Requests:
         if run.keep_request.exists():
             if saver.live_state and saver.step:
                 saver.save_milestone(is_marked=True)
-            run.keep_request.unlink(missing_ok=True)
+            system.remove_file(run.keep_request)
         if run.stop_request.exists():
             if saver.save_now() or run.force_request.exists():
                 raise Stopped
-            run.stop_request.unlink(missing_ok=True)
+            system.remove_file(run.stop_request)
         if run.pause_request.exists():
             if saver.save_now():
                 raise Paused
-            run.pause_request.unlink(missing_ok=True)
+            system.remove_file(run.pause_request)
 
     def save_before_leaving(self, *, as_result: bool = False) -> None:
         """Try until it succeeds, and answer requests meanwhile."""

@@ -1,6 +1,5 @@
 """A GGUF file from the merged model, and the same file read back for the check."""
 
-import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +10,7 @@ import gguf
 import numpy as np
 import torch
 
+from lowmem_ui import system
 from lowmem_ui.data.vocabulary import Vocabulary
 from lowmem_ui.exports.modelfile import MODELFILE, modelfile
 from lowmem_ui.exports.order import Order
@@ -148,8 +148,8 @@ def _plan(order: Order, merged: Merged) -> tuple[Any, list[_Tensor]]:
 
 
 def _header(writer: Any) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "header"
+    with system.scratch_folder() as folder:
+        path = folder / "header"
         writer.write_header_to_file(path)
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
