@@ -1,4 +1,4 @@
-"""The Windows branches, against stand-ins."""
+"""The Windows branches, against stand-ins. tests/windows runs them against Windows itself."""
 
 import ctypes
 import mmap
@@ -18,6 +18,7 @@ from tests.support.programs import free_port
 @pytest.fixture
 def windows(monkeypatch):
     monkeypatch.setattr(system, "sys", SimpleNamespace(platform="win32", executable=sys.executable))
+    monkeypatch.setattr(system, "IS_WINDOWS", True)
 
 
 def test_a_detached_process_has_no_window_and_ignores_our_ctrl_c(windows, monkeypatch):
@@ -43,6 +44,10 @@ def test_memory_is_read_mapped_and_never_pinned(windows, monkeypatch):
     monkeypatch.setattr(psutil.Process, "memory_info", lambda self: SimpleNamespace(peak_wset=1234))
     monkeypatch.delattr(mmap, "MAP_PRIVATE", raising=False)
     assert (system.peak_resident_bytes(), len(system.own_mapping(10)), system.can_pin_memory()) == (1234, 10, False)
+
+
+def test_gloo_is_not_given_a_name_for_loopback_that_windows_lacks(windows):
+    assert system.loopback_only_gloo() == {}
 
 
 def test_the_workers_libraries_fetch_no_code_as_they_load():
