@@ -3,43 +3,25 @@
 --all adds the slow tests. Other arguments go to pytest.
 """
 
-from __future__ import annotations
-
+# Any Python must get as far as the import of `scripts`, which tells an old one what is needed.
 import os
 import subprocess
 import sys
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).absolute().parent.parent))
+if __name__ == "__main__":
+    sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.abspath(__file__))))  # noqa: PTH100, PTH120
 
-from scripts import environment
+    from scripts import environment
 
-
-def main() -> int:
     python = str(environment.install("test"))
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of hundreds of processes compiles the source anew.
+    side_by_side = ["--numprocesses", "auto", "--maxprocesses", "4", "--dist", "worksteal"]
     checks = [
         [python, "-m", "ruff", "check"],
         [python, "-m", "ruff", "format", "--check"],
         [python, "-m", "mypy"],
         [python, "-m", "mypy", "--platform", "win32", "lowmem_ui/system.py", "scripts/environment.py"],
         [str(environment.PYTHON.with_name("lint-imports")), "--no-cache"],
-        [
-            python,
-            "-m",
-            "pytest",
-            "-q",
-            "--numprocesses",
-            "auto",
-            "--maxprocesses",
-            "4",
-            "--dist",
-            "worksteal",
-            *sys.argv[1:],
-        ],
+        [python, "-m", "pytest", "-q"] + side_by_side + sys.argv[1:],  # noqa: RUF005
     ]
-    return max(abs(subprocess.call(check, cwd=environment.ROOT)) for check in checks)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(max(abs(subprocess.call(check, cwd=environment.ROOT)) for check in checks))
