@@ -1,4 +1,4 @@
-"""The installer, the checks and the measurements.
+"""Installing, testing and measuring. None of this is part of the package.
 
 A Python that is too old to read the other files passes through this one first, so even Python 2 must parse it.
 """

@@ -1,4 +1,4 @@
-"""Getting onto a user's machine."""
+"""The package in an environment of the user's own. tests/install covers the installer."""
 
 import json
 import os
@@ -11,77 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from scripts import environment, torch_build
-from scripts.torch_build import Card
 from tests.support.commands import ROOT
-
-
-@pytest.mark.parametrize(
-    ("system", "card", "build"),
-    [
-        ("Windows", None, None),
-        ("Windows", Card(8.6, 581), "cu130"),
-        ("Linux", Card(12.0, 580), None),
-        ("Linux", Card(6.1, 580), "cu126"),  # A GTX 1080, which CUDA 13 has dropped.
-        ("Windows", Card(8.9, 560), "cu126"),
-        ("Linux", Card(3.5, 470), "cpu"),
-        ("Linux", None, "cpu"),
-        ("Linux", torch_build.deciding([Card(8.6, 581), Card(6.1, 581), Card(3.5, 581)]), "cu126"),
-        ("Windows", torch_build.deciding([Card(12.0, 581), Card(6.1, 581)]), "cu130"),
-    ],
-)
-def test_the_build_of_torch_suits_both_card_and_driver(system, card, build):
-    index, _ = torch_build.choose_index(system, card)
-    assert (index and index.rpartition("/")[2]) == build
-
-
-@pytest.mark.parametrize(
-    ("attempt", "message"),
-    [
-        (lambda: torch_build.choose_index("Linux", Card(12.0, 570)), "Update the driver"),
-        (lambda: torch_build.require_supported((3, 9), "Linux", "x86_64"), "needs a newer one"),
-        (lambda: torch_build.require_supported((3, 19), "Linux", "x86_64"), "torch has no build for it"),
-        (lambda: torch_build.require_supported((3, 12), "Darwin", "x86_64"), "no build for Darwin on x86_64"),
-    ],
-)
-def test_a_machine_with_no_build_of_torch_is_told_so(attempt, message):
-    with pytest.raises(torch_build.Unsupported, match=message):
-        attempt()
-
-
-@pytest.mark.parametrize("is_interrupted", [True, False])
-def test_a_broken_install_starts_afresh_and_a_finished_one_is_not_repeated(is_interrupted, tmp_path, monkeypatch):
-    folder, installs = tmp_path / ".venv", []
-    python = folder / environment.PYTHON.relative_to(environment.VENV)
-    for name, value in {"VENV": folder, "PYTHON": python, "_UNFINISHED": folder / "unfinished"}.items():
-        monkeypatch.setattr(environment, name, value)
-
-    def call(command, **_):
-        if "venv" in command:
-            venv.create(folder)
-        elif not installs and "--editable" in command:
-            installs.append("interrupted")
-            (folder / "half a package").touch()
-            if is_interrupted:
-                raise KeyboardInterrupt
-            return 1
-        elif "--editable" in command:
-            installs.append(command[-1])
-        return 0
-
-    monkeypatch.setattr(subprocess, "call", call)
-    with pytest.raises(SystemExit, match="again"):
-        environment.install()
-    for extra in ("", "", "test", "", "test"):
-        assert environment.install(extra) == python
-    assert installs == ["interrupted", ".", ".[test]"]
-    assert not (folder / "half a package").exists()
-
-    (folder / "installed-app").write_text("of an earlier release", encoding="ascii")
-    monkeypatch.setattr(subprocess, "call", lambda command, **_: "pip" in command)
-    with pytest.raises(SystemExit, match="The install failed"):
-        environment.install()
-    assert not (folder / "unfinished").exists()  # An update with no network must not cost a working environment.
 
 
 @pytest.mark.slow
