@@ -254,4 +254,5 @@ def _are_met(lines: list[str], extra: str = "") -> bool:
 
 
 def _say(text: str) -> None:
-    print(f"\n== {text}", flush=True)
+    encoding = sys.stdout.encoding or "utf-8"  # On Windows, that of a pipe may lack the letters of a folder's name.
+    print(f"\n== {text}".encode(encoding, "replace").decode(encoding), flush=True)

@@ -125,4 +125,5 @@ def call(command: list[str], *, cwd: Path) -> None:
 def _settings() -> dict[str, str]:
     """The user's mirrors and proxies hold, but not the settings that would send the libraries outside .venv."""
     kept = {name: value for name, value in os.environ.items() if name not in ("PIP_TARGET", "PIP_PREFIX", "PIP_ROOT")}
-    return kept | {"PIP_USER": "0", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
+    # On Windows, the encoding of a pipe may lack the letters of a folder's name.
+    return kept | {"PIP_USER": "0", "PIP_DISABLE_PIP_VERSION_CHECK": "1", "PYTHONIOENCODING": ":replace"}

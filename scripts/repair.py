@@ -60,7 +60,7 @@ def link(venv: Path, base: str) -> None:
 
 def require_pip(venv: Path) -> None:
     python = str(python_of(venv))
-    if subprocess.run([python, "-m", "pip", "--version"], capture_output=True).returncode:
+    if subprocess.run([python, "-c", "import pip._internal.commands.install"], capture_output=True).returncode:
         for folder in _in_libraries(venv, "pip") + _in_libraries(venv, "pip-*.dist-info"):
             shutil.rmtree(folder)
         pip_calls.call([python, "-m", "ensurepip", "--default-pip"], cwd=venv.parent)

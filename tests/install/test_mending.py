@@ -37,7 +37,7 @@ def test_a_failed_update_or_install_of_the_test_tools_costs_nothing_that_worked(
     assert "Successfully installed lowmem_ui-0.1\n" in checkout.start()["said"]  # Everything else was still there.
 
 
-def test_two_starts_at_once_install_once(checkout, index):
+def test_two_starts_at_once_install_once(checkout):
     with concurrent.futures.ThreadPoolExecutor() as pool:
         starts = [pool.submit(checkout.start) for _ in range(2)]
     assert sum("Installing torch" in start.result()["said"] for start in starts) == 1
@@ -47,7 +47,7 @@ def test_a_folder_that_moves_or_loses_its_python_is_mended_without_the_network(c
     checkout.start()
     index.asked.clear()
     checkout.move("Мои программы (1)")
-    checkout.start()
+    assert "Successfully installed" not in checkout.start(PYTHONIOENCODING="cp1252")["said"]
     commands = repair.python_of(checkout.venv).parent
     checkout.start(shutil.which("lowmem", path=commands))  # This has no help from app.py in finding the source.
     assert str(checkout.venv) in checkout.run(shutil.which("pip", path=commands), "--version").stdout
