@@ -72,10 +72,11 @@ def install(extra: str = "") -> Path:
         supported.require_system()
         record = _Record.read()
         is_in_place = record.folder == str(ROOT.resolve()) and repair.working_base(VENV)
-        if not is_in_place and not repair.working_base(VENV):
-            supported.require_python(supported.this_python())
         build, reason = _choose_build(record)
         if not is_in_place or record.is_unfinished or record.build != build or not record.has_libraries(extra):
+            python = supported.this_python()
+            if "sqlite3" in python.missing_modules or not repair.working_base(VENV):  # Otherwise any Python can do it.
+                supported.require_python(python)
             supported.require_short_path(ROOT)
             with _one_at_a_time():
                 _install(_mend(), build, reason, extra)
@@ -111,7 +112,7 @@ def _mend() -> _Record:
     base = repair.working_base(VENV)
     suits_this_python = repair.version_of(VENV) == sys.version_info[:2] and record.machine in ("", machine)
     if not base and not suits_this_python and repair.version_of(VENV):
-        _say("The Python that .venv was made with has gone, so .venv is made afresh. Your runs are kept elsewhere.")
+        _say("The Python that .venv was made with has gone or does not fit, so .venv is made afresh. Runs are kept.")
         for part in sorted(VENV.iterdir(), key=lambda part: part.name == "pyvenv.cfg"):
             # The file that names the version goes last, so that a start after an interruption comes here again.
             shutil.rmtree(part) if part.is_dir() and not part.is_symlink() else part.unlink()

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from scripts import pip_calls
+from scripts import pip_calls, supported
 
 # pip has no command that rewrites the commands it has made, so this borrows the class that pip makes them with.
 _REWRITE_COMMANDS = """
@@ -20,7 +20,11 @@ for entry in importlib.metadata.entry_points(group="console_scripts"):
     for name in [entry.name] + [f"pip3.{sys.version_info.minor}"] * (entry.name == "pip"):
         maker.make(f"{name} = {entry.module}:{entry.attr}")
 """
-_ASK_BASE = "import json, sys; print(json.dumps([sys._base_executable, sys.version_info[:2]]))"
+_ASK_BASE = """
+import json, runpy, sys
+runpy.run_path(sys.argv[1], run_name="__main__")
+print(json.dumps([sys._base_executable, sys.version_info[:2]]))
+"""
 
 
 def python_of(venv: Path) -> Path:
@@ -28,9 +32,10 @@ def python_of(venv: Path) -> Path:
 
 
 def working_base(venv: Path) -> str | None:
-    """The Python that the environment stands on, unless that has gone or has become another version."""
+    """The Python that the environment stands on, unless that has gone, has become another version or does not fit."""
+    question = [str(python_of(venv)), "-c", _ASK_BASE, supported.__file__]
     try:
-        base, version = json.loads(subprocess.run([python_of(venv), "-c", _ASK_BASE], capture_output=True).stdout)
+        base, version = json.loads(subprocess.run(question, capture_output=True).stdout)
     except (OSError, ValueError):
         return None
     return str(base) if tuple(version) == version_of(venv) else None

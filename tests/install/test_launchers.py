@@ -45,7 +45,7 @@ def no_python(new_checkout, files, tmp_path):
     """A machine with the usual tools and an empty home, on which uv comes from a server of the test's."""
     for name in _USUAL_TOOLS.split():
         if path := shutil.which(name):
-            (new_checkout.tools / name).symlink_to(path)
+            write_program(new_checkout.tools / name, f'exec "{path}" "$@"')
     if not (shutil.which("unzip") and (shutil.which("curl") or shutil.which("wget"))):
         pytest.skip("the launcher needs unzip, and curl or wget")
     (tmp_path / "home").mkdir()

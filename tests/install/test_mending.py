@@ -5,6 +5,9 @@ import json
 import os
 import re
 import shutil
+import sysconfig
+import venv
+from pathlib import Path
 
 import pytest
 
@@ -70,3 +73,13 @@ def test_a_folder_that_moves_or_loses_its_python_is_mended_without_the_network(c
     stale = checkout.library_file("torch") / "compiled for another Python"
     stale.touch()
     assert "gradio" in checkout.start() and not stale.exists()
+
+
+def test_an_environment_left_by_a_python_that_does_not_fit_is_not_taken_for_working(new_checkout):
+    """Debian's Python without python3-venv leaves one, which a Python that fits must then take over."""
+    venv.create(new_checkout.venv, symlinks=os.name != "nt")
+    assert repair.working_base(new_checkout.venv)
+    no_ensurepip = "import sys; sys.modules['ensurepip'] = None"
+    libraries = sysconfig.get_path("purelib", "venv", {"base": new_checkout.venv})
+    Path(libraries, "debian.pth").write_text(no_ensurepip, "ascii")
+    assert repair.working_base(new_checkout.venv) is None
