@@ -3,6 +3,7 @@
 import errno
 import re
 import signal
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -43,6 +44,7 @@ _CRASHES = {
 _MISSING_DLL_STATUSES = (0xC0000135, 0xC0000139, 0xC0000142, 0xC000007B, 0xC06D007E, 0xC06D007F)
 _NO_MEMORY_STATUSES = (0xC0000017, 0xC000012D)
 _CTRL_C_STATUS = 0xC000013A
+_EXCERPT_LINES = 12
 
 
 def chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -111,7 +113,9 @@ def explain_death(exit_code: int, log: str, *, kernel_killed_for_memory: bool = 
     if status in _MISSING_DLL_STATUSES:
         return Death("could not load a library", f"Windows status {status:#X}", library_remedy())
     if not crash and _is_a_kill(status, log):
-        return Death("was killed", was_killed=True)
+        # macOS kills for memory too, and keeps no count by which to tell.
+        remedy = "If memory was short, close other programs." * (status == "SIGKILL" and sys.platform == "darwin")
+        return Death("was killed", remedy=remedy, was_killed=True)
 
     ending = _ending_of(log, is_exception=not crash)
     last_words = ending[0][:300] if ending else ""
@@ -125,6 +129,16 @@ def explain_death(exit_code: int, log: str, *, kernel_killed_for_memory: bool = 
     library = re.search(r"Current thread .*\n +File \".*-packages[/\\](\w+)", log)
     place = f" in {library[1]}" if library else ""
     return Death(f"crashed{place}, with {crash}", last_words * (crash == "an abort"), is_unexplained=True)
+
+
+def excerpt_of(log: str) -> list[str]:
+    """The lines that show where a process died. Python's fault handler lists the innermost call first."""
+    _, heading, calls = log.rpartition("Current thread ")
+    return (
+        calls.partition("\n\n")[0].splitlines()[1 : 1 + _EXCERPT_LINES]
+        if heading
+        else log.splitlines()[-_EXCERPT_LINES:]
+    )
 
 
 def _signal_or_status(exit_code: int) -> str | int:

@@ -73,7 +73,7 @@ class Process:
         log, for_memory = self._log.read().decode(errors="replace"), system.count_memory_kills() > self._earlier_kills
         death = failures.explain_death(exit_code, log, kernel_killed_for_memory=for_memory)
         text = f"{self._title} {death}. Nothing that was saved has changed. {death.remedy}".strip()
-        ending = log.splitlines()[-12:] if death.is_unexplained else []  # For a bug report.
+        ending = failures.excerpt_of(log) if death.is_unexplained else []  # For a bug report.
         return JobDied("\n".join([text, *ending]), death)
 
 

@@ -14,8 +14,11 @@ from lowmem_ui import folders
 _SECRET_VARIABLE = re.compile(r"TOKEN|PASSWORD|SECRET|API_KEY")
 _TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
 _SIGN_IN = re.compile(r"(?<=://)[^/\s]*@")
-# The folders of an absolute path, which may have spaces in their names. Its last part says what the file is, and stays.
-_FOLDERS = re.compile(r"(?<![\w/\\:.~)])(?:[A-Za-z]:|\\)?[/\\]+(?:[^/\\\n\"'<>|:]*[^/\\\s\"'<>|:][/\\]+)+")
+# The folders of a path, which may have spaces and apostrophes in their names. Its last part says what the file is.
+_FOLDER = r"""(?:[^/\\\n"'<>|:]|\b'\b)*[^/\\\s"'<>|:][/\\]+"""
+_FOLDERS = re.compile(rf"(?<![\w/\\:.~)])(?:(?:[A-Za-z]:|\\)?[/\\]+(?:{_FOLDER})+)")
+_BELOW_OWN_FOLDER = re.compile(rf"(~|\(data\)|\(temp\))[/\\]+(?:{_FOLDER})+")
+_TOP_OF_DRIVE = re.compile(r"""\b[A-Za-z]:[/\\]+(?![/\\])(?:[^"'\n:]|\b'\b)+(?=["'])|\b[A-Za-z]:\\+\S+""")
 
 
 def redacted(text: str) -> str:
@@ -27,7 +30,7 @@ def redacted(text: str) -> str:
         if folder.parent != folder:  # A path may be written with either slash, or with each one doubled.
             pattern = r"[/\\]+".join(map(re.escape, re.split(r"[/\\]+", str(folder))))
             text = re.sub(rf"(?i)(?<![\w)]){pattern}(?!\w)", label, text)
-    text = _FOLDERS.sub("(a folder)/", text)
+    text = _BELOW_OWN_FOLDER.sub(r"\1/(a folder)/", _TOP_OF_DRIVE.sub("(a folder)", _FOLDERS.sub("(a folder)/", text)))
     for name in sorted(_own_names(), key=len, reverse=True):
         text = re.sub(rf"(?i)(?<![^\W_]){re.escape(name)}(?![^\W_])", "(name)", text)
     return text

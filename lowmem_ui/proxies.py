@@ -30,7 +30,7 @@ def prepare() -> None:
     try:
         hf.get_session()
     except Exception as error:  # A bad address, a missing certificate file and a missing library each have their own.
-        reason = re.sub(r"//[^/\s]*@", "//", str(error).strip().partition("\n")[0])  # Without any password.
+        reason = type(error).__name__  # Its message may quote a part of the proxy's password.
         raise UnusableNetworkSettings(
             f"This machine's network settings cannot be used ({reason}): correct or unset ALL_PROXY, HTTPS_PROXY, "
             "HTTP_PROXY, NO_PROXY or SSL_CERT_FILE, where a proxy begins with http://, https:// or socks5://."

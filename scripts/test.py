@@ -20,7 +20,16 @@ if __name__ == "__main__":
         [python, "-m", "ruff", "check"],
         [python, "-m", "ruff", "format", "--check"],
         [python, "-m", "mypy"],
-        [python, "-m", "mypy", "--platform", "win32", "lowmem_ui/system.py", "scripts/environment.py"],
+        [
+            python,
+            "-m",
+            "mypy",
+            "--platform",
+            "win32",
+            "lowmem_ui/system.py",
+            "lowmem_ui/plan/commit_limit.py",
+            "scripts/environment.py",
+        ],
         [str(environment.PYTHON.with_name("lint-imports")), "--no-cache"],
         [python, "-m", "pytest", "-q"] + side_by_side + sys.argv[1:],  # noqa: RUF005
     ]

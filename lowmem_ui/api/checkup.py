@@ -22,6 +22,7 @@ from lowmem_ui.words import duration_in_words
 
 _STARVED_AFTER, _STOPPED_AFTER, _LAST_STEP = 2, 6, 12
 _RECIPE = {"max_steps": _LAST_STEP, "batch_size": 4, "lr": 3e-3, "eval_fraction": 0.05, "samples": 0}
+_RESUME_SECONDS = 300
 _LOSS_TOLERANCE = 0.02  # Wide enough for 16-bit arithmetic in another order.
 
 
@@ -105,7 +106,10 @@ class _Rehearsal:
         return f"step {_STARVED_AFTER + 1} was repeated with less"
 
     def _resume(self) -> str:
-        running.wait(running.resume(self._disturbed))
+        deadline = time.monotonic() + _RESUME_SECONDS
+        for status in running.follow(running.resume(self._disturbed)):
+            if status["state"] in ("queued", "waiting") or time.monotonic() > deadline:
+                raise JobError(f"The run did not get to its end. It said: {status['activity']}")
         loss, expected = (
             _ended(run, "finished")["eval_losses"][-1]["loss"] for run in (self._disturbed, self._undisturbed)
         )

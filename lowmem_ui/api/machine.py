@@ -37,7 +37,7 @@ def gauge() -> Gauge:
         busiest = max(meters, key=lambda meter: meter["others_bytes"])
         busiest["ours_bytes"] = min(sum(status["vram_bytes"] for status in live), busiest["others_bytes"])
         busiest["others_bytes"] -= busiest["ours_bytes"]
-    warnings = [*map(readings.unmeasured_card_warning, unmeasured), readings.commit_warning(ram)]
+    warnings = [*map(readings.unmeasured_card_warning, unmeasured), readings.commit_warning(ram, cards)]
     if cards and not readings.torch_has_cuda():
         warnings.insert(0, readings.unusable_card_warning("this torch was built without CUDA"))
     return {

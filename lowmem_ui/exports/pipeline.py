@@ -20,7 +20,7 @@ from lowmem_ui.plan.exporting import choose_device, estimated_bytes, gguf_obstac
 from lowmem_ui.plan.facts import stored_quantisation
 from lowmem_ui.plan.libraries import require_quantiser
 from lowmem_ui.plan.readings import read_disk, usable_cards
-from lowmem_ui.plan.settings import Export
+from lowmem_ui.plan.settings import Budget, Export
 from lowmem_ui.runs.checkpoints import ADAPTER_WEIGHTS
 from lowmem_ui.runs.folder import RunFolder, all_runs
 from lowmem_ui.runs.status import live_statuses
@@ -102,11 +102,12 @@ def _require_harmless(trained: Trained, target: Path) -> None:
 def _device(trained: Trained, settings: Export) -> tuple[str, str]:
     budget = RunFolder(trained.run).read_budget() if trained.run else None
     cards = usable_cards()
-    if cards and budget and settings.device is None and not card_preference(budget, cards):
+    allowed = [cards[index] for index in card_preference(budget or Budget(), cards)]
+    if cards and not allowed and settings.device is None:
         return "cpu", "The CPU does the work: this run's budget allows no card."
     on_cards = [run for run in live_statuses() if run["budget"]["vram"] != 0 and not run["is_paused"]] if cards else []
     in_use = [None if run["card"] and run["budget"]["devices"] else run["card"] for run in on_cards]
-    return choose_device(settings.device, cards, in_use)
+    return choose_device(settings.device, cards, [*in_use, *(card.uuid for card in cards if card not in allowed)])
 
 
 def export(trained: Trained, settings: Export, draft: Draft, *, check: bool, on_progress: OnProgress) -> Exported:

@@ -92,7 +92,7 @@ def this_machine(
     ram = read_ram([each.pid for each in ahead])
     ram = Memory(assume_ram, round(assume_ram * (1 - _SYSTEM_RAM_SHARE)), 0) if assume_ram else ram
     is_real, devices = assume_ram is None and assume_vram is None, rank_devices(budget)
-    warnings = [commit_warning(ram)]
+    warnings: list[str | None] = []
     if assume_vram is None:
         require_devices(budget)
         cards = _cards_for(budget, [_given_back(card, ahead) for card in usable_cards()])
@@ -105,6 +105,7 @@ def this_machine(
             for size in assume_vram
             if size and budget.vram != 0 and "cpu" not in devices
         ]
+    warnings.append(commit_warning(ram, cards))
     machine = Machine(ram, None, is_real=is_real, num_ranks=len(devices), warnings=tuple(filter(None, warnings)))
     if not cards:
         return machine

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import hashlib
+import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatch
@@ -14,7 +16,7 @@ import huggingface_hub as hf
 from huggingface_hub import errors as hf_errors
 from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
-from lowmem_ui import proxies
+from lowmem_ui import folders, proxies, system
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan import downloads, outages, transfer
 from lowmem_ui.plan.headers import MAX_HEADER_BYTES, Span, parse_header
@@ -65,7 +67,7 @@ def fetch_small_files(name: str, revision: str | None = None) -> tuple[Path, lis
 
 
 def _fetch_small_files(name: str, revision: str | None) -> tuple[Path, list[str]]:
-    info = hf.model_info(name, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS)
+    info = _info(hf.model_info, name, revision)
     files, cache = [file.rfilename for file in info.siblings or []], downloads.cache_of(name)
     if "config.json" not in files:
         return cache, files
@@ -110,23 +112,39 @@ def remote_bytes(name: str, revision: str, span: Span) -> bytes:
 
 
 def dataset_files(name: str) -> dict[str, int]:
-    """Each file's size. If the Hub does not answer, those that were downloaded before."""
+    """Each file's size. If the Hub does not answer, its last list serves, so that a missing shard is noticed."""
+    listing = folders.cache() / "data-sets" / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.json"
 
     def ask() -> dict[str, int]:
-        info = hf.dataset_info(name, files_metadata=True, timeout=_TIMEOUT_SECONDS)
-        return {file.rfilename: file.size or 0 for file in info.siblings or []}
+        sizes = {file.rfilename: file.size or 0 for file in _info(hf.dataset_info, name, None).siblings or []}
+        with contextlib.suppress(OSError):
+            listing.parent.mkdir(parents=True, exist_ok=True)
+            system.write_file(listing, json.dumps(sizes).encode())
+        return sizes
 
-    downloaded = None
-    with contextlib.suppress(hf_errors.LocalEntryNotFoundError, hf_errors.HFValidationError):
-        folder = Path(hf.snapshot_download(name, repo_type="dataset", local_files_only=True, allow_patterns=[]))
-        downloaded = {path.relative_to(folder).as_posix(): path.stat().st_size for path in folder.rglob("*.*")}
-    return _ask(name, "data set", ask, downloaded)
+    last_listed: dict[str, int] | None = None
+    with contextlib.suppress(OSError, ValueError):
+        last_listed = json.loads(listing.read_bytes())
+    try:
+        return _ask(name, "data set", ask, last_listed)
+    except _UnreachableError:  # Another program may have downloaded it.
+        with contextlib.suppress(hf_errors.LocalEntryNotFoundError):
+            folder = Path(hf.snapshot_download(name, repo_type="dataset", local_files_only=True, allow_patterns=[]))
+            return {path.relative_to(folder).as_posix(): path.stat().st_size for path in folder.rglob("*.*")}
+        raise
 
 
 def fetch_dataset_file(name: str, file: str) -> Path:
     cached = hf.try_to_load_from_cache(name, file, repo_type="dataset")
     fetch = partial(hf.hf_hub_download, name, file, repo_type="dataset")
-    return Path(_ask(name, "data set", fetch, cached if isinstance(cached, str) else None))
+    return Path(_ask(name, "data set", fetch, cached if isinstance(cached, str) else None, is_large=True))
+
+
+def _info(call: Callable[..., Any], name: str, revision: str | None) -> Any:
+    try:
+        return call(name, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS)
+    except (UnicodeDecodeError, KeyError, TypeError) as error:  # What came back is no description of a repository.
+        raise outages.Intercepted from error
 
 
 def download(name: str, revision: str, targets: list[Path], on_progress: Callable[[int, int], None]) -> None:
@@ -154,13 +172,15 @@ class _UnreachableError(InputError):
     pass
 
 
-def _ask(name: str, kind: str, request: Callable[[], _T], downloaded: _T | None = None) -> _T:
+def _ask(
+    name: str, kind: str, request: Callable[[], _T], downloaded: _T | None = None, *, is_large: bool = False
+) -> _T:
     """What is `downloaded` already is used at once if the Hub fails or refuses. Without it, the Hub is waited for."""
     try:
         with _explained(name, kind):
             proxies.prepare()
-            return request() if downloaded else patiently(request)
-    except InputError:
+            return request() if downloaded else patiently(request, is_large=is_large)
+    except Exception:
         if downloaded:
             return downloaded
         raise

@@ -17,8 +17,9 @@ from huggingface_hub import errors as hf_errors
 from lowmem_ui import failures, jobs, proxies
 from lowmem_ui.words import duration_in_words
 
-_QUESTION_SECONDS, _TRANSFER_SECONDS = 20, 3600  # How long each may go without any success.
+_QUESTION_SECONDS, _DATA_SECONDS, _TRANSFER_SECONDS = 20, 300, 3600  # How long each may go without any success.
 _LONGEST_ASKED_SECONDS = 600  # The Hub counts requests in windows of five minutes.
+_LONG_TRY_SECONDS = 400  # Longer than any wait for an answer, so bytes must have flowed.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, _TICK_SECONDS = 1, 10, 0.5
 _NOT_THE_HUB = "something else answered in its place, such as a Wi-Fi sign-in page or a firewall"
 _T = TypeVar("_T")
@@ -62,18 +63,22 @@ def current_wait() -> str:
     return next(iter(_waits.copy().values()), "")
 
 
-def patiently(request: Callable[[], _T], progress: Callable[[], int] = lambda: 0) -> _T:
-    """Repeat `request` through an outage. Patience begins anew whenever `progress` has grown."""
+def patiently(request: Callable[[], _T], progress: Callable[[], int] = lambda: 0, *, is_large: bool = False) -> _T:
+    """Repeat `request` through an outage. Patience begins anew whenever `progress` has grown, or a try has lasted long.
+
+    Outside `transferring` nobody can call the wait off, so it is short, and a few minutes if the request `is_large`.
+    """
     on_wait = _on_wait.get()
-    patience = _TRANSFER_SECONDS if on_wait else _QUESTION_SECONDS
+    patience = _TRANSFER_SECONDS if on_wait else _DATA_SECONDS if is_large else _QUESTION_SECONDS
     done, failing_since, pause, announced = -1, 0.0, 0.0, ""
     while True:
+        tried_at = time.monotonic()
         try:
             return request()
         except Exception as error:
             if (outage := outage_of(error)) is None:
                 raise
-            if progress() > done:
+            if progress() > done or time.monotonic() - tried_at > _LONG_TRY_SECONDS:
                 done, failing_since, pause = progress(), time.monotonic(), _FIRST_PAUSE_SECONDS
             limit = max(patience, _LONGEST_ASKED_SECONDS) if outage.asked_seconds else patience
             seconds = max(outage.asked_seconds or 0, pause)
@@ -112,7 +117,8 @@ def outage_of(error: BaseException) -> Outage | None:
             return None
         if from_network and "CERTIFICATE_VERIFY_FAILED" in str(each):
             return Outage("its certificate is not trusted, as behind a Wi-Fi sign-in page or a filtering proxy")
-        if from_network & {"RequestError", "SOCKSError"} or is_cut_short:
+        is_from_xet = type(each) in (ConnectionError, TimeoutError)  # Not their subclasses: a closed pipe is one.
+        if from_network & {"RequestError", "SOCKSError"} or is_cut_short or is_from_xet:
             return Outage(f"no connection{' through the proxy' * proxies.in_use()}")
     return None
 
@@ -143,8 +149,8 @@ def _is_from_another(response: Any) -> bool:
         return False
     content_type = response.headers.get("Content-Type", "")
     is_page = content_type.startswith("text/html") and response.status_code != 404  # That may be a mirror's own.
-    is_bare_refusal = response.status_code == 403 and "/api/" in response.url.path and "json" not in content_type
-    return is_bare_refusal or response.status_code in (407, 511) or is_page
+    is_refusal = response.status_code == 403 and (content_type or "/api/" in response.url.path)
+    return bool(is_refusal and "json" not in content_type) or response.status_code in (407, 511) or is_page
 
 
 def _asked_seconds(headers: Any) -> float | None:

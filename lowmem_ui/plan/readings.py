@@ -44,13 +44,15 @@ def read_ram(our_pids: Collection[int]) -> Memory:
     return Memory(total, free, sum(map(system.resident_bytes, our_pids)), free_commit_bytes())
 
 
-def commit_warning(ram: Memory) -> str | None:
-    if ram.free_commit_bytes is None or ram.free_commit_bytes >= ram.free_bytes:
+def commit_warning(ram: Memory, cards: Sequence[CardReading] = ()) -> str | None:
+    free_vram = max((card.memory.free_bytes for card in cards), default=0)
+    if ram.free_commit_bytes is None or ram.free_commit_bytes >= ram.free_bytes + free_vram:
         return None
+    free = f"{in_words(ram.free_bytes)} of RAM" + f" and {in_words(free_vram)} of VRAM" * bool(free_vram)
     return (
-        f"Windows lets programs take only {in_words(ram.free_commit_bytes)} more, although {in_words(ram.free_bytes)} "
-        "of RAM is free, because its page file is small. Under Advanced system settings, Performance, Virtual memory, "
-        "let it manage the page file, and keep some space free on that drive."
+        f"{free} are free, but Windows lets programs take only {in_words(ram.free_commit_bytes)} more in all, "
+        "because its page file is small. Under Advanced system settings, Performance, Virtual memory, let it manage "
+        "the page file, and keep some space free on that drive."
     )
 
 

@@ -1,6 +1,6 @@
 """Notices that Windows has moved part of a run's VRAM into RAM, which raises no error and only makes steps crawl."""
 
-from collections import deque
+from collections import defaultdict, deque
 from statistics import median
 
 from lowmem_ui.plan.layout import Layout
@@ -14,20 +14,18 @@ _DOUBT_BYTES = 700_000_000  # Our own share is partly an estimate.
 
 class SpillWatch:
     def __init__(self) -> None:
-        self._layout: Layout | None = None
-        self._usual: deque[tuple[float, float]] = deque(maxlen=20)  # Seconds, and seconds a token.
+        # Seconds, and seconds a token. A run that returns to a layout in which it spilled must still know its speed.
+        self._usual: dict[Layout, deque[tuple[float, float]]] = defaultdict(lambda: deque(maxlen=20))
         self._num_slow = 0
 
     def has_spilled(self, layout: Layout, seconds: float, tokens: int, vram: Memory) -> bool:
         """Take note of a step. Either the run holds more than the card has in use, or it has slowed on a full card."""
-        if layout != self._layout:
-            self._layout, self._num_slow = layout, 0
-            self._usual.clear()
-        if len(self._usual) >= _STEPS_TO_COMPARE:
-            whole, a_token = map(median, zip(*self._usual, strict=True))
+        usual, is_slow = self._usual[layout], False
+        if len(usual) >= _STEPS_TO_COMPARE:
+            whole, a_token = map(median, zip(*usual, strict=True))
             is_slow = seconds > _SLOWDOWN * max(whole, a_token * tokens) and vram.free_bytes < _CROWDED_BYTES
-            self._num_slow = (self._num_slow + 1) * is_slow
-        if not self._num_slow:
-            self._usual.append((seconds, seconds / max(tokens, 1)))
+        self._num_slow = (self._num_slow + 1) * is_slow
+        if not is_slow:
+            usual.append((seconds, seconds / max(tokens, 1)))
         is_partly_elsewhere = vram.ours_bytes - _DOUBT_BYTES > vram.total_bytes - vram.free_bytes
         return is_partly_elsewhere or self._num_slow >= _SLOW_STEPS_IN_A_ROW

@@ -36,7 +36,7 @@ def diagnose(tiny_model: Path | None = None) -> Diagnosis:
     for index, card in enumerate([*readings.read_cards(), *readings.unmeasured_cards()]):
         free = f"{in_words(card.memory.free_bytes)} free" if card.is_measured else "an unknown part free"
         facts[f"Card {index}"] = f"{card.name}, {free} of {in_words(card.memory.total_bytes)}"
-    problems = [*version_problems(), readings.commit_warning(ram), _network_problem()]
+    problems = [*version_problems(), readings.commit_warning(ram, readings.usable_cards()), _network_problem()]
     if disk.free_bytes < _LOW_DISK_BYTES:
         problems.append("The disk that holds the runs is nearly full. Free some space, or move them with LOWMEM_HOME.")
     request = {"tiny_model": tiny_model and str(tiny_model)}

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import re
 import time
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -22,6 +23,8 @@ DTYPES: dict[Compute, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloa
 HOST = torch.device("cpu")
 _LATER_KERNEL_BYTES = 120_000_000
 _LEAST_QUICKER_VALUES = 2**14
+# A card may also be busy, or fail once after the machine has slept. That is not remembered against it.
+_LASTING_PROBLEM = re.compile(r"no kernel image|too old|is insufficient|ARCH_MISMATCH|unsupported toolchain")
 _TIMED_WIDTH, _TIMED_ROUNDS = 2048, 4
 
 
@@ -184,13 +187,17 @@ def _suits_onednn() -> bool:
 
 
 def choose_device(budget: Budget, name: str | None = None) -> tuple[Device, str | None]:
-    """The device to compute on and, if that is the CPU although there is a card, why.
+    """The device to compute on and any warning, such as why that is the CPU although there is a card.
 
     `name` is a rank's own device. Without it the budget decides, among the same cards that the plan sees.
     """
     if budget.vram == 0 or "cpu" in (name or budget.devices or ""):
         return Device(), None
     if not torch_has_cuda():
+        if torch.version.hip and torch.cuda.is_available():
+            return Card(
+                card_index(name) if name else 0
+            ), "This AMD card is not tested, and the plan does not know of it."
         return Device(), unusable_card_warning("this torch was built without CUDA") if read_cards() else None
     cards, reason = usable_cards(), None
     for index in [card_index(name)] if name else card_preference(budget, cards):
@@ -200,7 +207,7 @@ def choose_device(budget: Budget, name: str | None = None) -> tuple[Device, str 
             if lacking_memory(error):
                 raise
             reason = str(error).strip().partition("\n")[0]
-            for card in cards[index : index + 1]:
+            for card in cards[index : index + 1] if _LASTING_PROBLEM.search(reason) else []:
                 keep_trial(card.uuid, CardTrial(problem=reason))
     return Device(), reason and unusable_card_warning(reason)
 

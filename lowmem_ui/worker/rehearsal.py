@@ -9,6 +9,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from lowmem_ui import jobs
+from lowmem_ui.errors import JobError
 from lowmem_ui.runs.events import EventLog
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.worker.device import Device, choose_device
@@ -47,6 +48,8 @@ def _train(run: RunFolder, device: Device, starve_after: int | None = None, stop
 
     def report(kind: str, **fields: Any) -> None:
         log.report(kind, **fields)
+        if kind == "activity" and fields["state"] == "waiting":  # A real run would wait for as long as it takes.
+            raise JobError(fields["text"].partition(" The run waits")[0])
         if kind == "step" and fields["step"] == starve_after:
             cleanup.enter_context(torch.nn.modules.module.register_module_forward_hook(ask_too_much))
         if kind == "step" and fields["step"] == stop_after:

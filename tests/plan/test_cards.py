@@ -1,14 +1,17 @@
 """The plan and the worker take the same device and the same type, whatever the drivers say."""
 
+import shutil
 from unittest import mock
 
 import pytest
 
 from lowmem_ui import api, jobs
+from lowmem_ui.api import for_page
 from lowmem_ui.plan.forecast import this_machine
 from lowmem_ui.plan.settings import Budget
 from lowmem_ui.runs import speeds
 from lowmem_ui.runs.events import EventLog
+from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.worker import chat
 from lowmem_ui.worker.device import choose_device
 from tests.support.nvidia import GB, StandIn
@@ -117,3 +120,17 @@ def test_a_speed_sets_the_time_only_on_the_device_that_it_was_measured_on(cards,
     run.remember()
     step_on(uuid_of(cards[0]), 5000)  # The run moves to the card.
     assert (speed(vram=0), speed()) == (100, 5000)
+
+
+def test_a_passing_failure_is_not_held_against_a_card(cards):
+    cards.append(StandIn(failure=RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")))
+    assert taken() == ("", "fp32")
+    assert planned() == (uuid_of(cards[0]), "fp16")
+
+
+@pytest.mark.parametrize(("devices", "device"), [(None, "cuda:0"), ("1", "cuda:1"), ("cpu", "cpu")])
+def test_an_export_keeps_to_its_runs_devices(devices, device, undisturbed, request, tmp_path):
+    run = RunFolder(shutil.copytree(undisturbed().path, tmp_path / "run"))
+    run.write_budget(Budget(devices=devices))
+    request.getfixturevalue("cards").extend([StandIn(free_bytes=16 * GB), StandIn()])
+    assert for_page.export_plan(run.path)["device"] == device

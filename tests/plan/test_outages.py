@@ -27,6 +27,9 @@ PAGE = {"Content-Type": "text/html"}
 IMPOSTORS = {
     "a sign-in page": (200, b"<html>Welcome to the cafe</html>", PAGE),
     "a sign-in page by the book": (511, b"<html>Sign in</html>", PAGE),
+    "a sign-in page in Latin-1": (200, "<html>Bienvenue au café</html>".encode("latin-1"), PAGE),
+    "a sign-in service": (200, b'{"status": "login required"}', {}),
+    "a plain firewall": (403, b"Blocked", {"Content-Type": "text/plain"}),
     "a firewall": (403, b"<html>Blocked by your administrator</html>", PAGE),
     "a redirection without end": (302, b"", {"Location": "/sign-in"}),
     "no connection": HANG_UP,
@@ -54,6 +57,8 @@ def hub(clock, tiny_model, tmp_path, monkeypatch):
         template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(hf.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(hf.constants, "HF_HUB_CACHE", str(tmp_path / "hf"))
+        monkeypatch.setattr(hf.constants, "HF_HUB_DISABLE_XET", True)  # The stand-in serves plain HTTP.
+        os.environ["LOWMEM_HOME"] = str(tmp_path / "home")
         client.remote_header.cache_clear()
         hf.close_session()
         yield server
@@ -177,7 +182,7 @@ def test_a_socks_proxy_carries_a_download(scheme, hub):
 
 
 @pytest.mark.parametrize(
-    "setting", [{"ALL_PROXY": "ftp://ann:sesame@127.0.0.1:1"}, {"HTTPS_PROXY": "http://127.0.0.1:port"}]
+    "setting", [{"ALL_PROXY": "ftp://ann:sesame@127.0.0.1:1"}, {"HTTPS_PROXY": "http://ann:sesame#1@127.0.0.1:1"}]
 )
 def test_a_proxy_that_cannot_work_is_one_sentence_and_a_downloaded_model_does_without_it(setting, hub):
     base = download()
@@ -187,3 +192,29 @@ def test_a_proxy_that_cannot_work_is_one_sentence_and_a_downloaded_model_does_wi
     with pytest.raises(api.InputError, match="network settings cannot be used") as refusal:
         find_base("someone/else")
     assert "sesame" not in str(refusal.value) and ". " not in str(refusal.value)
+
+
+def test_a_data_set_that_arrived_in_part_is_waited_for_and_never_taken_for_all(hub, clock, tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    for number in range(3):
+        write_data(folder / f"train-0000{number}-of-00003.json", 5 + number)
+    hub.models["someone/data"] = folder
+    hub.interfere = lambda _, path: (400, b"") if "00001-of" in path else None
+    with pytest.raises(api.InputError, match="cannot be reached"):
+        find_files("someone/data")
+    hub.interfere = lambda *_: IMPOSTORS["a firewall"] if clock.now < 70 else None
+    assert len(find_files("someone/data")[0]) == 3
+
+
+def test_xets_own_errors_are_waited_out_and_a_long_transfer_earns_new_patience(clock):
+    errors = [ConnectionError("Network error"), TimeoutError("Timeout"), ConnectionError("Network error")]
+
+    def upload():
+        clock.now += 4000
+        if errors:
+            raise errors.pop()
+        return "done"
+
+    with outages.transferring(print):
+        assert outages.patiently(upload) == "done"
+    assert outages.outage_of(BrokenPipeError()) is None

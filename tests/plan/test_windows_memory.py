@@ -82,3 +82,15 @@ def test_a_leaner_layout_may_be_slower_without_being_taken_for_a_spill():
     assert not any(
         watch.has_spilled(layout, seconds, 1000, card) for layout, seconds in [("a", 1)] * 4 + [("b", 9)] * 4
     )
+
+
+def test_a_spill_is_seen_again_when_the_run_returns_to_that_layout():
+    watch, card = SpillWatch(), Memory(8 * GB, GB // 2, 3 * GB)
+    steps = [("a", 1)] * 3 + [("a", 10)] * 2 + [("b", 2)] * 3 + [("a", 10)] * 2
+    assert [n for n, (layout, seconds) in enumerate(steps) if watch.has_spilled(layout, seconds, 9, card)] == [4, 9]
+
+
+def test_a_commit_limit_that_binds_only_the_card_is_named_too():
+    ram, card = Memory(16 * GB, 10 * GB, 0, 11 * GB), readings.CardReading("", "", True, Memory(24 * GB, 23 * GB, 0))
+    assert readings.commit_warning(ram) is None
+    assert "23.0 GB of VRAM are free, but" in readings.commit_warning(ram, [card])

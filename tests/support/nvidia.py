@@ -105,6 +105,7 @@ def _install_torch(cards, monkeypatch):
         clock.now += cards[matrix.device.index].fp16_slowness if matrix.dtype == "fp16" else 1
 
     torch = mock.MagicMock(float16="fp16", float32="fp32", mm=multiply)
+    torch.version.hip = None
     torch.device = lambda kind, index: SimpleNamespace(type=kind, index=index)
     torch.ones = lambda *_, **options: mock.MagicMock(**options)
     torch.cuda.get_device_properties = lambda index: SimpleNamespace(uuid=cards[index].identity)

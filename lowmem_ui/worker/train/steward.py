@@ -87,7 +87,7 @@ class Steward:
         if has_spilled and self._steering.can_shrink("vram"):
             self._note("Windows seems to have moved part of the run's VRAM into RAM, which makes it crawl.")
             self._steering.ran_out("vram", 1)
-            self._arranged, self._spills = None, SpillWatch()
+            self._arranged = None
             self._device.give_back()
 
     def attempt(self, action: Callable[[], _T]) -> _T:
