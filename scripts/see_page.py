@@ -28,6 +28,7 @@ def main(command: list[str]) -> str | None:
                     return _fault_of(address[1].decode().rstrip("/"))
                 finally:
                     _end(app.pid)
+                    app.kill()  # Should that have failed, the check must still come to an end.
     return f"The command ended with status {app.returncode} before it opened the page."
 
 
