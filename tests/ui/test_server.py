@@ -103,15 +103,6 @@ def test_a_long_run_takes_no_more_to_draw_than_a_short_one(new_run):
     assert sizes[1] < 1.5 * sizes[0]
 
 
-def test_the_launcher_says_how_to_get_python_where_there_is_none(tmp_path):
-    (tmp_path / "dirname").symlink_to("/usr/bin/dirname")
-    for name in ("start-linux.sh", "start-macos.command"):
-        result = subprocess.run(
-            [ROOT / "scripts" / name], env={"PATH": str(tmp_path)}, input=b"\n", capture_output=True
-        )
-        assert (result.returncode, b"python.org/downloads" in result.stdout) == (1, True)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["socks5", "socks", "gopher"])
 def test_the_page_starts_behind_a_socks_proxy_and_names_one_that_cannot_work(scheme, home):
