@@ -51,7 +51,12 @@ def cache() -> Path:
 def unused(parent: Path, name: str) -> Path:
     """`name` in `parent`, with a number after it if it is taken."""
     candidates = (parent / (f"{name}-{number}" if number > 1 else name) for number in itertools.count(1))
-    return next(path for path in candidates if not path.exists())
+    return next(path for path in candidates if not os.path.lexists(path))
+
+
+def is_litter(path: Path) -> bool:
+    """What a file manager leaves in any folder that it has shown."""
+    return path.name in (".DS_Store", ".directory", "desktop.ini", "Thumbs.db") or path.name.startswith("._")
 
 
 def typed_path(text: PathLike) -> Path:

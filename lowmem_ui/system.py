@@ -222,7 +222,8 @@ def write_file(path: Path, content: bytes) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Open a file that takes the place of `path` once it is whole and synced."""
+    """Open a file that takes the place of `path` once it is whole and synced. A link is written through."""
+    path = path.resolve() if path.is_symlink() else path
     draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with draft.open("wb") as file:
@@ -237,7 +238,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 def drafting(target: Path) -> Iterator[Path]:
     """A hidden folder beside `target`, to fill and then `publish`. If it is not published, it is removed."""
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
-    draft.mkdir(parents=True)
+    draft.mkdir()  # Without its parents: one that has just been moved away must not be made anew.
     try:
         yield draft
     finally:

@@ -38,8 +38,10 @@ def ago_in_words(moment: float) -> str:
 
 def backup_in_words(backup: Mapping[str, Any]) -> str:
     copy = f"step {backup['step']:,}, copied {ago_in_words(backup['time'])}" if backup["step"] else "no good copy yet"
+    if backup["warning"] and backup["problem"] and backup["problem"] in backup["warning"]:
+        return str(backup["warning"])
     problem = f" The last try failed ({backup['problem']}); training is not held up." if backup["problem"] else ""
-    return f"Backup in {backup['folder']}: {copy}.{problem}"
+    return f"Backup in {backup['folder']}: {copy}.{problem} {backup['warning'] or ''}".strip()
 
 
 def columns_in_words(columns: Mapping[str, str]) -> str:

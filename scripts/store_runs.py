@@ -11,7 +11,7 @@ import torch
 from lowmem_ui import api
 from lowmem_ui.plan import downloads
 from lowmem_ui.runs import backup
-from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.runs.folder import OWNER, RunFolder
 from lowmem_ui.runs.formats import FORMAT
 from scripts.environment import ROOT
 from tests.support import models, runs
@@ -56,6 +56,7 @@ def main() -> None:
         run = _stopped(Path(scratch, "dpo"), model, pairs, "backup")
         backup.set_up(run, TARGET / "backup", 0)
         backup.keep_copying(run)
+        (TARGET / "backup" / OWNER).write_text(json.dumps({"token": "0" * 32, "run": "/content/run"}), encoding="utf-8")
         shutil.copy(api.save_preset("preset", epochs=3, lr=5e-4, quant="nf4", modules="mlp", ram="6GB"), TARGET)
 
 

@@ -11,6 +11,7 @@ from lowmem_ui.api.machine import doctor, gauge
 from lowmem_ui.api.preparing import plan, train
 from lowmem_ui.api.previewing import examples, preview, sample_data
 from lowmem_ui.api.running import (
+    back_up,
     compare,
     delete,
     finish,
@@ -30,6 +31,7 @@ from lowmem_ui.errors import InputError, JobError
 __all__ = [
     "InputError",
     "JobError",
+    "back_up",
     "chat",
     "compare",
     "delete",

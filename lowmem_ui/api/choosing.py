@@ -20,9 +20,9 @@ def presets() -> dict[str, dict[str, Any]]:
     return {name: preset_files.load(name) for name in preset_files.paths()}
 
 
-def save_preset(name: str, *, preset: str | None = None, **settings: Any) -> str:
-    """Keep settings under a name, in place of any saved under it before. Returns the file."""
-    return str(preset_files.save(name, _together(preset, settings)))
+def save_preset(name: str, *, preset: str | None = None, overwrite: bool = True, **settings: Any) -> str:
+    """Keep settings under a name, and return the file. Without `overwrite`, a name that is taken is refused."""
+    return str(preset_files.save(name, _together(preset, settings), overwrite=overwrite))
 
 
 def parse_settings(preset: str | None, given: dict[str, Any]) -> tuple[Recipe, Budget]:

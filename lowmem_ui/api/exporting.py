@@ -2,21 +2,24 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lowmem_ui import folders
-from lowmem_ui.errors import InputError, JobError
+from lowmem_ui import drives, folders
+from lowmem_ui.errors import InputError, JobError, NeedsConsent
 from lowmem_ui.exports import background, pipeline
 from lowmem_ui.exports import ollama as ollama_app
 from lowmem_ui.exports.archive import zipped
 from lowmem_ui.exports.background import ExportStatus
+from lowmem_ui.exports.contents import read_record
 from lowmem_ui.exports.destinations import destination
 from lowmem_ui.exports.draft import Draft
 from lowmem_ui.exports.pipeline import Exported, ExportPlan, OnProgress
 from lowmem_ui.folders import PathLike
 from lowmem_ui.plan.settings import Export, parse
 from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.runs.progress import Progress
 from lowmem_ui.runs.status import read_brief_status
 from lowmem_ui.runs.trained import Trained, find_trained
 
@@ -49,29 +52,20 @@ def export(
     The folder appears whole or not at all. If the call is interrupted, the same call goes on from where it was.
     `program` picks the format and the folder for ollama, lm-studio, textgen, transformers, peft or hub.
     `push` names a Hub repository to upload to, and `ollama` a name to add a GGUF to Ollama under.
+    `overwrite` allows an earlier export in `out` to be replaced, and another model of that name in Ollama.
     """
-    program = program and "-".join(program.lower().split())
-    request = _Request(source, out, {**settings, "program": program, "base": base, "overwrite": overwrite})
-    target = request.draft.target
-    if program == "ollama" and ollama_app.is_installed():
-        ollama = ollama or ollama_app.name_for(target.name)
-    if program == "hub" and not push:
-        raise InputError("Name the repository to upload to, such as your-name/my-model.")
-    if public and not push:
-        raise InputError("--public is for an upload. Name a repository to push to, or leave it out.")
-    if ollama:
-        if request.settings.to != "gguf":
-            raise InputError("Ollama takes a GGUF. Export with --to gguf.")
-        ollama_app.require_usable(ollama)
+    options = {"program": program, "base": base, "overwrite": overwrite, "push": push, "public": public}
+    request = _Request(source, out, {**settings, **options, "ollama": ollama})
+    request.require_possible()
+    target, misplaced = request.draft.target, drives.warning_for_new(request.draft.target) if out else None
     if push:
-        pipeline.plan(request.trained, request.settings, request.draft)  # A refusal must not leave a new repository.
         pipeline.push(None, push, token, public=public, on_progress=on_progress)
     result = pipeline.export(request.trained, request.settings, request.draft, check=check, on_progress=on_progress)
-    result["notes"] += _advice(request.trained)
-    usage = [request.hint] if program and not ollama and not push and not out else []
-    if ollama:
+    result["notes"] += filter(None, [*_advice(request.trained), misplaced])
+    usage = [request.hint] if program and not request.goes_to_ollama and not push and not out else []
+    if request.goes_to_ollama:
         on_progress({"title": "Adding it to Ollama", "done": 0, "total": 0, "seconds_left": None})
-        usage.append(f"It is in Ollama: ollama run {add_to_ollama(target, ollama)}")
+        usage.append(f"It is in Ollama: ollama run {add_to_ollama(target, ollama, overwrite=overwrite)}")
     if push:
         try:
             url = pipeline.push(target, push, token, public=public, on_progress=on_progress)
@@ -84,7 +78,7 @@ def export(
 def start_export(source: PathLike, out: PathLike | None = None, **options: Any) -> str:
     """`export` on a thread of this process. Returns its folder at once, by which `exports` lists it."""
     request = _Request(source, out, options)
-    pipeline.plan(request.trained, request.settings, request.draft)
+    request.require_possible()
     background.start(request.draft, lambda on_progress: export(source, out, on_progress=on_progress, **options))
     return str(request.draft.target)
 
@@ -111,12 +105,10 @@ def push(
     return pipeline.push(_export_folder(folder), repo, token, public=public, on_progress=on_progress)
 
 
-def add_to_ollama(folder: PathLike, name: str | None = None) -> str:
+def add_to_ollama(folder: PathLike, name: str | None = None, *, overwrite: bool = False) -> str:
     """Add a GGUF export to the Ollama on this machine. Returns the name to run it by."""
     path = _export_folder(folder)
-    name = name or ollama_app.name_for(path.name)
-    ollama_app.add(path, name)
-    return name
+    return ollama_app.add(path, name, read_record(path).get("source"), overwrite=overwrite)
 
 
 def archive(folder: PathLike) -> Iterator[bytes]:
@@ -124,12 +116,14 @@ def archive(folder: PathLike) -> Iterator[bytes]:
     return zipped(_export_folder(folder))
 
 
-def _advice(trained: Trained) -> list[str]:
-    with suppress(InputError):  # A run whose record is damaged can still be exported.
+def _advice(trained: Trained) -> Iterator[str]:
+    with suppress(InputError, OSError):  # A run whose record is damaged can still be exported.
         status = read_brief_status(RunFolder(trained.run)) if trained.run else None
-        if status and status["advice"] and status["adapter"] == str(trained.adapter):
-            return [f"This is the run's latest adapter. {status['advice']} It is in {status['best_adapter']}"]
-    return []
+        if status and status["adapter"] == str(trained.adapter):
+            if (step := Progress.of(trained.adapter).step) < status["step"]:
+                yield f"This is step {step:,}, the run's last save. The run had reached step {status['step']:,}."
+            if status["advice"]:
+                yield f"This is the run's latest adapter. {status['advice']} It is in {status['best_adapter']}"
 
 
 def _export_folder(folder: PathLike) -> Path:
@@ -139,7 +133,9 @@ def _export_folder(folder: PathLike) -> Path:
 class _Request:
     def __init__(self, source: PathLike, out: PathLike | None, options: dict[str, Any]) -> None:
         given = {name: value for name, value in options.items() if value is not None and name not in _NOT_SETTINGS}
-        place = destination(options.get("program"), parse(Export, given).to if "to" in given else None)
+        self._options, self._program = options, "-".join((options.get("program") or "").lower().split()) or None
+        self.goes_to_ollama = bool(options.get("ollama")) or (self._program == "ollama" and ollama_app.is_installed())
+        place = destination(self._program, parse(Export, given).to if "to" in given else None)
         if "gguf_type" in given and place.to != "gguf":
             raise InputError(
                 f"--gguf-type is for a GGUF, and this export is {place.to}. Give --to gguf, or leave it out."
@@ -149,3 +145,29 @@ class _Request:
         name = f"{self.trained.name}-{self.settings.gguf_type if place.to == 'gguf' else place.to}"
         target = folders.typed_path(out) if out else folders.unused(place.parent, name)
         self.draft = Draft(target, bool(options.get("overwrite")), out_of_sight=place.lists_everything and not out)
+
+    def require_possible(self) -> None:
+        """Refuses all that can be known to fail, before any work is done or any repository is made."""
+        options = self._options
+        if self._program == "hub" and not options.get("push"):
+            raise InputError("Name the repository to upload to, such as your-name/my-model.")
+        if options.get("public") and not options.get("push"):
+            raise InputError("--public is for an upload. Name a repository to push to, or leave it out.")
+        if self.goes_to_ollama and self.settings.to != "gguf":
+            raise InputError("Ollama takes a GGUF. Export with --to gguf.")
+        questions = []  # One consent covers both the folder and Ollama, so it is asked for both at once.
+        for check in (self._require_ollama, partial(pipeline.plan, self.trained, self.settings, self.draft)):
+            try:
+                check()
+            except NeedsConsent as question:
+                if question.argument != "overwrite":
+                    raise InputError(str(question)) from None
+                questions.append(question)
+        if questions:
+            raise NeedsConsent(" ".join(each.reason for each in questions), questions[-1].remedy, "overwrite")
+
+    def _require_ollama(self) -> None:
+        if self.goes_to_ollama:
+            ollama_app.require_usable(
+                self._options.get("ollama"), self.trained.identity, overwrite=self.draft.overwrite
+            )

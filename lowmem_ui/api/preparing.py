@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from lowmem_ui import folders, jobs, system
+from lowmem_ui import drives, folders, jobs, system
 from lowmem_ui.api import chatting
 from lowmem_ui.api.choosing import Choices
 from lowmem_ui.api.previewing import FoundData
@@ -89,6 +89,7 @@ def train(
     path = folders.typed_path(run) if run else unused_path(os.fspath(chosen.model), subject)
     if backup:
         backups.require_apart(path, folders.typed_path(backup))
+    misplaced = drives.warning_for_new(path) if run and not path.is_relative_to(folders.home()) else None
     with creating(path) as draft:
         base = chosen.base()
         survey = found_data.survey(base, store_in=draft.data)
@@ -103,11 +104,12 @@ def train(
                     f"The first run has trained on {counted(count, 'row')} that this one holds out, so the held-out "
                     "loss will mislead. To judge it, give unseen examples with --eval-data."
                 )
+        base.require_as_published()
         draft.write_budget(budget)
         draft.write_record(
             RunRecord(
                 created=time.time(),
-                base=base,
+                base=base.pinned(),
                 recipe=recipe,
                 data_name=data_name(data),
                 data=lasting_names(data),
@@ -121,10 +123,11 @@ def train(
             )
         )
         if backup:
-            backups.set_up(draft, folders.typed_path(backup), every_seconds)
+            backups.set_up(draft, folders.typed_path(backup), every_seconds, place=path)
         with closing(EventLog(draft.events)) as log:
-            for warning in result["warnings"]:
+            for warning in filter(None, [*result["warnings"], misplaced]):
                 log.report("note", step=0, text=warning)
+    backups.note_any_warning(RunFolder(path))
     if start:
         supervisor.launch(RunFolder(path))
     return str(path)

@@ -3,11 +3,12 @@
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from typing import Any
 
 from lowmem_ui import folders, system
 from lowmem_ui.api import chatting
-from lowmem_ui.errors import InputError, JobError
+from lowmem_ui.errors import InputError, JobError, NeedsConsent
 from lowmem_ui.folders import PathLike
 from lowmem_ui.plan.base import find_base
 from lowmem_ui.plan.devices import require_devices
@@ -15,13 +16,16 @@ from lowmem_ui.plan.facts import stored_quantisation
 from lowmem_ui.plan.libraries import require_quantiser
 from lowmem_ui.plan.settings import Budget, backup_seconds, parse
 from lowmem_ui.runs import backup as backups
-from lowmem_ui.runs import checkpoints, comparing, milestones, storage, supervisor
+from lowmem_ui.runs import backup_owner, checkpoints, comparing, milestones, storage, supervisor
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG
 from lowmem_ui.runs.comparing import Comparison
+from lowmem_ui.runs.events import EventLog
 from lowmem_ui.runs.folder import RunFolder, all_runs, find_run, is_run
+from lowmem_ui.runs.following import FollowedRun
 from lowmem_ui.runs.progress import Progress
 from lowmem_ui.runs.status import Status, read_brief_status, read_status
 from lowmem_ui.runs.trained import find_trained
+from lowmem_ui.words import counted
 
 _POLL_SECONDS = 0.2
 
@@ -37,11 +41,12 @@ def status(run: PathLike) -> Status:
 
 def follow(run: PathLike) -> Iterator[Status]:
     """The run's status a few times a second, until it has ended. Leaving early does not touch the run."""
-    folder = find_run(run)
-    while (latest := read_status(folder))["is_live"]:
+    with closing(_followed(run)) as folder:
+        while (latest := read_status(folder))["is_live"]:
+            yield latest
+            time.sleep(_POLL_SECONDS)
+        folder.require_present()
         yield latest
-        time.sleep(_POLL_SECONDS)
-    yield latest
 
 
 def wait(run: PathLike) -> Status:
@@ -51,54 +56,80 @@ def wait(run: PathLike) -> Status:
 
 def stop(run: PathLike, *, force: bool = False) -> Status:
     """Save, and return once stopped. If the save fails the run goes on, unless `force` gives up the last steps."""
-    folder = find_run(run)
+    with closing(_followed(run)) as folder:
+        return _stop(folder, force=force)
+
+
+def _stop(folder: FollowedRun, *, force: bool) -> Status:
     if folder.is_live():
         if force:
             folder.force_request.touch()
         folder.stop_request.touch()
     while folder.is_live():
-        if not folder.stop_request.exists():  # Withdrawn by the worker.
+        if not folder.stop_request.exists():  # Withdrawn by the worker, or by a resume.
             raise JobError(
                 "The run cannot save, so it goes on rather than lose its last steps. "
                 "Free some space on its disk and stop it again, or give those steps up with --force."
             )
         time.sleep(_POLL_SECONDS)
+    folder.require_present()
     return read_status(folder)
 
 
 def pause(run: PathLike) -> Status:
     """Save, and give back all memory until `resume`. Unlike a stopped run, it stays live."""
-    folder = find_run(run)
-    if not folder.is_live():
-        raise InputError(f"{folder.path.name} is not running, and so holds no memory.")
-    folder.pause_request.touch()
-    while (latest := read_status(folder))["is_live"] and (latest["worker_pid"] or latest["state"] != "waiting"):
-        if not folder.pause_request.exists():  # Withdrawn by the worker, or by a resume.
-            raise JobError("The run was not paused. If it cannot save, free some space on its disk and try again.")
-        time.sleep(_POLL_SECONDS)
-    return latest
+    with closing(_followed(run)) as folder:
+        if not folder.is_live():
+            raise InputError(f"{folder.path.name} is not running, and so holds no memory.")
+        folder.pause_request.touch()
+        while (latest := read_status(folder))["is_live"] and (latest["worker_pid"] or latest["state"] != "waiting"):
+            if not folder.pause_request.exists():  # Withdrawn by the worker, or by a resume.
+                raise JobError("The run was not paused. If it cannot save, free some space on its disk and try again.")
+            time.sleep(_POLL_SECONDS)
+        return latest
 
 
-def finish(run: PathLike) -> Status:
-    """End a run for good where it stands. What it has learned becomes its result."""
-    folder = find_run(run)
-    if not read_brief_status(folder)["step"]:
-        raise InputError(f"{folder.path.name} has not taken a step yet. To do without it, stop it and delete it.")
-    stop(folder.path)
-    if not checkpoints.is_whole(folder.adapter):
-        milestones.copy_adapter(find_trained(folder.path).adapter, folder.adapter)
-        backups.start(folder)
-    return read_status(folder)
+def finish(run: PathLike, *, force: bool = False) -> Status:
+    """End a run for good where it stands. What it has learned becomes its result.
+
+    If its last steps were never saved, as after a kill, that is refused unless `force` gives them up.
+    """
+    with closing(_followed(run)) as folder:
+        if not (before := read_brief_status(folder))["step"]:
+            raise InputError(f"{folder.path.name} has not taken a step yet. To do without it, stop it and delete it.")
+        if before["state"] not in ("running", "waiting", "finished") and not force:  # Before it is stopped for nothing.
+            _require_saved(folder)
+        _stop(folder, force=force)
+        if not checkpoints.is_whole(folder.adapter):
+            if not force:
+                _require_saved(folder)
+            with folder.kept_from_starting():
+                backup_owner.take_for_itself(folder)
+                milestones.copy_adapter(find_trained(folder.path).adapter, folder.adapter)
+            backups.start(folder)
+        return read_status(folder)
+
+
+def _require_saved(folder: RunFolder) -> None:
+    saved, reached = Progress.of(find_trained(folder.path).adapter).step, read_brief_status(folder)["step"]
+    if saved < reached:
+        raise NeedsConsent(
+            f"{folder.path.name} had reached step {reached:,}, but its last good save is of step {saved:,}. Finishing "
+            f"now would lose {counted(reached - saved, 'step')} for good. Resume it instead, and it takes them again.",
+            f"That is `lowmem resume`. To finish at step {saved:,} all the same, give --force.",
+            "force",
+        )
 
 
 def keep(source: PathLike) -> str:
     """Keep the adapter of a checkpoint, or a run's as it is now, from ever being pruned. Returns where it is kept."""
     if not (folders.typed_path(source) / ADAPTER_CONFIG).exists():
-        run = find_run(source)
-        run.keep_request.touch()
-        while run.keep_request.exists() and read_brief_status(run)["state"] == "running":
-            time.sleep(_POLL_SECONDS)
-        system.remove_file(run.keep_request)
+        with closing(_followed(source)) as run:
+            run.keep_request.touch()
+            while run.keep_request.exists() and read_brief_status(run)["state"] == "running":
+                time.sleep(_POLL_SECONDS)
+            system.remove_file(run.keep_request)
+            source = run.path
     trained = find_trained(source)
     if trained.run is None:
         raise InputError(f"{trained.adapter} is not in a run, so nothing prunes it.")
@@ -118,8 +149,16 @@ def compare(runs: Sequence[PathLike]) -> Comparison:
 
 
 def delete(run: PathLike) -> int:
-    """Remove a run with all its checkpoints, and return the bytes freed. Its exports and its backup stay."""
+    """Remove a run, and return the bytes freed. Its exports, its backup and any files of your own in it stay."""
     return storage.delete_run(find_run(run))
+
+
+def back_up(run: PathLike, folder: PathLike, *, backup_minutes: float | str = 10) -> Status:
+    """Keep a copy of a run in a new folder from now on, in place of any earlier one. The run may be live."""
+    found = find_run(run)
+    backups.set_up(found, folders.typed_path(folder), backup_seconds(backup_minutes))
+    backups.start(found)
+    return read_status(found)
 
 
 def restore(
@@ -128,41 +167,51 @@ def restore(
     *,
     base: str | None = None,
     backup_minutes: float | str = 10,
+    accept_changed_base: bool = False,
     **budget: Any,
 ) -> str:
     """Verify a backup, and make a run on this machine from it that goes on backing up there. Returns its folder.
 
     `base` is the model's folder, if it lay elsewhere on the other machine. That machine's budget is left behind.
+    If another run on this machine is backed up there, this one gets no backup, and its status says so.
     """
     source = RunFolder(folders.typed_path(backup))
     if not is_run(source.path):
         raise InputError(f"{source.path} holds no run. Check the path, and that its drive is connected.")
     target = folders.typed_path(run) if run else folders.unused(folders.runs(), source.path.name)
     limits, every_seconds = _changed(Budget(), budget), backup_seconds(backup_minutes)
-    restored = backups.restore(source, target, find_base(base) if base else None)
+    record = source.record.with_base(find_base(base) if base else None, accept_changes=accept_changed_base)
+    restored = backups.restore(source, target, record)
     restored.write_budget(limits)
-    backups.set_up(restored, source.path, every_seconds)
     restored.remember()
+    backups.go_on_after_restore(restored, source.path, every_seconds)
+    backups.note_any_warning(restored)
     return str(target)
 
 
-def resume(run: PathLike, *, base: str | None = None, **budget: Any) -> str:
+def resume(run: PathLike, *, base: str | None = None, accept_changed_base: bool = False, **budget: Any) -> str:
     """Go on from the newest good checkpoint, perhaps with other memory settings. Returns the run's folder.
 
-    `base` is the model's folder, if it has moved.
+    `base` is the model's folder, if it has moved. A model whose files have changed since the run began is refused,
+    unless `accept_changed_base` makes it the run's base as it is now.
     """
     folder = find_run(run)
     is_live = folder.is_live()
     if is_live and not folder.pause_request.exists():
         raise InputError(f"{folder.path.name} is already running. Change its memory settings with `lowmem limit`.")
     is_finished = checkpoints.is_whole(folder.adapter)
-    record = folder.record.with_base(find_base(base)) if base else folder.record
+    record = folder.record
+    if base or accept_changed_base:
+        record = record.with_base(find_base(base) if base else None, accept_changes=accept_changed_base)
     if not is_finished:
         record.base.tensors()  # Refuses a model that is gone or has changed.
         require_quantiser(record.recipe.quant, stored_quantisation(record.base.config))
     _change_budget(folder, budget)
-    if base:
+    if record is not folder.record:
         folder.write_record(record)
+        if difference := folder.record.base.difference_from(record.base):
+            with closing(EventLog(folder.events)) as log:
+                log.report("note", text=f"From here on the run uses a changed base model: {difference}.")
     chatting.loaded.release()
     if is_live:
         system.remove_file(folder.pause_request)
@@ -176,6 +225,10 @@ def resume(run: PathLike, *, base: str | None = None, **budget: Any) -> str:
 def limit(run: PathLike, **budget: Any) -> None:
     """Change memory settings. A live run follows within a layer's work; "auto" lifts a limit."""
     _change_budget(find_run(run), budget)
+
+
+def _followed(run: PathLike) -> FollowedRun:
+    return FollowedRun(find_run(run).path)
 
 
 def _change_budget(folder: RunFolder, given: dict[str, Any]) -> None:

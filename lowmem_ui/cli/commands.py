@@ -16,7 +16,7 @@ from lowmem_ui.extension import install
 from lowmem_ui.plan.settings import Budget, Export, Recipe
 from lowmem_ui.runs.status import all_statuses
 from lowmem_ui.version import VERSION
-from lowmem_ui.words import diagnosis_in_words
+from lowmem_ui.words import backup_in_words, diagnosis_in_words
 
 app = typer.Typer(
     help="Fine-tune language models that are larger than your memory.",
@@ -140,9 +140,22 @@ def pause(run: flags.Run) -> None:
 
 
 @_looking_after()
-def finish(run: flags.Run) -> None:
+def finish(
+    run: flags.Run,
+    force: Annotated[bool, typer.Option("--force", help="Finish even if the last steps were never saved.")] = False,
+) -> None:
     """End a run for good, with what it has learned so far as its result."""
-    print(display.describe_status(api.finish(run)))
+    print(display.describe_status(api.finish(run, force=force)))
+
+
+@_looking_after()
+def backup(
+    run: flags.Run,
+    folder: Annotated[str, typer.Argument(help="A new folder, on another drive.")],
+    backup_minutes: flags.BackupMinutes = "10",
+) -> None:
+    """Keep a copy of a run in this folder from now on."""
+    print(display.describe_status(api.back_up(run, folder, backup_minutes=backup_minutes)))
 
 
 @_looking_after()
@@ -168,17 +181,25 @@ def restore(
     base: flags.MovedBase = None,
     backup_minutes: flags.BackupMinutes = "10",
     detach: flags.Detach = False,
+    accept_changed_base: flags.AcceptChangedBase = False,
     **settings: Any,
 ) -> None:
     """Verify a backup, copy it to this machine and go on from it."""
-    _attend(api.resume(api.restore(backup, run, base=base, backup_minutes=backup_minutes, **settings)), detach)
+    options = {"base": base, "backup_minutes": backup_minutes, "accept_changed_base": accept_changed_base, **settings}
+    _attend(api.resume(api.restore(backup, run, **options)), detach)
 
 
 @_looking_after()
 @with_settings(Budget)
-def resume(run: flags.Run, base: flags.MovedBase = None, detach: flags.Detach = False, **settings: Any) -> None:
+def resume(
+    run: flags.Run,
+    base: flags.MovedBase = None,
+    detach: flags.Detach = False,
+    accept_changed_base: flags.AcceptChangedBase = False,
+    **settings: Any,
+) -> None:
     """Go on with a paused, stopped or interrupted run."""
-    _attend(api.resume(run, base=base, **settings), detach)
+    _attend(api.resume(run, base=base, accept_changed_base=accept_changed_base, **settings), detach)
 
 
 @_looking_after()
@@ -246,7 +267,9 @@ def export(
     ] = None,
     base: flags.OtherBase = None,
     no_check: Annotated[bool, typer.Option("--no-check", help="Do not compare the result with the run.")] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export in --out.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace an earlier export in --out, or any model of the --ollama name.")
+    ] = False,
     push: Annotated[str | None, typer.Option(help="Upload to this Hub repository, such as me/my-model.")] = None,
     public: flags.Public = False,
     ollama: Annotated[str | None, typer.Option(help="Add a GGUF to Ollama under this name.")] = None,
@@ -305,6 +328,8 @@ def doctor(
 
 def _attend(folder: str, detach: bool) -> None:
     """Show a run's progress until it ends. The run does not depend on this."""
+    if (copy := api.status(folder)["backup"]) and (copy["warning"] or copy["problem"]):
+        print(backup_in_words(copy), file=sys.stderr)
     if detach:
         print(folder)
         return

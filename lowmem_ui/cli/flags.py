@@ -20,6 +20,10 @@ Run = Annotated[str, typer.Argument(help="A run's folder or name.")]
 Source = Annotated[str, typer.Argument(help="A run, a checkpoint or a PEFT adapter folder.")]
 OtherBase = Annotated[str | None, typer.Option(help="The adapter's model, if it is not where the adapter says.")]
 MovedBase = Annotated[str | None, typer.Option(help="The model's folder, if it is not where the run last had it.")]
+AcceptChangedBase = Annotated[
+    bool,
+    typer.Option("--accept-changed-base", help="Go on although the model's files have changed since the run began."),
+]
 BackupMinutes = Annotated[str, typer.Option(help=Copying.model_fields["backup_minutes"].description, metavar="VALUE")]
 MaxTokens = Annotated[str, typer.Option(help=Answering.model_fields["max_tokens"].description, metavar="VALUE")]
 Temperature = Annotated[str, typer.Option(help=Answering.model_fields["temperature"].description, metavar="VALUE")]

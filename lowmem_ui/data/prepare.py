@@ -25,7 +25,7 @@ _SAMPLE_CANDIDATES = 32
 
 
 def _job(request: jobs.Message, send: jobs.Send) -> None:
-    sys.modules["torch"] = None  # type: ignore[assignment]  # transformers would import it, for 250 MB.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # transformers would import it, for 250 MB.
     recipe = Recipe.model_validate(request["recipe"])
     pipeline = Pipeline(Base(**request["base"]) if request["base"] else None, recipe)
     reader = pipeline.reader(request["files"])

@@ -56,12 +56,17 @@ class RowFile:
         return len(self.lengths) // self.rows_each
 
     def hold_copy(self) -> None:
-        """Read from a temporary copy, if one can be made, so that training can go on while the run's drive is away."""
-        with contextlib.suppress(OSError), self._path.open("rb") as file:
+        """Read from a temporary copy, so that training goes on if the run's folder moves or its drive is away.
+
+        If no copy can be made, the file itself is held open, which at least follows a rename.
+        """
+        self._copy = self._path.open("rb")
+        with contextlib.suppress(OSError):
             folders.cache().mkdir(parents=True, exist_ok=True)
             copy = tempfile.TemporaryFile(dir=folders.cache())  # noqa: SIM115 (it goes with the process)
-            shutil.copyfileobj(file, copy)
+            shutil.copyfileobj(self._copy, copy)
             copy.flush()
+            self._copy.close()
             self._copy = copy
 
     def stream(self, examples: Iterable[int]) -> Iterator[Row]:

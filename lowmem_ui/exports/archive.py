@@ -1,4 +1,4 @@
-"""A folder as a zip that is made as it is sent, so that it takes neither memory nor disk."""
+"""An export as a zip that is made as it is sent, so that it takes neither memory nor disk."""
 
 import io
 import zipfile
@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from lowmem_ui import system
+from lowmem_ui.exports.contents import shareable
 
 
 def zipped(folder: Path) -> Iterator[bytes]:
     outlet = _Outlet()
     with zipfile.ZipFile(outlet, "w") as archive:  # Weights do not compress.
-        for path in sorted(path for path in folder.rglob("*") if path.is_file()):
-            entry = zipfile.ZipInfo.from_file(path, path.relative_to(folder.parent), strict_timestamps=False)
+        for name, source in shareable(folder).items():
+            entry = zipfile.ZipInfo.from_file(folder / name, f"{folder.name}/{name}", strict_timestamps=False)
             with archive.open(entry, "w") as member:
-                for chunk in system.read_chunks(path):
+                for chunk in [source] if isinstance(source, bytes) else system.read_chunks(source):
                     member.write(chunk)
                     yield outlet.drain()
     yield outlet.drain()

@@ -7,7 +7,8 @@ from typing import Literal, TypedDict
 
 from lowmem_ui import folders
 from lowmem_ui.errors import InputError, JobError
-from lowmem_ui.exports.draft import RECORD, Draft, is_export
+from lowmem_ui.exports.contents import RECORD, is_export
+from lowmem_ui.exports.draft import Draft
 from lowmem_ui.exports.pipeline import Exported, OnProgress, Phase, read_export
 
 

@@ -1,32 +1,15 @@
 """The hidden folder in which an export is written. It outlives an interruption, and gets its name only when whole."""
 
 import contextlib
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import filelock
 
-from lowmem_ui import system
-from lowmem_ui.errors import InputError
-
-RECORD = "export.json"
-
-
-def is_export(folder: Path) -> bool:
-    """By its record's content, since a user's own folder may well hold a file of that name."""
-    try:
-        return {"to", "size_bytes", "device", "notes", "check"} <= set(
-            json.loads((folder / RECORD).read_bytes()).keys()
-        )
-    except (OSError, ValueError, AttributeError):
-        return False
-
-
-def visible_names(folder: Path) -> list[str]:
-    """Without what a file manager leaves."""
-    return sorted({path.name for path in folder.glob("[!.]*")} - {"desktop.ini", "Thumbs.db"})
+from lowmem_ui import drives, folders, system
+from lowmem_ui.errors import InputError, NeedsConsent
+from lowmem_ui.exports.contents import is_export, users_work
 
 
 def writer_lock(files: Path) -> filelock.BaseFileLock:
@@ -41,35 +24,37 @@ class Draft:
     out_of_sight: bool = False  # Lie one folder higher, where a program that lists the target's folder does not look.
 
     @property
+    def place(self) -> Path:
+        """The target, or where it leads if it is a link."""
+        return drives.place_for_new(self.target)
+
+    @property
     def folder(self) -> Path:
-        parent = self.target.parent.resolve()
+        parent = self.place.parent
         return (
             parent.parent if self.out_of_sight and not parent.is_mount() else parent
-        ) / f".{self.target.name}.partial"
+        ) / f".{self.place.name}.partial"
 
     def written_bytes(self) -> int:
         return sum(path.stat().st_size for path in (self.folder / "files").rglob("*"))
 
     def require_free(self) -> None:
-        target = self.target
-        if (
-            target.exists()
-            and not (self.overwrite and is_export(target))
-            and (target.is_file() or any(target.iterdir()))
-        ):
-            remedy = ", or replace that export with --overwrite" if is_export(target) else ""
-            raise InputError(f"{target} already exists, and nothing was overwritten. Choose a new folder{remedy}.")
-        if is_export(target):
-            written = {RECORD, *json.loads((target / RECORD).read_bytes()).get("files", [])}
-            if added := [name for name in visible_names(target) if name not in written]:
-                raise InputError(f"{target} also holds your {added[0]}. Move that out, or choose a new folder.")
+        taken = f"{self.target} already exists, and nothing was overwritten."
+        if not is_export(place := self.place):
+            if place.is_file() or (place.exists() and not all(map(folders.is_litter, place.iterdir()))):
+                raise InputError(f"{taken} Choose a new folder.")
+        elif work := users_work(place):
+            raise InputError(f"{self.target} also holds {work}. Move that out, or choose a new folder.")
+        elif not self.overwrite:
+            remedy = "Choose a new folder, or replace that export with --overwrite."
+            raise NeedsConsent(f"{taken} It holds an earlier export.", remedy, "overwrite")
 
     @contextlib.contextmanager
     def filling(self, fingerprint: str) -> Iterator[Path]:
         """The folder to fill, with what an earlier try with the same `fingerprint` wrote. It becomes the target."""
         files, stamp = self.folder / "files", self.folder / "fingerprint"
         try:
-            self.target.parent.mkdir(parents=True, exist_ok=True)
+            self.place.parent.mkdir(parents=True, exist_ok=True)
             self.folder.mkdir(exist_ok=True)
         except OSError as error:
             raise InputError(f"{self.target} cannot be written ({error.strerror}). Choose another folder.") from None
@@ -96,7 +81,12 @@ class Draft:
 
     def _publish(self, files: Path) -> None:
         self.require_free()
-        if is_export(self.target):
+        if self.place.exists() and any(self.place.iterdir()):
             system.remove_folder(self.folder / "replaced")
-            system.rename(self.target, self.folder / "replaced")
-        system.publish(files, self.target)
+            system.rename(self.place, self.folder / "replaced")
+        try:
+            system.publish(files, self.place)
+        except OSError:
+            if (self.folder / "replaced").exists() and not self.place.exists():
+                system.rename(self.folder / "replaced", self.place)
+            raise

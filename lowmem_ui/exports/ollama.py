@@ -1,12 +1,16 @@
-"""Handing a GGUF export to the Ollama on this machine."""
+"""Handing a GGUF export to the Ollama on this machine, without replacing a model that the user has there."""
 
+import itertools
 import re
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
-from lowmem_ui.errors import InputError, JobError
+from anyascii import anyascii
+
+from lowmem_ui import remembered
+from lowmem_ui.errors import InputError, JobError, NeedsConsent
 from lowmem_ui.words import duration_in_words
 
 _ANSWER_SECONDS = 60  # On Windows and macOS the command may first have to start Ollama's app.
@@ -18,22 +22,32 @@ def is_installed() -> bool:
 
 
 def name_for(text: str) -> str:
-    return re.sub(r"[^a-z0-9.]+", "-", text.lower()).strip("-.")[:80] or "fine-tune"
+    return re.sub(r"[^a-z0-9.]+", "-", anyascii(text).lower()).strip("-.")[:72].strip("-.") or "fine-tune"
 
 
-def require_usable(name: str) -> None:
+def require_usable(name: str | None, source: str | None, *, overwrite: bool = False) -> None:
+    """Without a name, one will be made up. `source` tells which run the export is of."""
     if not is_installed():
         raise InputError("Ollama is not installed, or not on PATH. Get it from ollama.com, and try again.")
-    if not re.fullmatch(r"\w[\w.:/-]*", name, re.ASCII):
+    if name and not re.fullmatch(r"\w[\w.:/-]*", name, re.ASCII):
         raise InputError(f"Ollama takes only letters, digits, dots and dashes in a name. Try {name_for(name)}.")
-    if _run(["list"], _ANSWER_SECONDS).returncode:
-        raise InputError("Ollama is not running. Start its app, or run `ollama serve`, and try again.")
+    if not _is_free(name or "", source, _models()) and not overwrite:
+        raise NeedsConsent(
+            f"Ollama already has a model called {name}, which is not an earlier export of this run.",
+            "Choose another name, or replace it with --overwrite.",
+            "overwrite",
+        )
 
 
-def add(folder: Path, name: str) -> None:
+def add(folder: Path, name: str | None, source: str | None = None, *, overwrite: bool = False) -> str:
+    """Returns the name. One that is made up, after the folder, is never another model's."""
     if not (folder / "Modelfile").exists():
         raise InputError(f"{folder} is not a GGUF export, which is what Ollama takes. Export with --to gguf.")
-    require_usable(name)
+    require_usable(name, source, overwrite=overwrite)
+    if not name:
+        stem, models = name_for(folder.name), _models()
+        names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+        name = next(each for each in names if _is_free(each, source, models))
     seconds = _ANSWER_SECONDS + sum(path.stat().st_size for path in folder.glob("*.gguf")) / _SLOWEST_BYTES_PER_SECOND
     try:
         result = _run(["create", name, "--file", str(folder / "Modelfile")], seconds)
@@ -42,19 +56,44 @@ def add(folder: Path, name: str) -> None:
     if result.returncode:
         cause = result.stderr.rpartition("Error: ")[2].strip()[-300:]
         raise JobError(f"Ollama did not take the model ({cause}). The export is safe in {folder}.")
+    remembered.write(f"ollama {_in_full(name)}", [source, _models().get(_in_full(name))])
+    return name
+
+
+def _is_free(name: str, source: str | None, models: dict[str, str]) -> bool:
+    """Or else it holds what we put there for the same run, which the user has not replaced since."""
+    model_id = models.get(_in_full(name))
+    return model_id is None or (
+        source is not None and remembered.read(f"ollama {_in_full(name)}") == [source, model_id]
+    )
+
+
+def _models() -> dict[str, str]:
+    """Each model's ID, which is a hash of all that it holds."""
+    if (result := _run(["list"], _ANSWER_SECONDS)).returncode:
+        raise InputError("Ollama is not running. Start its app, or run `ollama serve`, and try again.")
+    rows = (line.split() for line in result.stdout.splitlines())
+    return {_in_full(row[0]): row[1] for row in rows if len(row) > 1 and row[:2] != ["NAME", "ID"]}
+
+
+def _in_full(name: str) -> str:
+    """Ollama ignores letter case, and fills in its own registry and the tag latest."""
+    name = name.lower().removeprefix("registry.ollama.ai/").removeprefix("library/")
+    return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
 
 
 def _run(arguments: list[str], seconds: float) -> subprocess.CompletedProcess[str]:
-    """Through a file: on Windows the command may start Ollama's app, which would hold a pipe open until it quits."""
+    """Through files: on Windows the command may start Ollama's app, which would hold a pipe open until it quits."""
     command = [shutil.which("ollama") or "ollama", *arguments]
-    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as errors:
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         try:
-            code = subprocess.call(
-                command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=errors, timeout=seconds
-            )
+            code = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=output, stderr=errors, timeout=seconds)
         except subprocess.TimeoutExpired:
             raise JobError(
                 f"Ollama did not answer within {duration_in_words(seconds)}. Quit it, start it again, and try again."
             ) from None
+        output.seek(0)
         errors.seek(0)
-        return subprocess.CompletedProcess(command, code, stderr=errors.read())
+        return subprocess.CompletedProcess(
+            command, code, *(each.read().decode(errors="replace") for each in (output, errors))
+        )

@@ -10,17 +10,19 @@ from typing import TypedDict
 
 from lowmem_ui import jobs, system
 from lowmem_ui.errors import InputError, JobError
-from lowmem_ui.exports.draft import RECORD, Draft, is_export, visible_names
+from lowmem_ui.exports import contents
+from lowmem_ui.exports.contents import RECORD, is_export
+from lowmem_ui.exports.draft import Draft
 from lowmem_ui.exports.model_card import CARD, model_card
 from lowmem_ui.exports.order import Order
 from lowmem_ui.exports.verdict import Check, judge, not_checked
-from lowmem_ui.plan.base import read_json
 from lowmem_ui.plan.devices import card_preference
 from lowmem_ui.plan.exporting import choose_device, estimated_bytes, gguf_obstacle, require_room
 from lowmem_ui.plan.facts import stored_quantisation
 from lowmem_ui.plan.libraries import require_quantiser
 from lowmem_ui.plan.readings import read_disk, usable_cards
 from lowmem_ui.plan.settings import Budget, Export
+from lowmem_ui.privacy import redacted
 from lowmem_ui.runs.checkpoints import ADAPTER_WEIGHTS
 from lowmem_ui.runs.folder import RunFolder, all_runs
 from lowmem_ui.runs.status import live_statuses
@@ -119,11 +121,16 @@ def export(trained: Trained, settings: Export, draft: Draft, *, check: bool, on_
             if kept := draft.written_bytes():
                 notes.append(f"It went on from an interrupted export, which had written {in_words(kept)}.")
             _write(order, draft, notes, on_progress)
-            verdict = _check(order, notes, on_progress) if check else not_checked("that was turned off")
+            difference = trained.base_difference()
+            verdict = _check(order, difference, notes, on_progress) if check else not_checked("that was turned off")
+            if verdict["verdict"] == "unchecked" and difference:
+                verdict["text"] = (
+                    f"Warning: the base differs from the one that was trained on ({difference}). {verdict['text']}"
+                )
             system.write_file(order.folder / CARD, model_card(order, verdict).encode())
             size = draft.written_bytes()
             record = {"to": settings.to, "size_bytes": size, "device": order.device, "notes": notes, "check": verdict}
-            record["files"] = visible_names(order.folder)
+            record |= {"source": trained.identity, **contents.describe(order.folder)}
             system.write_file(order.folder / RECORD, json.dumps(record, indent=2).encode())
     return read_export(draft.target)
 
@@ -131,7 +138,7 @@ def export(trained: Trained, settings: Export, draft: Draft, *, check: bool, on_
 def read_export(folder: Path) -> Exported:
     if not is_export(folder):
         raise InputError(f"{folder} is not an export. Give a folder that `lowmem export` wrote.")
-    record = {name: value for name, value in read_json(folder / RECORD).items() if name != "files"}
+    record = {name: value for name, value in contents.read_record(folder).items() if name in Exported.__annotations__}
     return {"folder": str(folder), "usage": "", **record}  # type: ignore[typeddict-item]
 
 
@@ -154,19 +161,21 @@ def _write(order: Order, draft: Draft, notes: list[str], on_progress: OnProgress
         raise JobError(f"{error}\n{kept}") from None
 
 
-def _check(order: Order, notes: list[str], on_progress: OnProgress) -> Check:
+def _check(order: Order, base_difference: str, notes: list[str], on_progress: OnProgress) -> Check:
     try:
         request = order.model_dump(mode="json")
         (answer,) = _followed("lowmem_ui.worker.export.check", request, "The check", notes, on_progress)
     except InputError as error:
-        return not_checked(str(error).replace(order.trained.base.name, order.trained.base.public_name))
+        return not_checked(redacted(str(error).replace(order.trained.base.name, order.trained.base.public_name)))
     except jobs.JobDied as error:  # The verdict goes into the model card, so it quotes nothing that may hold a path.
         kind = re.match(r"\w+Error\b", error.death.last_words)
         return not_checked(f"the check {error.death.cause}{f' ({kind[0]})' if kind else ''}")
     except JobError:
         return not_checked("the check failed")
     into_other_weights = order.settings.to != "adapter" and order.merged_quant != order.trained_quant
-    return judge(answer["predictions"], order.settings, into_other_weights=into_other_weights)
+    return judge(
+        answer["predictions"], order.settings, into_other_weights=into_other_weights, base_difference=base_difference
+    )
 
 
 def _followed(

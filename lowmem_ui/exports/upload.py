@@ -9,7 +9,7 @@ import huggingface_hub as hf
 
 from lowmem_ui import jobs, proxies
 from lowmem_ui.errors import InputError, JobError
-from lowmem_ui.exports.draft import RECORD
+from lowmem_ui.exports.contents import RECORD, shareable
 from lowmem_ui.plan import outages
 from lowmem_ui.plan.base import SYSTEM_PROMPT
 from lowmem_ui.plan.hub import COMPANION_PATTERNS
@@ -45,16 +45,14 @@ def _upload(hub: hf.HfApi, request: jobs.Message, send: jobs.Send) -> str:
     if request["public"] and info.private:
         raise InputError(f"{repo.repo_id} exists and is private. Make it public on the Hub, or leave --public out.")
     if request["folder"]:
-        folder = Path(request["folder"])
-        paths = sorted(path for path in folder.rglob("*") if path.is_file())
-        additions = [hf.CommitOperationAdd(path.relative_to(folder).as_posix(), path) for path in paths]
-        total, done = sum(path.stat().st_size for path in paths), 0
-        for path, addition in zip(paths, additions, strict=True):
-            send({"title": "Uploading", "done": done, "total": total})
+        files = shareable(Path(request["folder"]))
+        sizes = [len(source) if isinstance(source, bytes) else source.stat().st_size for source in files.values()]
+        additions = [hf.CommitOperationAdd(name, source) for name, source in files.items()]
+        for number, addition in enumerate(additions):
+            send({"title": "Uploading", "done": sum(sizes[:number]), "total": sum(sizes)})
             hub.preupload_lfs_files(repo.repo_id, [addition])
-            done += path.stat().st_size
         # One commit, so that the repository too has the model whole or not at all.
-        deletions = [hf.CommitOperationDelete(name) for name in stale if not (folder / name).exists()]
+        deletions = [hf.CommitOperationDelete(name) for name in stale if name not in files]
         hub.create_commit(repo.repo_id, [*additions, *deletions], commit_message="Upload a model made with lowmem_ui")
     return str(repo)
 

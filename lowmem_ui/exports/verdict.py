@@ -44,7 +44,9 @@ def not_checked(reason: str) -> Check:
     return {"verdict": "unchecked", "text": f"The export was not checked: {reason.rstrip('.')}."}
 
 
-def judge(predictions: Mapping[str, Predictions], settings: Export, *, into_other_weights: bool) -> Check:
+def judge(
+    predictions: Mapping[str, Predictions], settings: Export, *, into_other_weights: bool, base_difference: str = ""
+) -> Check:
     base, tuned, exported = (predictions[name]["losses"] for name in ("base", "tuned", "exported"))
     if not all(map(math.isfinite, base + tuned)):
         return not_checked("the base or the adapter gives no finite loss")

@@ -10,6 +10,7 @@ from typing import IO, Any
 
 from lowmem_ui import api, jobs
 from lowmem_ui.api import for_page
+from lowmem_ui.errors import NeedsConsent
 
 
 class _Backend:
@@ -25,7 +26,9 @@ class _Backend:
             if not is_expected:
                 traceback.print_exc()
             text = str(error) if is_expected else f"Something went wrong in lowmem_ui ({error!r}). Runs are safe."
-            line = json.dumps({"error": type(error).__name__, "text": text, "number": request["number"]})
+            kind = "InputError" if isinstance(error, api.InputError) else "JobError"
+            consent = error.args if isinstance(error, NeedsConsent) else None
+            line = json.dumps({"error": kind, "text": text, "consent": consent, "number": request["number"]})
         with self._lock:
             print(line, file=self._channel, flush=True)
 

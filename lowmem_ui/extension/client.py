@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lowmem_ui.errors import InputError, JobError
+from lowmem_ui.errors import InputError, JobError, NeedsConsent
 
 _GONE = {"error": "JobError", "text": "lowmem_ui's backend ended. Runs are not affected; try again."}
 # They describe the host's Python, and would mislead ours.
@@ -93,7 +93,9 @@ class _Connection:
                 raise JobError(_GONE["text"])
             self._waiting[number := next(self._numbers)] = inbox
             print(json.dumps({**request, "number": number}), file=self._process.stdin, flush=True)
-        if "error" in (reply := inbox.get()):
+        if (reply := inbox.get()).get("consent"):
+            raise NeedsConsent(*reply["consent"])
+        if "error" in reply:
             raise (InputError if reply["error"] == "InputError" else JobError)(reply["text"])
         return reply
 

@@ -2,15 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from lowmem_ui import folders, jobs
-from lowmem_ui.errors import InputError
-from lowmem_ui.plan import downloads, hub, outages
+from lowmem_ui import checksums, folders, jobs
+from lowmem_ui.errors import InputError, NeedsConsent
+from lowmem_ui.plan import downloads, hub, outages, transfer
 from lowmem_ui.plan.headers import Span, read_header
 
 CHAT_TEMPLATE = "chat_template.jinja"
@@ -26,6 +26,8 @@ class Base:
 
     name: str
     revision: str
+    # By file name, once it is `pinned`. From then on a file that differs is refused. Runs of format 1 have none.
+    checksums: dict[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def is_local(self) -> bool:
@@ -40,12 +42,56 @@ class Base:
     def folder(self) -> Path:
         """Holds the config and the tokenizer, and after `download` the weights."""
         if not self.is_local:
-            return downloads.snapshot_of(self.name, self.revision) or hub.fetch_small_files(self.name, self.revision)[0]
-        if not Path(self.name).is_dir():
+            folder = (
+                downloads.snapshot_of(self.name, self.revision) or hub.fetch_small_files(self.name, self.revision)[0]
+            )
+        elif not (folder := Path(self.name)).is_dir():
             raise InputError(f"The model folder {self.name} is gone. Put it back, or name its new place with --base.")
-        if find_base(self.name) != self:
-            raise InputError(f"The weights in {self.name} have changed since the run began. Put the old ones back.")
-        return Path(self.name)
+        if changed := self._changed_in(folder):
+            raise NeedsConsent(
+                f"The base model in {folder} has changed since the run began: {changed}.",
+                f"{'Put it back as it was' if self.is_local else f'Delete {folder.parents[1]} to download it again'}. "
+                "Or go on with it as it is now, by `lowmem resume --accept-changed-base`; for one chat or export, "
+                "name it with --base.",
+                "accept_changed_base",
+            )
+        return folder
+
+    def pinned(self) -> "Base":
+        """The same, with the checksums of its files as they are now."""
+        return replace(self, checksums=_checksums_in(self.folder))
+
+    def as_it_is_now(self) -> "Base":
+        return (find_base(self.name) if self.is_local else Base(self.name, self.revision)).pinned()
+
+    def difference_from(self, other: "Base") -> str:
+        """In words, or empty if `other` is the same model. This one's own files need not be here any more."""
+        if self.checksums and self.checksums == other.checksums:
+            return ""
+        own, theirs = self.checksums, _checksums_in(other.folder) if self.checksums else {}
+        if _weights_among(own) and _weights_among(theirs):
+            return _differences(own, theirs)
+        has_same_weights = self.revision == other.revision or (self._sample() or "unknown") == other._sample()
+        small = [{name: each[name] for name in each.keys() - _weights_among(each)} for each in (own, theirs)]
+        return _differences(*small) if has_same_weights else "the weights differ"
+
+    def _changed_in(self, folder: Path) -> str:
+        if not self.checksums:
+            return "the weights differ" * (self.is_local and find_base(self.name) != self)
+        found = _checksums_in(folder)
+        if self.is_local:
+            return _differences(self.checksums, found)
+        # The Hub's cache may lack a file that is fetched when it is needed.
+        return _differences(
+            *({name: each[name] for name in self.checksums.keys() & found} for each in (self.checksums, found))
+        )
+
+    def _sample(self) -> str | None:
+        """The fingerprint of its weights, if they are here."""
+        if self.is_local:
+            return self.revision
+        files = _weight_files(folder) if (folder := downloads.snapshot_of(self.name, self.revision)) else []
+        return _fingerprint(files) if files and all(map(Path.exists, files)) else None
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -86,6 +132,18 @@ class Base:
     def download(self, on_progress: Callable[[int, int], None]) -> None:
         if not self.is_local:
             hub.download(self.name, self.revision, self.weight_files, on_progress)
+            self.require_as_published()
+
+    def require_as_published(self) -> None:
+        """Refuses downloaded weights that are no longer the Hub's, unless they are pinned as they are."""
+        unpinned = [path for path in self.weight_files if not self.is_local and path.name not in self.checksums]
+        published = {path: checksum for path in unpinned if (checksum := transfer.published_checksum(path))}
+        for path, checksum in checksums.of_files(published).items():
+            if checksum != published[path]:
+                raise InputError(
+                    f"The download of {self.name} is damaged: {path.name} differs from what the Hub published. "
+                    f"Delete {self.folder.parents[1]}, and it is downloaded again."
+                )
 
     def download_in_job(self, send: jobs.Send) -> None:
         with outages.transferring_in_job(send):
@@ -166,6 +224,25 @@ def _weight_files(folder: Path) -> list[Path]:
     if (folder / "model.safetensors").exists() or not (folder / INDEX).exists():
         return [folder / "model.safetensors"]
     return [folder / Path(name).name for name in sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))]
+
+
+def _checksums_in(folder: Path) -> dict[str, str]:
+    """Of each file that decides what the model computes or how it is prompted."""
+    small = (path for pattern in ("config.json", INDEX, *hub.COMPANION_PATTERNS) for path in folder.glob(pattern))
+    files = sorted(path for path in {*small, *_weight_files(folder)} if path.is_file())
+    return {path.relative_to(folder).as_posix(): checksum for path, checksum in checksums.of_files(files).items()}
+
+
+def _weights_among(names: Iterable[str]) -> set[str]:
+    return {name for name in names if name.endswith(".safetensors")}
+
+
+def _differences(before: dict[str, str], now: dict[str, str]) -> str:
+    names = sorted(name for name in before.keys() | now.keys() if before.get(name) != now.get(name))
+    changes = [
+        f"{name} {'is new' if name not in before else 'differs' if name in now else 'is gone'}" for name in names
+    ]
+    return ", ".join(changes[:4]) + f", and {len(changes) - 4} more" * (len(changes) > 4)
 
 
 def _fingerprint(files: list[Path]) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import huggingface_hub as hf
 
-from lowmem_ui import remembered, system
+from lowmem_ui import drives, remembered, system
 from lowmem_ui.errors import InputError
 
 _WRITES_TEXT = re.compile(rb'CausalLM|LMHead|"(Gemma|Qwen3_5|Mistral3)\w*ForConditionalGeneration')
@@ -22,6 +22,7 @@ def choose_folder(folder: Path | None) -> None:
     """Folders that were chosen before are remembered, so that the models in them are still found."""
     try:
         if folder:
+            _require_drive(folder)
             folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"{folder} cannot be made ({error.strerror}). Check that its drive is connected.") from None
@@ -41,7 +42,14 @@ def models() -> dict[str, Path]:
 
 def cache_of(name: str) -> Path:
     """Where the model's weights are, or else where downloads go."""
-    return next((cache for cache in _caches() if any(cache.glob(_weights_pattern(name)))), _caches()[0])
+    holding = (cache for cache in _caches() if any(cache.glob(_weights_pattern(name))))
+    return next(holding, None) or _require_drive(_caches()[0])
+
+
+def _require_drive(folder: Path) -> Path:
+    if not folder.exists() and (place := drives.absent_drive(folder)):
+        raise InputError(f"Downloads go to {folder}, and no drive is mounted at {place}. Mount it, or choose another.")
+    return folder
 
 
 def snapshot_of(name: str, revision: str | None) -> Path | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lowmem_ui import folders, system
-from lowmem_ui.errors import InputError
+from lowmem_ui.errors import InputError, NeedsConsent
 from lowmem_ui.plan.settings import Budget, Recipe, parse_both
 
 _PACKAGE = Path(__file__).parent.parent
@@ -36,11 +36,13 @@ def description(path: Path) -> str:
     return first.removeprefix("#").strip() if first.startswith("#") else ""
 
 
-def save(name: str, values: Mapping[str, Any]) -> Path:
+def save(name: str, values: Mapping[str, Any], *, overwrite: bool) -> Path:
     path = folders.presets() / f"{folders.checked_name(name)}.toml"
     if (_OURS / path.name).exists():
         raise InputError(f"{name} is one of the presets that come with the program. Choose another name.")
     recipe, budget = parse_both(values)
+    if path.exists() and not overwrite:
+        raise NeedsConsent(f"You have a preset called {path.stem} already.", "Choose another name.", "overwrite")
     parsed, fields = recipe.model_dump() | budget.model_dump(), Recipe.model_fields | Budget.model_fields
     lines = ["# Your own settings."]
     for key in (key for key in values if parsed[key] is not None):

@@ -13,6 +13,7 @@ from typing import Any
 import pynvml
 
 from lowmem_ui import jobs, system
+from lowmem_ui.drives import nearest_existing
 from lowmem_ui.errors import JobError
 from lowmem_ui.plan.commit_limit import free_commit_bytes
 from lowmem_ui.words import in_words
@@ -58,22 +59,18 @@ def commit_warning(ram: Memory, cards: Sequence[CardReading] = ()) -> str | None
 
 def read_disk(path: Path) -> Memory:
     """The drive that holds `path`, or would hold it."""
-    usage = shutil.disk_usage(_nearest_existing(path))
+    usage = shutil.disk_usage(nearest_existing(path))
     return Memory(usage.total, usage.free, 0)
 
 
 def first_full_drive(writes: Sequence[tuple[Path, int]], work: str) -> str | None:
     """A sentence on a drive that lacks room for all that is to be written to it, each size with its folder."""
-    drives = {folder: _nearest_existing(folder).stat().st_dev for folder, _ in writes}
+    drives = {folder: nearest_existing(folder).stat().st_dev for folder, _ in writes}
     for folder, size in writes:
         needed = sum(other_size for other, other_size in writes if drives[other] == drives[folder])
         if size and needed > (free := read_disk(folder).free_bytes):
             return f"The disk holding {folder} has {in_words(free)} free, and {work} needs {in_words(needed)} there."
     return None
-
-
-def _nearest_existing(path: Path) -> Path:
-    return next((folder for folder in (path, *path.parents) if folder.exists()), path)
 
 
 def read_cards(our_pids: Collection[int] = ()) -> list[CardReading]:

@@ -1,21 +1,22 @@
 """Downloads a weight file into the Hub's cache. huggingface_hub discards a broken download; this goes on from it."""
 
-import hashlib
+import contextlib
 import os
+import re
 import shutil
 from collections.abc import Callable, Generator
-from contextlib import closing
 from pathlib import Path
 from typing import IO
 
 import huggingface_hub as hf
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
-from lowmem_ui import system
+from lowmem_ui import checksums, system
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.outages import Intercepted, patiently
 from lowmem_ui.words import in_words
 
+_SHA_256 = re.compile(r"[0-9a-f]{64}")  # The Hub tags large files with theirs.
 _TIMEOUT_SECONDS = max(hf.constants.HF_HUB_DOWNLOAD_TIMEOUT, 15)
 
 
@@ -30,7 +31,7 @@ def describe(url: str) -> tuple[int, str]:
 def read_range(url: str, start: int, num_bytes: int) -> bytes:
     """Fewer bytes come back if the file ends sooner."""
     content = bytearray()
-    with closing(_stream(url, start, start + num_bytes - 1)) as chunks:
+    with contextlib.closing(_stream(url, start, start + num_bytes - 1)) as chunks:
         while len(content) < num_bytes and (chunk := next(chunks, None)) is not None:
             content += chunk
     return bytes(content[:num_bytes])
@@ -50,7 +51,22 @@ def fetch(url: str, path: Path, size: int, checksum: str, on_progress: Callable[
         link(blob, path)
     except OSError:
         blob = path
+        system.write_file(_checksum_file(path), checksum.encode())
     system.rename(partial, blob)
+    if _SHA_256.fullmatch(checksum):
+        checksums.remember(path, checksum)
+
+
+def published_checksum(path: Path) -> str | None:
+    """What the Hub said of a file that is in its cache, if that can still be told."""
+    with contextlib.suppress(OSError):
+        stated = path.readlink().name if path.is_symlink() else _checksum_file(path).read_text("ascii", "replace")
+        return stated if _SHA_256.fullmatch(stated) and path.exists() else None
+    return None
+
+
+def _checksum_file(path: Path) -> Path:
+    return path.with_name(f"{path.name}.sha256")
 
 
 def blob_of(snapshot: Path, checksum: str) -> Path:
@@ -79,7 +95,7 @@ def _partial_of(path: Path) -> Path:
 
 def _append(url: str, output: IO[bytes], size: int, on_progress: Callable[[int], None]) -> None:
     if output.tell() < size:
-        with closing(_stream(url, output.tell(), size=size)) as chunks:
+        with contextlib.closing(_stream(url, output.tell(), size=size)) as chunks:
             for chunk in chunks:
                 output.write(chunk)
                 on_progress(output.tell())
@@ -104,9 +120,6 @@ def _stream(url: str, first: int, last: int | None = None, size: int | None = No
 
 
 def _require_checksum(partial: Path, etag: str) -> None:
-    if len(etag) == 64:  # The Hub tags large files with their SHA-256.
-        with partial.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        if digest != etag:
-            partial.unlink()
-            raise InputError(f"{partial.stem} arrived damaged and was deleted. Try again to download it afresh.")
+    if _SHA_256.fullmatch(etag) and checksums.compute(partial) != etag:
+        partial.unlink()
+        raise InputError(f"{partial.stem} arrived damaged and was deleted. Try again to download it afresh.")

@@ -13,15 +13,17 @@ import sys
 import time
 from functools import partial
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
-from lowmem_ui import system
+from lowmem_ui import drives, folders, system
 from lowmem_ui.data.tokens import data_hash
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.base import Base
-from lowmem_ui.runs import checkpoints, milestones
+from lowmem_ui.runs import backup_owner, checkpoints, milestones
+from lowmem_ui.runs.backup_owner import Claim, Taken
+from lowmem_ui.runs.checkpoints import EVENTS
 from lowmem_ui.runs.events import EventLog
-from lowmem_ui.runs.folder import EVENTS, RunFolder, creating, is_run
+from lowmem_ui.runs.folder import BACKUP, OWNER, RunFolder, RunRecord, creating, is_run
+from lowmem_ui.runs.following import FollowedRun
 
 _NUM_KEPT = 2
 _POLL_SECONDS, _RETRY_SECONDS = 0.5, 15
@@ -38,11 +40,20 @@ class Backup(TypedDict):
     time: float | None
     has_result: bool
     problem: str | None
+    # Runs of format 1 have none of these.
+    claim: NotRequired[Claim]
+    drive: NotRequired[str]  # Where the folder's drive was mounted when it was first used.
+    is_on_runs_drive: NotRequired[bool]
+    is_given_up: NotRequired[bool]  # The folder is another run's, and `problem` says whose.
+
+
+class BackupInUse(InputError):
+    pass
 
 
 def read_backup(run: RunFolder) -> Backup | None:
     try:
-        backup: Backup = json.loads((run.path / "backup.json").read_bytes())
+        backup: Backup = json.loads((run.path / BACKUP).read_bytes())
     except (OSError, ValueError):
         return None
     return backup
@@ -54,27 +65,100 @@ def require_apart(run: Path, folder: Path) -> None:
         raise InputError(f"The backup {folder} must lie apart from the run's own folder, {run}. Choose another.")
 
 
-def set_up(run: RunFolder, folder: Path, every_seconds: float) -> None:
-    """Refuses a folder that holds anything but this run."""
+def set_up(run: RunFolder, folder: Path, every_seconds: float, *, place: Path | None = None) -> None:
+    """Refuses a folder that holds anything but this run, or that a twin of it uses. `place` is where a draft will lie.
+
+    A drive that is not mounted is waited for, and nothing is made in its place.
+    """
     require_apart(run.path, folder)
+    backup = Backup(
+        folder=str(folder), every_seconds=every_seconds, step=None, time=None, has_result=False, problem=None
+    )
+    if (problem := _absent_drive(backup)) is None:
+        _require_own_or_empty(run, folder)
+        try:
+            drives.place_for_new(folder).mkdir(parents=True, exist_ok=True)
+            backup["claim"] = backup_owner.take(RunFolder(place or run.path), folder)
+        except OSError as error:
+            raise InputError(
+                f"The backup folder {folder} cannot be made ({error.strerror}). Is its drive there?"
+            ) from None
+        except Taken as reason:
+            raise BackupInUse(
+                f"{folder} cannot be this run's backup, because {reason}. Choose a new folder."
+            ) from reason
+        _note_drive(run, backup)
+        if newest := checkpoints.newest_whole(RunFolder(folder).checkpoints):
+            backup.update({"step": checkpoints.step_of(newest), "time": newest.stat().st_mtime})
+    _write(run, {**backup, "problem": problem})
+
+
+def go_on_after_restore(run: RunFolder, folder: Path, every_seconds: float) -> None:
+    """Back a restored run up where it came from, unless another run does, in which case this one is told."""
+    try:
+        set_up(run, folder, every_seconds)
+    except BackupInUse as error:
+        backup = Backup(
+            folder=str(folder), every_seconds=every_seconds, step=None, time=None, has_result=False, problem=None
+        )
+        _write(run, _given_up(backup, error.__cause__))
+
+
+def warning_of(backup: Backup) -> str | None:
+    """What the user should know although no copy has failed."""
+    if backup.get("is_given_up"):
+        return (
+            f"This run has no backup: {backup['folder']} is not used, because {backup['problem']}. "
+            "Give it a folder of its own with `lowmem backup`."
+        )
+    if backup.get("is_on_runs_drive"):
+        return (
+            "The backup is on the same disk as the run, so it would be lost with it. "
+            "If it is meant for another drive, that drive is not mounted."
+        )
+    return None
+
+
+def note_any_warning(run: RunFolder) -> None:
+    """For a backup that has just been set up."""
+    if (backup := read_backup(run)) and (warning_of(backup) or backup["problem"]):
+        text = warning_of(backup) or f"Warning: there is no backup yet, because {backup['problem']}."
+        with contextlib.closing(EventLog(run.events)) as log:
+            log.report("note", text=text)
+
+
+def _given_up(backup: Backup, reason: object) -> Backup:
+    return {**backup, "step": None, "time": None, "problem": str(reason), "is_given_up": True}
+
+
+def _require_own_or_empty(run: RunFolder, folder: Path) -> None:
     if is_run(folder) and RunFolder(folder).record.created != run.record.created:
         raise InputError(f"{folder} holds a run already. Go on with that one by `lowmem restore`, or choose another.")
-    if not is_run(folder) and any(folder.glob("*")) and not (folder / _FIRST_COPY).exists():
+    others = [path for path in folder.glob("*") if path.name != OWNER and not folders.is_litter(path)]
+    if others and not is_run(folder) and not (folder / _FIRST_COPY).exists():
         raise InputError(f"The backup folder {folder} is not empty. Choose a new one, for this run alone.")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"The backup folder {folder} cannot be made ({error.strerror}). Is its drive there?") from None
-    newest = checkpoints.newest_whole(RunFolder(folder).checkpoints)
-    step, when = (checkpoints.step_of(newest), newest.stat().st_mtime) if newest else (None, None)
-    _write(
-        run,
-        Backup(folder=str(folder), every_seconds=every_seconds, step=step, time=when, has_result=False, problem=None),
+
+
+def _absent_drive(backup: Backup) -> str | None:
+    folder = Path(backup["folder"])
+    if "drive" not in backup:
+        if (place := drives.absent_drive(folder)) is None:
+            return None
+        return f"no drive is mounted at {place}; if that is to be an ordinary folder, make {folder} yourself"
+    is_there = is_run(folder) or backup["drive"] == str(drives.mount_point(folder))
+    return None if is_there else f"no drive is mounted at {backup['drive']}"
+
+
+def _note_drive(run: RunFolder, backup: Backup) -> None:
+    folder = Path(backup["folder"])
+    backup["drive"], backup["is_on_runs_drive"] = (
+        str(drives.mount_point(folder)),
+        drives.are_on_one_drive(folder, run.path),
     )
 
 
 def start(run: RunFolder) -> None:
-    if read_backup(run) and not is_copying(run):
+    if (backup := read_backup(run)) and not backup.get("is_given_up") and not is_copying(run):
         command = [*system.python_command("lowmem_ui.runs.backup"), str(run.path)]
         process = system.start_process(command, errors_to=subprocess.DEVNULL, detach=True)
         assert process.stdin and process.stdout
@@ -87,10 +171,9 @@ def is_copying(run: RunFolder) -> bool:
     return system.is_locked(run.path / "backup.lock")
 
 
-def restore(source: RunFolder, target: Path, base: Base | None) -> RunFolder:
-    """A new run's folder from what verifies in a backup. `base` is its model, if that lies elsewhere here."""
+def restore(source: RunFolder, target: Path, record: RunRecord) -> RunFolder:
+    """A new run's folder from what verifies in a backup. `record` is the backup's, with its base as it is here."""
     require_apart(target, source.path)
-    record = source.record.with_base(base)
     if not _has_data(source):
         raise InputError(f"The data in the backup {source.path} is incomplete, so the run cannot go on. Start it anew.")
     with creating(target) as draft:
@@ -110,7 +193,7 @@ def restore(source: RunFolder, target: Path, base: Base | None) -> RunFolder:
 
 def keep_copying(run: RunFolder) -> None:
     tried_at, last_tries = 0.0, 0
-    while (backup := read_backup(run)) and last_tries < _LAST_TRIES:
+    while (backup := read_backup(run)) and not backup.get("is_given_up") and last_tries < _LAST_TRIES:
         is_last = not run.is_live()
         pause = _RETRY_SECONDS if backup["problem"] else 0 if backup["step"] is None else backup["every_seconds"]
         if is_last or time.monotonic() - tried_at >= pause or not tried_at:
@@ -118,10 +201,14 @@ def keep_copying(run: RunFolder) -> None:
             try:
                 _copy(run, backup)
                 backup["problem"] = None
-            except (OSError, ValueError) as error:  # The second is a damaged manifest.
+            except Taken as reason:
+                backup, is_last = _given_up(backup, reason), False
+            except (OSError, ValueError) as error:  # The second is a damaged manifest, or a refusal of the folder.
                 backup["problem"] = getattr(error, "strerror", None) or str(error)
             if backup != before or backup["problem"]:
                 tried_at = time.monotonic()
+                if read_backup(run) != before:  # The user has chosen another folder meanwhile.
+                    continue
                 with contextlib.suppress(OSError):
                     _write(run, backup)
             if is_last and not backup["problem"] and not run.is_live():
@@ -133,19 +220,28 @@ def keep_copying(run: RunFolder) -> None:
 
 def _copy(run: RunFolder, backup: Backup) -> None:
     copy = RunFolder(Path(backup["folder"]))
+    if problem := _absent_drive(backup):
+        raise OSError(problem)
+    if not is_run(copy.path):
+        _require_own_or_empty(run, copy.path)
+        # Once its drive has been seen, without its parents: one that is away must not be made anew on this one.
+        copy.path.resolve().mkdir(parents=not backup["step"] and "drive" not in backup, exist_ok=True)
+    elif _has_record(copy) and copy.record.created != run.record.created:
+        raise Taken("it holds another run")
+    backup["claim"] = backup_owner.confirm(run, copy.path, backup.get("claim"))
+    _note_drive(run, backup)
     if not _has_record(copy):
-        copy.path.mkdir(exist_ok=True)  # Without its parents: a drive that is away must not be made anew on this one.
         (copy.path / _FIRST_COPY).touch()
         copy.data.mkdir(exist_ok=True)
-        for path in run.data.iterdir():
+        for path in filter(Path.is_file, run.data.iterdir()):
             _copy_file(path, copy.data / path.name)
         if data_hash(copy.data) != run.record.data_hash:
             raise OSError("the copy of the data did not read back as it was written")
         _copy_file(run.path / "run.json", copy.path / "run.json")
         system.remove_file(copy.path / _FIRST_COPY)
         backup.update({"step": None, "time": None, "has_result": False})
-    if not _has_record(copy) or RunFolder(copy.path).record.created != run.record.created:
-        raise OSError("its run.json is damaged, or is another run's")
+    if not _has_record(copy):
+        raise OSError("its run.json is damaged")
     newest = next(reversed(checkpoints.listed(run.checkpoints)), None)
     if newest and checkpoints.step_of(newest) != backup["step"]:
         further = [path for path in checkpoints.listed(copy.checkpoints) if path.name > newest.name]
@@ -201,10 +297,12 @@ def _copy_file(source: Path, target: Path) -> None:
     checkpoints.write_pieces(target, system.read_chunks(source))
 
 
-def _remove(folder: Path) -> None:
-    for path in folder.glob("*"):  # Google Drive keeps deleted files in its trash, where they use up the quota.
-        os.truncate(path, 0)
-    system.remove_folder(folder)
+def _remove(checkpoint: Path) -> None:
+    def empty_and_remove(path: Path) -> None:
+        os.truncate(path, 0)  # Google Drive keeps deleted files in its trash, where they use up the quota.
+        system.remove_file(path)
+
+    checkpoints.remove(checkpoint, empty_and_remove)
 
 
 def _has_record(run: RunFolder) -> bool:
@@ -222,15 +320,15 @@ def _has_data(run: RunFolder) -> bool:
 
 
 def _write(run: RunFolder, backup: Backup) -> None:
-    system.write_file(run.path / "backup.json", json.dumps(backup, indent=2).encode())
+    system.write_file(run.path / BACKUP, json.dumps(backup, indent=2).encode())
 
 
-def main(run: RunFolder) -> None:
-    lock = system.take_lock(run.path / "backup.lock")
+def main(run: FollowedRun) -> None:
+    is_mine = run.hold(run.path / "backup.lock")
     print("started", flush=True)
-    if lock:
+    if is_mine:
         keep_copying(run)
 
 
 if __name__ == "__main__":
-    main(RunFolder(Path(sys.argv[1])))
+    main(FollowedRun(Path(sys.argv[1])))

@@ -3,16 +3,20 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
-from lowmem_ui import system
+from lowmem_ui import checksums, folders, system
+from lowmem_ui.plan.base import CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT
 
 MANIFEST = "manifest.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 OPTIMIZER = "optimizer.safetensors"
 PROGRESS = "progress.json"
+EVENTS = "events.jsonl"  # A backup keeps a copy of the run's in each checkpoint.
+ADAPTER_NAMES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT)
+_OWN_NAMES = (*ADAPTER_NAMES, MANIFEST, OPTIMIZER, PROGRESS, EVENTS)
 _NUM_KEPT = 2
 
 Pieces = Iterable[bytes | memoryview]
@@ -33,10 +37,11 @@ def listed(folder: Path) -> list[Path]:
 
 def commit(target: Path, files: Mapping[str, Pieces]) -> None:
     """Write a folder so that it appears whole or not at all."""
+    target.parent.mkdir(exist_ok=True)
     with system.drafting(target) as draft:
         manifest = {name: write_pieces(draft / name, pieces) for name, pieces in files.items()}
         write_pieces(draft / MANIFEST, [json.dumps(manifest, indent=2).encode()])
-        system.remove_folder(target)
+        remove(target)
         system.publish(draft, target)
 
 
@@ -46,7 +51,7 @@ def is_whole(checkpoint: Path, *, thorough: bool = True) -> bool:
         manifest = json.loads((checkpoint / MANIFEST).read_bytes())
         return bool(manifest) and all(
             (checkpoint / name).stat().st_size == entry["bytes"]
-            and (not thorough or _sha256(checkpoint / name) == entry["sha256"])
+            and (not thorough or checksums.compute(checkpoint / name) == entry["sha256"])
             for name, entry in manifest.items()
         )
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
@@ -65,9 +70,23 @@ def prune(folder: Path, just_saved: Path) -> None:
         if len(kept) < _NUM_KEPT and is_whole(path):
             kept.append(path)
     for path in [*listed(folder), *folder.glob(".*.partial")]:
-        if path not in kept:
+        if path.name not in {each.name for each in kept}:
             with contextlib.suppress(OSError):
-                system.remove_folder(path)
+                remove(path)
+
+
+def remove(checkpoint: Path, remove_file: Callable[[Path], None] = system.remove_file) -> None:
+    """Free a checkpoint's name. Anything that the user has put into it stays, in a folder beside."""
+    if checkpoint.is_symlink():
+        checkpoint.unlink()
+    elif checkpoint.exists():
+        for path in sorted(checkpoint.iterdir(), key=lambda path: path.name != MANIFEST):
+            if path.name in _OWN_NAMES or folders.is_litter(path):
+                remove_file(path)
+        if any(checkpoint.iterdir()):
+            system.rename(checkpoint, folders.unused(checkpoint.parent, f"your-files-from-{checkpoint.name}"))
+        else:
+            system.despite_scanners(checkpoint.rmdir)
 
 
 def write_pieces(path: Path, pieces: Pieces) -> dict[str, int | str]:
@@ -78,8 +97,3 @@ def write_pieces(path: Path, pieces: Pieces) -> dict[str, int | str]:
             file.write(piece)
         system.sync_file(file)
         return {"bytes": file.tell(), "sha256": digest.hexdigest()}
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -5,7 +5,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -27,13 +27,17 @@ def event_line(kind: str, **fields: Any) -> str:
 class EventLog:
     """Appends events, and never fails: what cannot be written waits in memory for the next try."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._lock = path, threading.Lock()
+    def __init__(self, path: Path | Callable[[], Path]) -> None:
+        """A function gives the path of a log that may move."""
+        self._locate, self._lock = path if callable(path) else lambda: path, threading.Lock()
         self._unwritten = b"\n"  # Ends a line that a power cut may have torn.
-        # Space to give up when the disk fills, so that the run can still say that it has.
-        self._reserve = path.with_name("reserve.bin")
         with contextlib.suppress(OSError):
             self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))
+
+    @property
+    def _reserve(self) -> Path:
+        """Space to give up when the disk fills, so that the run can still say that it has."""
+        return self._locate().with_name("reserve.bin")
 
     def report(self, kind: str, **fields: Any) -> None:
         self.append(event_line(kind, **fields), kind=kind)
@@ -52,7 +56,7 @@ class EventLog:
 
     def _write(self, sync: bool) -> bool:
         try:
-            with self._path.open("ab", buffering=0) as file:
+            with self._locate().open("ab", buffering=0) as file:
                 while self._unwritten:
                     self._unwritten = self._unwritten[file.write(self._unwritten) :]
                 if sync:

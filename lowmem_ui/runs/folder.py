@@ -6,25 +6,25 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from lowmem_ui import folders, system
-from lowmem_ui.errors import InputError
+from lowmem_ui import drives, folders, system
+from lowmem_ui.errors import InputError, NeedsConsent
 from lowmem_ui.plan.base import Base
 from lowmem_ui.plan.settings import Budget, Recipe
 from lowmem_ui.runs import checkpoints
+from lowmem_ui.runs.checkpoints import EVENTS
 from lowmem_ui.runs.formats import FORMAT, NewerFormat, read_stored
 
-EVENTS = "events.jsonl"
 MILESTONES = "milestones"
+BACKUP, OWNER = "backup.json", "owner.json"  # The first lies in a run that has a backup, and the second in that backup.
 
 
 class RunRecord(BaseModel):
-    """run.json. Only the place of its model ever changes."""
+    """run.json. Only its base ever changes: when that has moved, or when the user accepts that it has changed."""
 
     format: int = FORMAT
     created: float
@@ -39,19 +39,48 @@ class RunRecord(BaseModel):
     may_pack: bool  # The self-check's verdict.
     shared_prefix: int  # The tokens with which every row begins.
     versions: dict[str, str]
+    earlier_revisions: list[str] = []  # Of the base, before the changes that the user has accepted.
 
-    def with_base(self, base: Base | None) -> "RunRecord":
+    def with_base(self, base: Base | None, *, accept_changes: bool = False) -> "RunRecord":
         """For a model that has moved to `base`. With None, it must be where it was."""
-        if base and base.revision != self.base.revision:
-            raise InputError(f"{base.name} has other weights than {self.base.name}, which the run trains on.")
-        if not base and self.base.is_local:
-            self.base.tensors()  # Refuses a model that is not here, while it can still be named.
-        return self.model_copy(update={"base": base or self.base})
+        if not base and not accept_changes:
+            if self.base.is_local:
+                self.base.tensors()  # Refuses a model that is gone or has changed, while it can still be named.
+            return self
+        base = base.pinned() if base else self.base.as_it_is_now()
+        if (difference := self.base.difference_from(base)) and not accept_changes:
+            raise NeedsConsent(
+                f"{base.name} has other weights or settings than the run's base, {self.base.name}: {difference}.",
+                "Name that model, or go on with this one all the same, by --accept-changed-base.",
+                "accept_changed_base",
+            )
+        earlier = sorted({*self.earlier_revisions, self.base.revision} - {base.revision})
+        return self.model_copy(update={"base": base, "earlier_revisions": earlier})
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RunFolder) and self.path == other.path
+
+    def __hash__(self) -> int:
+        return hash(self.path)
+
+    @property
+    def path(self) -> Path:
+        return self._path
+
+    @property
+    def is_away(self) -> bool:
+        """Whether the folder has gone since it was opened. Only a `FollowedRun` can tell."""
+        return False
+
+    @property
+    def is_lost(self) -> bool:
+        """The same, and for good."""
+        return False
 
     @property
     def data(self) -> Path:
@@ -139,6 +168,18 @@ class RunFolder:
     def is_live(self) -> bool:
         return system.is_locked(self.supervisor_lock) or system.is_locked(self.worker_lock)
 
+    @contextlib.contextmanager
+    def kept_from_starting(self) -> Iterator[None]:
+        """For work on a run that has ended, which a resume from elsewhere must not cross."""
+        lock = system.take_lock(self.supervisor_lock)
+        try:
+            if lock is None or system.is_locked(self.worker_lock):
+                raise InputError(f"{self.path.name} is still running. Stop it first.")
+            yield
+        finally:
+            if lock:
+                lock.release()
+
     def remember(self) -> None:
         """Have a run that lies outside the runs folder listed with the others."""
         if self.path.parent != folders.runs() and not self.path.is_relative_to(folders.trials()):
@@ -177,6 +218,7 @@ def find_run(run: folders.PathLike) -> RunFolder:
 def _by_folder_or_name(run: folders.PathLike) -> RunFolder:
     path = folders.typed_path(run)
     if is_run(path):
+        require_no_namesake(run)
         return RunFolder(path)
     known = all_runs()
     named = [each for each in known if each.path.name == os.fspath(run)]
@@ -188,6 +230,22 @@ def _by_folder_or_name(run: folders.PathLike) -> RunFolder:
         recent = f" The latest runs are {', '.join(each.path.name for each in known[:5])}." if known else ""
         raise InputError(f"{run} is neither a run's folder nor its name. Check the spelling.{recent}")
     return named[0]
+
+
+def require_no_namesake(typed: folders.PathLike) -> None:
+    """Refuses a bare name that means both a folder in the working folder and a run elsewhere.
+
+    Runs that were made by their paths may share a name, and the one that is here is then meant.
+    """
+    if not isinstance(typed, str) or re.search(r"[/\\]", typed):
+        return
+    here, known = folders.typed_path(typed), [run.path for run in all_runs()]
+    is_known = any(map(here.samefile, known))
+    for other in (path for path in known if path.name == here.name and not path.samefile(here)):
+        if not is_known or other.parent == folders.runs():
+            raise InputError(
+                f"{typed} may mean the run {other}, or the folder {here}. Nothing was done. Give the whole path of one."
+            )
 
 
 def unused_path(model: str, data: str) -> Path:
@@ -204,10 +262,12 @@ def creating(path: Path) -> Iterator[RunFolder]:
     )
     if path.exists() and (path.is_file() or any(path.iterdir())):
         raise in_use if is_run(path) else InputError(f"{path} already exists and is not empty. Choose a new folder.")
-    with system.drafting(path) as draft:
+    place = drives.place_for_new(path)
+    place.parent.mkdir(parents=True, exist_ok=True)
+    with system.drafting(place) as draft:
         yield RunFolder(draft)
         try:
-            system.publish(draft, path)
+            system.publish(draft, place)
         except OSError:
             if is_run(path):
                 raise in_use from None

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.base import read_json
 
-FORMAT = 1
+FORMAT = 2
 _Stored = TypeVar("_Stored", bound=BaseModel)
 
 

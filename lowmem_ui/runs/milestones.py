@@ -37,7 +37,7 @@ def mark_of(milestone: Path) -> Path:
     return milestone.with_suffix(".kept")
 
 
-def prune(folder: Path, remove: Callable[[Path], None] = system.remove_folder) -> None:
+def prune(folder: Path, remove: Callable[[Path], None] = checkpoints.remove) -> None:
     found = best(whole(folder))
     for path in checkpoints.listed(folder):
         if found and path != found[0] and not mark_of(path).exists():

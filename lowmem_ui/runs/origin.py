@@ -37,8 +37,10 @@ class Origin:
             own = find_trained(source)
             if own.base.name == trained.base.name:  # At the revision that it was trained on.
                 trained = own
-            elif own.base.revision != trained.base.revision:
-                raise InputError(f"{own.name} was trained on {own.base.name}. Choose that model, or start anew.")
+            elif difference := own.base.difference_from(trained.base):
+                raise InputError(
+                    f"{own.name} was trained on {own.base.name} ({difference}). Choose that model, or start anew."
+                )
         return cls(trained, RunFolder(trained.run).record if trained.run else None, matrices_of(trained.adapter))
 
     @cached_property

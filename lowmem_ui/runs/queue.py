@@ -1,6 +1,7 @@
 """Runs take turns at a device, in the order in which they were started.
 
-A turn is a numbered ticket that names its run, and counts only while that run is live. So no crash can block the queue.
+A turn is a numbered ticket that names its run. It counts only while its supervisor holds its lock, or its run is live.
+So no crash can block the queue, and no rename of a run's folder can make it lose its turn.
 """
 
 import contextlib
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import filelock
 
-from lowmem_ui import folders
+from lowmem_ui import folders, system
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.devices import card_index, rank_devices
 from lowmem_ui.plan.readings import usable_cards
@@ -17,28 +18,52 @@ from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.history import history_of
 
 
-def join(run: RunFolder) -> None:
-    """At the back. If no ticket can be written, as on a full disk, the run does not wait."""
-    with contextlib.suppress(OSError):
-        _folder().mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(_folder() / "joining.lock"):
-            tickets = _tickets()
-            (_folder() / f"{max(tickets, default=0) + 1}.ticket").write_bytes(os.fsencode(run.path))
-            for number, holder in tickets.items():
-                if holder == run or not holder.is_live():
-                    (_folder() / f"{number}.ticket").unlink()
+class Turn:
+    """A place at the back of the queue. If no ticket can be written, as on a full disk, the run does not wait."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._run, self._number, self._lock = run, 0, None
+        with contextlib.suppress(OSError):
+            _folder().mkdir(parents=True, exist_ok=True)
+            with filelock.FileLock(_folder() / "joining.lock"):
+                tickets = _tickets()
+                self._number = max(tickets, default=0) + 1
+                self._lock = system.take_lock(_folder() / f"{self._number}.lock")
+                self.write_ticket()
+                for number, holder in tickets.items():
+                    if not _is_held(number) and (holder == run or not holder.is_live()):
+                        _remove(number)
+
+    def write_ticket(self) -> None:
+        """Again whenever the run's folder has moved."""
+        with contextlib.suppress(OSError):
+            if self._lock:
+                system.write_file(_folder() / f"{self._number}.ticket", os.fsencode(self._run.path))
+
+    def leave(self) -> None:
+        lock, self._lock = self._lock, None
+        with contextlib.suppress(OSError):
+            if lock:
+                system.remove_file(_folder() / f"{self._number}.ticket")
+                lock.release()
+
+    def waits_for(self) -> RunFolder | None:
+        """The nearest run ahead that has, or will have, a device that this one needs."""
+        earlier = {number: holder for number, holder in _tickets().items() if number < self._number}
+        ahead = [run for number, run in earlier.items() if _is_held(number) or (run != self._run and run.is_live())]
+        return _rival_among(ahead, self._run)
 
 
-def leave(run: RunFolder) -> None:
-    with contextlib.suppress(OSError):
-        for number in [number for number, holder in _tickets().items() if holder == run]:
-            (_folder() / f"{number}.ticket").unlink()
+def _is_held(number: int) -> bool:
+    return system.is_locked(_folder() / f"{number}.lock")
 
 
-def waits_for(run: RunFolder) -> RunFolder | None:
-    """The nearest run ahead that has, or will have, a device that this one needs."""
-    holders = list(_tickets().values())
-    ahead = [each for each in holders[: holders.index(run)] if each.is_live()] if run in holders else []
+def _remove(number: int) -> None:
+    for path in _folder().glob(f"{number}.*"):
+        system.remove_file(path)
+
+
+def _rival_among(ahead: list[RunFolder], run: RunFolder) -> RunFolder | None:
     if not ahead:
         return None
     wanted, needs_all = _devices(run)

@@ -19,6 +19,7 @@ class Briefing(TypedDict, total=False):
     """What a worker is told as it starts."""
 
     run: str
+    created: float  # By which the worker knows that the folder still holds the same run.
     devices: str | None  # The budget's, for which the ranks were started.
     device: str | None  # This rank's. None leaves the choice to it.
     store: str  # The file through which several ranks meet.

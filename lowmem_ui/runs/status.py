@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.schedule import steps_between_evaluations
 from lowmem_ui.runs import checkpoints, milestones
-from lowmem_ui.runs.backup import read_backup
+from lowmem_ui.runs.backup import read_backup, warning_of
 from lowmem_ui.runs.folder import RunFolder, all_runs
 from lowmem_ui.runs.history import Evaluation, History, Mark, Note, Sample, State, history_of
 from lowmem_ui.runs.progress import Progress
@@ -30,6 +30,7 @@ class BackupStatus(TypedDict):
     step: int | None  # Of the last good copy.
     time: float | None
     problem: str | None
+    warning: str | None
 
 
 class Status(TypedDict):
@@ -171,7 +172,13 @@ def _status(run: RunFolder, history: History, is_live: bool) -> Status:
 def _backup(run: RunFolder) -> BackupStatus | None:
     if (backup := read_backup(run)) is None:
         return None
-    return {"folder": backup["folder"], "step": backup["step"], "time": backup["time"], "problem": backup["problem"]}
+    return {
+        "folder": backup["folder"],
+        "step": backup["step"],
+        "time": backup["time"],
+        "problem": backup["problem"],
+        "warning": warning_of(backup),
+    }
 
 
 def _state(reported: State, is_live: bool, has_result: bool) -> State:

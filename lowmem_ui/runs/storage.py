@@ -12,8 +12,18 @@ from lowmem_ui import folders, system
 from lowmem_ui.data.tokens import TRAINING
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan import downloads
-from lowmem_ui.runs import backup
-from lowmem_ui.runs.folder import RunFolder, all_runs
+from lowmem_ui.runs import backup, checkpoints
+from lowmem_ui.runs.checkpoints import ADAPTER_NAMES, EVENTS
+from lowmem_ui.runs.folder import BACKUP, OWNER, RunFolder, all_runs
+
+# run.json goes last, so that a deletion that is cut off can be done again.
+_OWN_FILES = (
+    *(f"data/{name}" for name in ADAPTER_NAMES), "data/*.tokens", "data/*.lengths", "data/examples.jsonl",
+    "data/held-out-examples.jsonl", "data/sample-prompts.json", "data/sample-vocabulary.json", "milestones/step-*.kept",
+    "stop", "stop-unsaved", "pause", "keep", "reserve.bin", "worker.log", "budget.json", BACKUP, OWNER, EVENTS,
+    "run.json",
+)  # fmt: skip
+_LOCK_FILES = tuple(f"{name}.{kind}" for name in ("supervisor", "worker", "backup") for kind in ("lock", "turnstile"))
 
 
 class Cache(TypedDict):
@@ -34,15 +44,30 @@ def size_of(folder: Path) -> int:
 
 
 def delete_run(run: RunFolder) -> int:
+    """Whatever the user has put into the run's folder stays there."""
     if not (run.data / TRAINING).exists():  # Other programs write a run.json too, and theirs is refused here.
         _ = run.record
-    if run.is_live():
-        raise InputError(f"{run.path.name} is still running. Stop it first.")
-    if backup.is_copying(run):
+    if backup.is_copying(run) and not run.is_live():
         raise InputError(f"{run.path.name} is still being copied to its backup. Try again in a moment.")
-    freed = size_of(run.path)
-    system.remove_folder(run.path)
-    return freed
+    size = size_of(run.path)
+    with run.kept_from_starting():
+        for saved in [*checkpoints.listed(run.checkpoints), *checkpoints.listed(run.milestones), run.adapter]:
+            checkpoints.remove(saved)
+        for draft in [*run.path.glob(".*.partial"), *run.path.glob("*/.*.partial")]:
+            (system.remove_folder if draft.is_dir() else system.remove_file)(draft)
+        _remove_all(run.path, _OWN_FILES)
+    _remove_all(run.path, _LOCK_FILES)
+    for folder in (run.data, run.checkpoints, run.milestones, run.path.resolve()):
+        if folder.is_dir() and not folder.is_symlink() and all(map(folders.is_litter, folder.iterdir())):
+            system.remove_folder(folder)
+    if run.path.is_symlink() and not run.path.exists():
+        run.path.unlink()
+    return size - size_of(run.path)
+
+
+def _remove_all(folder: Path, patterns: Iterable[str]) -> None:
+    for path in [path for pattern in patterns for path in folder.glob(pattern)]:
+        system.remove_file(path)
 
 
 def caches() -> list[Cache]:

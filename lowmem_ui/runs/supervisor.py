@@ -8,6 +8,7 @@ import json
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,9 +19,10 @@ from lowmem_ui import failures, system
 from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.plan.devices import rank_devices
 from lowmem_ui.plan.estimate import Footprint
-from lowmem_ui.runs import backup, checkpoints, queue
+from lowmem_ui.runs import backup, backup_owner, checkpoints, queue
 from lowmem_ui.runs.events import EventLog
 from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.runs.following import FollowedRun
 from lowmem_ui.runs.ranks import Briefing, Ranks
 
 # A worker's ways of asking for a fresh process: for a heap without holes, or for a reason that it has given itself.
@@ -34,6 +36,7 @@ def launch(run: RunFolder) -> None:
     """Start a supervisor, and return once it holds the run."""
     command = [*system.python_command("lowmem_ui.runs.supervisor"), str(run.path)]
     run.remember()
+    backup_owner.take_for_itself(run)
     with _opened_log(run) as log:
         process = system.start_process(command, errors_to=log, detach=True)
     assert process.stdin and process.stdout
@@ -62,26 +65,28 @@ class _Outcome:
 
 class Supervisor:
     def __init__(self, run: RunFolder, log: EventLog) -> None:
-        self._run, self._log = run, log
+        self._run, self._log, self._turn = run, log, queue.Turn(run)
         self._worker_pid: int | None = None
         self._shutting_down = False
 
     def keep_going(self) -> None:
-        briefing: Briefing = {"run": str(self._run.path)}
+        briefing: Briefing = {}
         fruitless_starts, has_guessed = 0, False
         while True:
+            while self._run.is_away and not self._must_end():
+                time.sleep(_QUEUE_POLL_SECONDS)
             self._sit_out_pause()
             with system.staying_awake():
                 self._wait_for_turn()
                 if self._run.pause_request.exists() and not self._must_end():
                     continue
                 outcome = _Outcome() if self._must_end() else self._run_worker(briefing)
-            if outcome.ended or self._shutting_down:
+            if outcome.ended or self._shutting_down or self._run.is_lost:
                 return None
             if self._run.stop_request.exists():
                 return self._log.report("ended", state="stopped", text="")
             if (death := outcome.death) is None:
-                briefing = {"run": briefing["run"]}  # What an earlier fault taught may be long out of date.
+                briefing = {}  # What an earlier fault taught may be long out of date.
                 continue
             fruitless_starts, has_guessed = (1, False) if outcome.saved else (fruitless_starts + 1, has_guessed)
             what = f"The worker {f'of rank {outcome.rank} ' * bool(outcome.rank)}{death}"
@@ -107,23 +112,33 @@ class Supervisor:
         if self._worker_pid:
             system.ask_to_end(self._worker_pid)
 
+    def follow_moves(self) -> None:
+        """Runs on a thread, for good. The run itself follows a rename at once; this tells the queue and the user."""
+        known = self._run.path
+        while True:
+            time.sleep(_POLL_SECONDS)
+            if (path := self._run.path) != known and not self._run.is_away:
+                self._turn.write_ticket()
+                self._log.report("note", text=f"The run's folder has moved to {path}, and the run goes on there.")
+                known = path
+
     def _must_end(self) -> bool:
-        return self._shutting_down or self._run.stop_request.exists()
+        return self._shutting_down or self._run.is_lost or self._run.stop_request.exists()
 
     def _sit_out_pause(self) -> None:
         if self._run.pause_request.exists():
-            queue.leave(self._run)
+            self._turn.leave()
             self._log.report(
                 "activity", state="waiting", text="Paused. It is saved, and holds no VRAM and next to no RAM."
             )
             while self._run.pause_request.exists() and not self._must_end():
                 time.sleep(_POLL_SECONDS)
-            queue.join(self._run)
+            self._turn = queue.Turn(self._run)
             self._log.report("activity", state="starting", text=_LOADING)
 
     def _wait_for_turn(self) -> None:
         announced = None
-        while not (self._must_end() or self._run.pause_request.exists()) and (ahead := queue.waits_for(self._run)):
+        while not (self._must_end() or self._run.pause_request.exists()) and (ahead := self._turn.waits_for()):
             if ahead != announced:
                 text = f"It starts by itself once {ahead.path.name} has ended or is paused."
                 self._log.report("activity", state="queued", text=text)
@@ -135,7 +150,13 @@ class Supervisor:
     def _run_worker(self, briefing: Briefing) -> _Outcome:
         outcome, earlier_kills = _Outcome(), system.count_memory_kills()
         log_start, budget = _size_of_log(self._run), self._run.read_budget()
-        briefing, devices = {**briefing, "devices": budget.devices}, rank_devices(budget)
+        briefing = {
+            **briefing,
+            "run": str(self._run.path),
+            "created": self._run.record.created,
+            "devices": budget.devices,
+        }
+        devices = rank_devices(budget)
         with (
             _opened_log(self._run) as log,
             Ranks(briefing, devices, log, self._log.report) as ranks,
@@ -211,23 +232,23 @@ def _opened_log(run: RunFolder) -> Iterator[IO[bytes] | int]:
         yield log
 
 
-def main(run: RunFolder) -> None:
-    lock = system.take_lock(run.supervisor_lock)
-    if lock is None or system.is_locked(run.worker_lock):
+def main(run: FollowedRun) -> None:
+    if not run.hold(run.supervisor_lock) or system.is_locked(run.worker_lock):
         print("busy", flush=True)
         return
+    _ = run.record  # While it can be read: the run's drive may go away.
     run.clear_requests()
     run.adopt_events()
-    queue.join(run)
-    with contextlib.closing(EventLog(run.events)) as log:
+    with contextlib.closing(run), contextlib.closing(EventLog(lambda: run.events)) as log:
         supervisor = Supervisor(run, log)
         signal.signal(signal.SIGTERM, supervisor.shut_down)
+        threading.Thread(target=supervisor.follow_moves, daemon=True).start()
+        log.report("worker", pid=None)  # After a power cut, the last one that was reported is still on record.
         log.report("activity", state="starting", text=_LOADING)
         with contextlib.suppress(OSError):  # Whoever started the run may be gone already.
             print("started", flush=True)
         supervisor.keep_going()
-    lock.release()
 
 
 if __name__ == "__main__":
-    main(RunFolder(Path(sys.argv[1])))
+    main(FollowedRun(Path(sys.argv[1])))

@@ -1,8 +1,10 @@
 """Something trained, as chat and export take it: a run, one of its checkpoints, or any PEFT adapter folder."""
 
 import contextlib
+import hashlib
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from lowmem_ui.plan.hub import COMPANION_PATTERNS
 from lowmem_ui.plan.settings import Compute, Quant
 from lowmem_ui.runs import checkpoints
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER, PROGRESS
-from lowmem_ui.runs.folder import MILESTONES, RunFolder, find_run, is_run
+from lowmem_ui.runs.folder import MILESTONES, RunFolder, find_run, is_run, require_no_namesake
 from lowmem_ui.runs.progress import Progress
 
 
@@ -25,6 +27,7 @@ class Trained(BaseModel):
     quant: Quant
     compute: Compute | None = None
     run: Path | None = None  # The run's folder, if the adapter lies in one.
+    trained_on: Base | None = None  # As the adapter has it on record, where `base` may be one that the user named.
 
     @property
     def name(self) -> str:
@@ -34,6 +37,18 @@ class Trained(BaseModel):
     def is_ours(self) -> bool:
         """Only ours say which weights they were trained against, and in which form."""
         return self.compute is not None
+
+    @property
+    def identity(self) -> str:
+        """The same for every step of one run, wherever that lies. It tells nothing about this machine."""
+        origin: object = (self.run or self.adapter).resolve()
+        with contextlib.suppress(InputError):
+            origin = RunFolder(self.run).record.created if self.run else origin
+        return hashlib.sha256(repr(origin).encode()).hexdigest()[:16]
+
+    def base_difference(self) -> str:
+        """How `base` differs from the model that was trained on, in words. Empty if it does not, or nobody knows."""
+        return self.trained_on.difference_from(self.base) if self.trained_on else ""
 
     def companions(self) -> dict[str, Path]:
         """The tokenizer, template and generation settings by file name: the adapter's own, or else the base's."""
@@ -82,6 +97,7 @@ def find_trained(source: folders.PathLike, base: str | None = None) -> Trained:
             quant=progress.quant,
             compute=progress.compute,
             run=run,
+            trained_on=progress.base,
         )
     name = base or read_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path")
     if not name:
@@ -90,10 +106,11 @@ def find_trained(source: folders.PathLike, base: str | None = None) -> Trained:
 
 
 def _as_the_run_has_it(base: Base, run: Path | None) -> Base:
-    """A restore may have found the same weights in another folder."""
+    """The run may have been told that its base has moved, or that it has changed."""
     with contextlib.suppress(InputError):
-        if run and (recorded := RunFolder(run).record.base).revision == base.revision:
-            return recorded
+        record = RunFolder(run).record if run else None
+        if record and base.revision in (record.base.revision, *record.earlier_revisions):
+            return replace(record.base, checksums=record.base.checksums or base.checksums)
     return base
 
 
@@ -102,6 +119,7 @@ def _adapter_folder(source: folders.PathLike) -> Path:
     if (path / checkpoints.MANIFEST).exists() and not checkpoints.is_whole(path):
         raise InputError(f"{path} is damaged. Give the run's folder, and its newest good checkpoint is used.")
     if (path / ADAPTER_CONFIG).exists():
+        require_no_namesake(source)
         if not (path / ADAPTER_WEIGHTS).exists():
             raise InputError(f"{path} has no {ADAPTER_WEIGHTS}. Save the adapter as safetensors; pickles are not read.")
         return path

@@ -5,6 +5,7 @@ from typing import Any
 
 import gradio as gr
 
+from lowmem_ui.ui.consent import Consent
 from lowmem_ui.ui.downloads import Downloads
 from lowmem_ui.ui.drawing import results
 from lowmem_ui.ui.drawing.html import heading, message
@@ -23,6 +24,9 @@ class ExportTab:
                 self._program = gr.Radio(
                     programs, value="textgen" if page.host else "ollama", label="Where will you use it?"
                 )
+                self._ollama_name = gr.Textbox(
+                    label="Its name in Ollama", placeholder="After the run", max_lines=1, visible=False
+                )
                 with gr.Group(visible=False) as self._hub:
                     self._repo = gr.Textbox(label="Repository", placeholder="your-name/my-model", max_lines=1)
                     self._token = gr.Textbox(
@@ -40,6 +44,7 @@ class ExportTab:
                 with gr.Row():
                     self._export = gr.Button("Start the export", variant="primary", scale=2, min_width=140)
                     self._cancel = gr.Button("Cancel", interactive=False, min_width=100)
+                self._replacing = Consent(page, "Replace it")
                 self._message = gr.HTML(elem_id="lowmem-export-message")
             with gr.Column(min_width=320):
                 gr.HTML(heading("Exports"))
@@ -54,9 +59,11 @@ class ExportTab:
             *self.source.wire(self._tab, self._message),
             *edits_of([self._program, self._out, *self._settings.values()]),
         ]
-        page.on_latest([*changes, self._tab.select], self._show_plan, self._form, [self._hub], self._plan)
-        inputs = [*self._form, self._repo, self._token, self._public, self._check]
-        page.on(self._export.click, self._start, inputs, [], self._message, concurrency_limit=1)
+        page.on_latest(
+            [*changes, self._tab.select], self._show_plan, self._form, [self._hub, self._ollama_name], self._plan
+        )
+        inputs = [*self._form, self._repo, self._token, self._public, self._check, self._ollama_name]
+        self._replacing.guard(self._export.click, self._start, inputs, [], self._message)
         page.on(self._cancel.click, self._cancel_all, [], [], self._message)
         page.on(self._to_ollama.click, self._add_to_ollama, [], [], self._message)
         page.live(self._draw, [self._cancel, self._export, self._to_ollama], self._list)
@@ -70,23 +77,31 @@ class ExportTab:
         }
 
     def _show_plan(self, values: Values) -> Iterator[Values]:
-        yield {self._hub: hidden_unless(values[self._program] == "hub")}
+        adds_to_ollama = self._adds_to_ollama(values)
+        yield {
+            self._hub: hidden_unless(values[self._program] == "hub"),
+            self._ollama_name: hidden_unless(adds_to_ollama),
+        }
         if self.source.is_empty(values):
             yield {self._plan: message(NOTHING_CHOSEN)}
             return
         source, options = self._options(values)
-        adds_to_ollama = values[self._program] == "ollama" and self._page.api.has_ollama()
         plan = results.export_plan(self._page.api.export_plan(source, **options), adds_to_ollama=adds_to_ollama)
         scaled = (
             f"It is exported at strength {options['strength']}, as set under Format." if "strength" in options else ""
         )
         yield {self._plan: message(scaled, "warning") + plan}
 
-    def _start(self, values: Values) -> Iterator[Values]:
+    def _adds_to_ollama(self, values: Values) -> bool:
+        return bool(values[self._program] == "ollama" and self._page.api.has_ollama())
+
+    def _start(self, values: Values, consent: dict[str, bool]) -> Iterator[Values]:
         source, options = self._options(values)
+        if self._adds_to_ollama(values):
+            options["ollama"] = values[self._ollama_name].strip() or None
         if values[self._program] == "hub":
             options |= {"public": values[self._public], **filled(values, {"push": self._repo, "token": self._token})}
-        self._page.api.start_export(source, check=values[self._check], **options)
+        self._page.api.start_export(source, check=values[self._check], **options, **consent)
         yield {self._message: ""}
 
     def _cancel_all(self, _: Values) -> Values:

@@ -7,6 +7,7 @@ from typing import Any
 import gradio as gr
 
 from lowmem_ui.ui.compare_panel import ComparePanel
+from lowmem_ui.ui.consent import Consent
 from lowmem_ui.ui.drawing import run as drawing
 from lowmem_ui.ui.drawing.html import message
 from lowmem_ui.ui.source_picker import SourcePicker
@@ -15,7 +16,7 @@ from lowmem_ui.ui.wiring import Page, Values, hidden_unless
 from lowmem_ui.words import in_words
 
 _NONE = [("None", "")]
-_DOING = {"pause": "Saving and pausing...", "stop": "Saving and stopping...", "resume": ""}
+_DOING = {"pause": "Saving and pausing...", "stop": "Saving and stopping..."}
 _FINISH_QUESTION = "Make the present step this run's result? It can then be trained further, but not resumed."
 
 
@@ -51,6 +52,10 @@ class RunsTab:
                     for title in ("Delete for good", "End it here")
                 )
                 self._cancel = gr.Button("Cancel", size="sm", scale=0, min_width=100)
+            self._losing_steps, self._changed_base = (
+                Consent(page, "Finish without them"),
+                Consent(page, "Go on with it"),
+            )
             self._message = gr.HTML(elem_id="lowmem-run-message")
             self._charts = gr.HTML(elem_id="lowmem-charts")
             with gr.Row():
@@ -108,7 +113,9 @@ class RunsTab:
         on(buttons["delete"].click, self._ask_to_delete, [], asking)
         on(buttons["finish"].click, lambda _: self._ask(_FINISH_QUESTION, self._finish), [], asking)
         on([self._cancel.click, self._finish.click], lambda _: {self._confirming: hidden_unless(False)}, [], asking)
-        on(self._finish.click, partial(self._act, "finish", "Saving and finishing..."), [], [])
+        finish, resume = partial(self._act, "finish", "Saving and finishing..."), partial(self._act, "resume", "")
+        self._losing_steps.guard(self._finish.click, finish, [], [], self._message)
+        self._changed_base.guard(buttons["resume"].click, resume, [], [], self._message)
         on(self._delete.click, self._delete_run, [], self.chosen_parts)
         self._storage.wire([page.blocks.load, self._tab.select], self.choose, self.chosen_parts)
         page.live(
@@ -149,9 +156,9 @@ class RunsTab:
             self._log: drawing.log(api.log(folder)),
         }
 
-    def _act(self, action: str, doing: str, values: Values) -> Iterator[Values]:
+    def _act(self, action: str, doing: str, values: Values, consent: dict[str, bool] | None = None) -> Iterator[Values]:
         yield {self._message: message(doing)}
-        getattr(self._page.api, action)(values[self._page.run])
+        getattr(self._page.api, action)(values[self._page.run], **consent or {})
         yield {self._message: ""}
 
     def _keep_step(self, values: Values) -> Iterator[Values]:
@@ -168,7 +175,8 @@ class RunsTab:
         folder = values[self._page.run]
         size = in_words(self._page.api.size_of_run(folder))
         text = (
-            f"Delete {folder}, with its adapter and checkpoints? That frees {size} and cannot be undone. Exports stay."
+            f"Delete {folder}, with its adapter and checkpoints? That frees {size} and cannot be undone. "
+            "Exports stay, and so do any files of your own in it."
         )
         return self._ask(text, self._delete)
 

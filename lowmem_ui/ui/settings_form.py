@@ -1,10 +1,12 @@
 """The goal, and folded away below it every other setting, drawn from the settings models."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import gradio as gr
 
 from lowmem_ui.ui import data_form
+from lowmem_ui.ui.consent import Consent
 from lowmem_ui.ui.drawing.html import heading, message, quiet
 from lowmem_ui.ui.drawing.labels import label_of
 from lowmem_ui.ui.wiring import Page, Values, choices_of, edits_of, filled, lines_of, placeholder_of, setting_input
@@ -45,6 +47,7 @@ class SettingsForm:
             }
             self._preset_name = gr.Textbox(label="Preset name", info="Saves these settings as a goal.", max_lines=1)
             self._save = gr.Button("Save preset", size="sm")
+            self._replacing = Consent(page, "Replace that preset")
         with gr.Accordion("Train an adapter further", open=False) as self._further:
             self._options["start_from"] = gr.Textbox(
                 label="Adapter to start from",
@@ -76,13 +79,14 @@ class SettingsForm:
         """Returns the events after which the plan is out of date."""
         page = self._page
 
-        def save(values: Values) -> Values:
+        def save(values: Values, consent: dict[str, bool]) -> Iterator[Values]:
             name = values[self._preset_name].strip()
             settings = filled(values, self._settings) | data.reusable_settings(values)
-            path = page.api.save_preset(name, preset=values[self.goal], **settings)
-            return {self.goal: gr.update(choices=self._goals(), value=name), self._message: message(f"Saved in {path}")}
+            path = page.api.save_preset(name, preset=values[self.goal], overwrite=bool(consent), **settings)
+            yield {self.goal: gr.update(choices=self._goals(), value=name), self._message: message(f"Saved in {path}")}
 
-        page.on(self._save.click, save, [*self.inputs, *data.inputs, self._preset_name], [self.goal], self._message)
+        inputs = [*self.inputs, *data.inputs, self._preset_name]
+        self._replacing.guard(self._save.click, save, inputs, [self.goal], self._message)
         chosen = page.on(
             self.goal.input,
             lambda values: self._hints(values[self.goal]),

@@ -1,10 +1,11 @@
-"""What lies on the disks beside the runs: backups to restore, and caches to clear."""
+"""What lies on the disks beside the runs: backups to make and to restore, and caches to clear."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import gradio as gr
 
+from lowmem_ui.ui.consent import Consent
 from lowmem_ui.ui.drawing.html import message
 from lowmem_ui.ui.wiring import Page, Values
 from lowmem_ui.words import in_words
@@ -15,6 +16,14 @@ _NONE = ("None", "")
 class StoragePanel:
     def __init__(self, page: Page) -> None:
         self._page = page
+        with gr.Accordion("Back this run up", open=False):
+            self._new_backup = gr.Textbox(
+                label="Folder for its copy",
+                info="A new folder on another drive, for a copy every ten minutes.",
+                max_lines=1,
+            )
+            self._back_up = gr.Button("Back it up there", size="sm")
+            self._new_backup_message = gr.HTML()
         with gr.Accordion("Restore a backup", open=False):
             with gr.Row():
                 self._backup = gr.Textbox(
@@ -24,6 +33,7 @@ class StoragePanel:
                     label="Its base model", info="Only if that was a folder, and now lies elsewhere.", max_lines=1
                 )
             self._restore = gr.Button("Verify and restore it", size="sm")
+            self._changed_base = Consent(page, "Restore it all the same")
             self._backup_message = gr.HTML(elem_id="lowmem-backup-message")
         with gr.Accordion("Caches", open=False):
             self._cache = gr.Dropdown(
@@ -39,9 +49,15 @@ class StoragePanel:
         """`shown` are the events on which the panel comes into view."""
         page = self._page
 
-        def restore(values: Values) -> Iterator[Values]:
+        def back_up(values: Values) -> Iterator[Values]:
+            if not (values[page.run] and values[self._new_backup].strip()):
+                raise page.api.InputError("Choose a run above, and give a folder for its copy.")
+            page.api.back_up(values[page.run], values[self._new_backup])
+            yield {self._new_backup_message: message("The run's status above now shows its backup.", "good")}
+
+        def restore(values: Values, consent: dict[str, bool]) -> Iterator[Values]:
             yield {self._backup_message: message("Verifying and copying...")}
-            run = page.api.restore(values[self._backup], base=values[self._base].strip() or None)
+            run = page.api.restore(values[self._backup], base=values[self._base].strip() or None, **consent)
             yield {**show_run(run), self._backup_message: message(f"It is restored to {run}, and shown above.", "good")}
 
         def clear(values: Values) -> Iterator[Values]:
@@ -49,7 +65,10 @@ class StoragePanel:
             yield {**self._caches(), self._cache_message: message(f"That freed {in_words(freed)}.")}
 
         page.on(shown, lambda _: self._caches(), [], [self._cache], self._cache_message)
-        page.on(self._restore.click, restore, [self._backup, self._base], run_parts, self._backup_message)
+        page.on(self._back_up.click, back_up, [self._new_backup], [], self._new_backup_message)
+        self._changed_base.guard(
+            self._restore.click, restore, [self._backup, self._base], run_parts, self._backup_message
+        )
         page.on(self._clear.click, clear, [self._cache], [self._cache], self._cache_message)
 
     def _caches(self) -> Values:

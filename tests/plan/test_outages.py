@@ -6,8 +6,8 @@ The waits are counted on a clock of the test's own, so an hour takes no time.
 import email.utils
 import itertools
 import os
-import shutil
 from types import SimpleNamespace
+from unittest import mock
 
 import huggingface_hub as hf
 import pytest
@@ -18,6 +18,7 @@ from lowmem_ui.exports import upload
 from lowmem_ui.plan import hub as client
 from lowmem_ui.plan import outages
 from lowmem_ui.plan.base import find_base
+from tests.support.exports import export, our_adapter
 from tests.support.hub import HANG_UP, Hub
 from tests.support.runs import notes_of, work, write_data
 from tests.support.socks import socks_proxy
@@ -164,7 +165,8 @@ def test_a_run_says_that_it_waits_can_be_stopped_meanwhile_and_gives_up_after_an
 
 
 def test_an_upload_outlasts_an_outage_and_never_blames_the_token_for_a_firewall(hub, clock, tiny_model, tmp_path):
-    request = {"folder": str(shutil.copytree(tiny_model(), tmp_path / "out")), "repo": "me/mine", "public": False}
+    folder = export(our_adapter(tiny_model(), tmp_path / "adapter"), tmp_path / "out")
+    request = {"folder": str(folder), "repo": "me/mine", "public": False}
     hub.interfere, sent = lambda *_: IMPOSTORS["a firewall"] if clock.now < 100 else None, []
     with pytest.raises(api.JobError, match="a firewall"):
         upload._job({**request, "folder": None, "token": hub.token}, sent.append)
@@ -218,3 +220,14 @@ def test_xets_own_errors_are_waited_out_and_a_long_transfer_earns_new_patience(c
     with outages.transferring(print):
         assert outages.patiently(upload) == "done"
     assert outages.outage_of(BrokenPipeError()) is None
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_a_download_that_was_damaged_later_is_refused(has_links, hub, monkeypatch):
+    if not has_links:
+        monkeypatch.setattr("lowmem_ui.plan.transfer.link", mock.Mock(side_effect=OSError))
+    with (download().folder / "model.safetensors").open("r+b") as file:
+        file.seek(-600, os.SEEK_END)
+        file.write(bytes(200))
+    with pytest.raises(api.InputError, match=r"model\.safetensors differs from what the Hub published"):
+        find_base(NAME).download(print)

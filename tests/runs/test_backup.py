@@ -108,7 +108,8 @@ def test_a_backup_that_is_further_on_than_the_run_is_left_alone(new_run, tmp_pat
     copy = copied_at_steps(stale := new_run(), tmp_path / "drive", 1)
     elsewhere = RunFolder(tmp_path / "elsewhere")
     api.restore(copy.path, elsewhere.path)
-    copied_at_steps(elsewhere, copy.path, 4)
+    work(elsewhere, on_event=at_step(4, elsewhere.stop_request.touch))
+    shutil.copytree(elsewhere.checkpoints, copy.checkpoints, dirs_exist_ok=True)
     work(stale, on_event=at_step(2, stale.stop_request.touch))
     backup.keep_copying(stale)
     assert "further than this run" in api.status(stale.path)["backup"]["problem"]
@@ -148,6 +149,7 @@ def test_a_first_copy_that_was_cut_off_leaves_a_folder_that_the_next_run_can_use
         patch.setattr(backup, "data_hash", lambda folder: "unreadable")
         backup.keep_copying(lost)
     assert any((tmp_path / "drive" / "data").iterdir())
+    shutil.rmtree(lost.path)
     assert api.status(copied_at_steps(new_run(), tmp_path / "drive", 1).path)["step"] == 1
 
 

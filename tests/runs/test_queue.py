@@ -69,5 +69,5 @@ def test_a_run_waits_only_for_a_device_that_it_needs(ahead, own, waits, new_run,
     with contextlib.ExitStack() as locks:
         for run in map(new_run, [*ahead, own]):
             locks.callback(system.take_lock(run.supervisor_lock).release)
-            queue.join(run)
-        assert bool(queue.waits_for(run)) == waits
+            locks.callback((turn := queue.Turn(run)).leave)
+        assert bool(turn.waits_for()) == waits

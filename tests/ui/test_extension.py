@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from lowmem_ui import api
+from lowmem_ui.errors import NeedsConsent
 from lowmem_ui.extension.client import Client
 from lowmem_ui.runs.folder import RunFolder
 from tests.support.commands import ROOT, lowmem, wait_until
@@ -143,6 +144,10 @@ def test_the_client_carries_results_errors_and_streams_and_outlives_its_backend(
     assert list(client.examples(api.sample_data())) == list(api.examples(api.sample_data()))
     with pytest.raises(api.InputError, match="neither a run's folder"):
         client.status("nothing")
+    client.save_preset("mine", rank=8)
+    with pytest.raises(NeedsConsent) as question:
+        client.save_preset("mine", overwrite=False)
+    assert question.value.argument == "overwrite"
     client._connection._process.kill()
     with contextlib.suppress(api.JobError):
         client.runs()

@@ -14,10 +14,11 @@ import transformers
 from lowmem_ui import api
 from tests.support import stock
 from tests.support.commands import ROOT
+from tests.support.faults import Killed
 from tests.support.hub import Hub
 from tests.support.pages import MARKUP, choose, drop, fill, get_a_good_model, press, unfold
 from tests.support.programs import free_port
-from tests.support.runs import write_data
+from tests.support.runs import at_step, prepare_run, work, write_data
 
 serving = pytest.importorskip("scripts.browser").serving
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -206,3 +207,46 @@ def test_the_button_checks_the_machine_and_gives_a_report_to_copy(page, home):
         copied = page.evaluate("getSelection().toString()")
     assert copied.startswith("System: ") and "Exporting a GGUF: works" in copied
     assert str(home) not in copied and api.runs() == []
+
+
+def test_the_page_asks_before_it_replaces_or_loses_anything(page, home, tiny_model, tmp_path):
+    def die():
+        raise Killed
+
+    def asked(words):
+        question = page.locator(".lowmem-banner").filter(has_text=words)
+        expect(question).to_be_visible()
+        return question
+
+    api.save_preset("mine", rank=8)
+    model = shutil.copytree(tiny_model(), tmp_path / "model")
+    (run := prepare_run(tmp_path, model, save_every=100)).remember()
+    work(run, on_event=at_step(2, run.stop_request.touch))
+    with pytest.raises(Killed):
+        work(run, on_event=at_step(5, die))
+    with serving(HF_HUB_OFFLINE="1") as url:
+        page.goto(url)
+        expect(page.locator("#lowmem-plan")).not_to_contain_text("Working")
+        unfold(page, "Name, backup and your own presets")
+        fill(page, "Preset name", "mine")
+        press(page, "Save preset")
+        asked("a preset called mine already").get_by_role("button", name="Leave it").click()
+        assert api.presets()["mine"] == {"rank": 8}
+        press(page, "Save preset")
+        asked("a preset called mine already").get_by_role("button", name="Replace that preset").click()
+        expect(page.locator("#lowmem-preset-message")).to_contain_text("Saved in")
+        assert api.presets()["mine"] != {"rank": 8}
+
+        press(page, "Runs", "tab")
+        press(page, "Finish now")
+        press(page, "End it here")
+        asked("would lose 3 steps").get_by_role("button", name="Leave it").click()
+        (model / "added_tokens.json").write_bytes(b"{}")
+        page.locator("#lowmem-run-buttons").get_by_role("button", name="Resume").click()
+        asked("added_tokens.json is new").get_by_role("button", name="Go on with it").click()
+        expect(page.locator("#lowmem-status")).to_contain_text(re.compile(r"Finished.*Step\s*6 of 6", re.S))
+
+        unfold(page, "Back this run up")
+        fill(page, "Folder for its copy", tmp_path / "copy")
+        press(page, "Back it up there")
+        expect(page.locator("#lowmem-status")).to_contain_text(re.compile("step 6, copied.*same disk as the run"))

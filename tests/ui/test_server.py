@@ -81,7 +81,7 @@ def test_the_page_names_boxes_where_a_message_names_flags():
     left = {
         flag for path in sources for flag in re.findall(r" (--[a-z][a-z-]+)", for_the_page(path.read_text("utf-8")))
     }
-    assert left == {"--force", "--model", "--overwrite", "--start-from"}
+    assert left == {"--accept-changed-base", "--force", "--model", "--overwrite", "--start-from"}
 
 
 def test_a_long_run_takes_no_more_to_draw_than_a_short_one(new_run):

@@ -21,6 +21,8 @@ _FLAG = re.compile(
 )
 _BUTTONS = {
     "`lowmem resume`": "Resume, on the Runs tab",
+    "`lowmem resume --accept-changed-base`": "Resume, on the Runs tab, which asks",
+    "`lowmem backup`": "“Back this run up”, on the Runs tab",
     "`lowmem restore`": "Restore a backup, on the Runs tab",
     "`lowmem doctor`": "“Check this machine”, at the foot of the page,",
 }

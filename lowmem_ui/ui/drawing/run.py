@@ -39,17 +39,19 @@ def status(run: dict[str, Any]) -> str:
     detail = _NEXT.get(run["state"], for_the_page(run["activity"]))
     if run["state"] == "running" and run["save_interval_seconds"]:
         detail += f" It saves every {duration_in_words(run['save_interval_seconds'])}."
-    backup = run["backup"]
     return panel(
         f"<p>{badge(run)} {escape(detail)}</p>",
         bar({"ours": run["step"] / run["total_steps"]}),
         figures(values),
         message(run["advice"], "warning"),
         layers(run["layers"]) if is_working and run["worker_pid"] else "",
-        (message(backup_in_words(backup), "warning") if backup["problem"] else quiet(backup_in_words(backup)))
-        if backup
-        else "",
+        _backup(run["backup"]) if run["backup"] else "",
     )
+
+
+def _backup(backup: dict[str, Any]) -> str:
+    text = backup_in_words(backup)
+    return message(text, "warning") if backup["problem"] or backup["warning"] else quiet(text)
 
 
 def _clock_after(seconds: float) -> str:

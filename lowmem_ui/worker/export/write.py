@@ -5,17 +5,19 @@ from functools import partial
 from pathlib import Path
 
 from lowmem_ui import jobs, system
-from lowmem_ui.errors import InputError
+from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.exports.draft import writer_lock
 from lowmem_ui.exports.order import Order
 from lowmem_ui.plan.base import SYSTEM_PROMPT, read_json
 from lowmem_ui.runs.changes import read_changes
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROGRESS
-from lowmem_ui.worker.device import Device, open_device
+from lowmem_ui.worker.device import HOST, Device, open_device
 from lowmem_ui.worker.export.merged import Merged, place_changes
 from lowmem_ui.worker.export.pipe import Pipe
 from lowmem_ui.worker.export.shards import model_files
 from lowmem_ui.worker.export.writing import Piece, write_files
+from lowmem_ui.worker.weights.quantise import cache_files, damage_in_words, fill_cache
+from lowmem_ui.worker.weights.watch import WeightsChanged, WeightWatch
 
 
 def write(order: Order, device: Device, send: jobs.Send) -> None:
@@ -23,11 +25,17 @@ def write(order: Order, device: Device, send: jobs.Send) -> None:
     trained, settings = order.trained, order.settings
     changes = read_changes(trained.adapter)  # An adapter that is refused should not cost a download first.
     companions = {name: [_copy_of(path)] for name, path in trained.companions().items()}
+    watch = WeightWatch()
     if settings.to == "adapter":
         place_changes(trained.base, changes)
         contents = _adapter_files(order, all(change.is_linear for change in changes.values())) | companions
     else:
         trained.base.download_in_job(send)
+        watch.add(trained.base.weight_files)
+        on_rebuilding = jobs.progress(send, "Quantising")
+        if damaged := fill_cache(trained.base, order.merged_quant, HOST, on_rebuilding, only_damaged=True):
+            send({"note": damage_in_words(damaged)})
+        watch.add(filter(Path.exists, cache_files(trained.base, order.merged_quant)))
         merged = Merged.of(trained, order.merged_quant, settings.strength)
         pipe = Pipe(device, lambda text: send({"note": text}))
         if settings.to == "gguf":
@@ -39,7 +47,18 @@ def write(order: Order, device: Device, send: jobs.Send) -> None:
             contents = model_files(trained.base, merged, quant, settings.shard_size, pipe) | companions
     for name in contents:
         (order.folder / name).parent.mkdir(exist_ok=True)
-    write_files(order.folder, contents, jobs.progress(send, "Writing"))
+    try:
+        write_files(order.folder, contents, jobs.progress(send, "Writing"))
+    finally:
+        _require_unchanged(watch, order.folder)
+
+
+def _require_unchanged(watch: WeightWatch, written: Path) -> None:
+    try:
+        watch.require_unchanged()
+    except WeightsChanged as change:
+        system.remove_folder(written)
+        raise JobError(f"{change} Export again.") from None
 
 
 def _adapter_files(order: Order, is_linear: bool) -> dict[str, list[Piece]]:

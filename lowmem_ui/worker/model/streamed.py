@@ -76,7 +76,7 @@ class StreamedModel(FileModel):
         on_quantising: Callable[[int, int], None] = lambda done, total: None,
     ) -> None:
         super().__init__(read_config(base.folder), device, dtype)
-        fill_cache(base, quant, device.torch_device, on_quantising)
+        self.rebuilt_files = fill_cache(base, quant, device.torch_device, on_quantising)
         by_key = as_trained(base, quant)
         weights = self.skeleton.place(by_key).weights(by_key)
         in_layers: list[list[Weight]] = [[] for _ in self.layers]

@@ -10,11 +10,13 @@ import traceback
 from pathlib import Path
 from typing import IO, Any
 
-from lowmem_ui import jobs, system
+from lowmem_ui import jobs
 from lowmem_ui.runs import backup
 from lowmem_ui.runs.events import EventLog, event_line
-from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.runs.folder import RunFolder, is_run
+from lowmem_ui.runs.following import FollowedRun
 from lowmem_ui.runs.ranks import Briefing
+from lowmem_ui.runs.supervisor import RESTART_EXIT
 
 
 class _Reporter:
@@ -22,7 +24,7 @@ class _Reporter:
 
     def __init__(self, run: RunFolder, channel: IO[str] | None) -> None:
         self._run, self._channel = run, channel
-        self._own_log = None if channel else EventLog(run.events)
+        self._own_log = None if channel else EventLog(lambda: run.events)
         self._lock = threading.Lock()
 
     def __call__(self, kind: str, **fields: Any) -> None:
@@ -35,7 +37,7 @@ class _Reporter:
                 except OSError:
                     if os.environ.get("RANK", "0") != "0":
                         return
-                    self._own_log = EventLog(self._run.events)
+                    self._own_log = EventLog(lambda: self._run.events)
             self._own_log.append(line, kind=kind)
 
 
@@ -49,11 +51,12 @@ def main() -> int:
     """With a run's folder as its argument, it has been started by `accelerate launch` and has no supervisor."""
     is_leader, is_supervised = os.environ.get("RANK", "0") == "0", len(sys.argv) < 2
     briefing: Briefing = json.load(sys.stdin) if is_supervised else {"run": sys.argv[1], "device": _launched_device()}
-    run = RunFolder(Path(briefing["run"]))
+    run = FollowedRun(Path(briefing["run"])) if is_run(Path(briefing["run"])) or not is_supervised else None
+    if run is None or briefing.get("created", run.record.created) != run.record.created:
+        return RESTART_EXIT  # Its folder was renamed just now, and the supervisor knows where it went.
     report = _Reporter(run, jobs.claim_output() if is_supervised or not is_leader else None)
     if is_leader:
-        lock = system.take_lock(run.worker_lock)
-        if lock is None:
+        if not run.hold(run.worker_lock):
             raise RuntimeError("Another worker holds this run.")
         if not is_supervised:
             run.clear_requests()
@@ -66,7 +69,7 @@ def main() -> int:
     from lowmem_ui.worker.train.worker import live
 
     gc.freeze()  # Or each collection of garbage would walk through all of torch and transformers.
-    return live(run, briefing, report, must_end.is_set)
+    return live(run, briefing, report, lambda: must_end.is_set() or run.is_lost)
 
 
 if __name__ == "__main__":

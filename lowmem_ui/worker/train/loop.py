@@ -3,10 +3,12 @@
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from lowmem_ui import system
 from lowmem_ui.data.tokens import HELD_OUT, TRAINING
+from lowmem_ui.errors import InputError
 from lowmem_ui.plan.schedule import Schedule
 from lowmem_ui.runs.events import Report
 from lowmem_ui.runs.folder import RunFolder
@@ -23,6 +25,8 @@ from lowmem_ui.worker.train.start import Start, progress_reporter
 from lowmem_ui.worker.train.step import Stepper
 from lowmem_ui.worker.train.steward import Steward
 from lowmem_ui.worker.train.team import Team
+from lowmem_ui.worker.weights.quantise import cache_files, damage_in_words
+from lowmem_ui.worker.weights.watch import WeightWatch
 
 
 class Training:
@@ -38,9 +42,17 @@ class Training:
         self._sampler = Sampler(run, start.work, self.steward, start.progress, report, leads=team.leads)
         crew = Crew(team, self.steward.attempt, self._requests.check)
         self._training, self._held_out = (objective_of(self._recipe, run.data / n, crew) for n in (TRAINING, HELD_OUT))
+        self._weights = WeightWatch()
         self._schedule = Schedule(self._recipe, len(self._training.examples))
 
     def run(self) -> None:
+        try:
+            self._loop()
+        except (OSError, RuntimeError, InputError):
+            self._weights.require_unchanged()  # A file that is cut short or gone fails to be read.
+            raise
+
+    def _loop(self) -> None:
         progress, schedule, steward = self._progress, self._schedule, self.steward
         stepper = steward.attempt(self._load)
         self._team.follow_leader(self._state(stepper).tensors(), self._requests.check)
@@ -67,6 +79,7 @@ class Training:
             scale = self._progress.loss_scale
             totals = self._training.measure(stepper, examples, dropout_seed=seed, scale=scale)
             norm = self.steward.attempt(partial(optimizer.gradient_norm, adapter))
+            self._weights.require_unchanged()
             if self._guard.accepts(totals.loss, norm):
                 break
         started = time.monotonic()
@@ -86,6 +99,7 @@ class Training:
         if not self._held_out.examples:
             return
         totals = self._held_out.measure_all(stepper)
+        self._weights.require_unchanged()
         if not math.isfinite(totals.loss):
             self._guard.refuse_evaluation()
             return
@@ -105,13 +119,19 @@ class Training:
         return True
 
     def _load(self) -> Stepper:
-        base, layout = self._run.record.base, self.steward.layout
+        base, quant, layout = self._run.record.base, self._recipe.quant, self.steward.layout
         on_quantising = progress_reporter(self._report, self._requests.check, "Quantising")
-        model = StreamedModel(base, self._recipe.quant, self._device, DTYPES[self._progress.compute], on_quantising)
+        # Watched before they are verified, so that no change can fall in between.
+        self._weights.add(base.weight_files)
+        self._progress.base = replace(base).pinned()
+        model = StreamedModel(base, quant, self._device, DTYPES[self._progress.compute], on_quantising)
+        self._weights.add(cache_files(base, quant))
+        if model.rebuilt_files:
+            self._report("note", step=self._progress.step, text=damage_in_words(model.rebuilt_files))
         adapter = Adapter(model, self._recipe, base.name, self._device.place(layout.adapter_home))
         stepper = Stepper(model, adapter, layout, self._start.work.batching, self.steward.watch)
         if self._start.checkpoint:
-            self._state(stepper).restore(self._start.checkpoint)
+            self._state(stepper).restore(self._run.checkpoints / self._start.checkpoint.name)
         elif self._run.record.start_from:
             checkpoint.start_from(adapter, self._run.data)
         self.steward.on_layout, self.saver.live_state = stepper.arrange, partial(self._state, stepper)

@@ -19,6 +19,7 @@ from lowmem_ui.worker.train.requests import Interrupted, Paused, Stopped
 from lowmem_ui.worker.train.start import find_start, progress_reporter
 from lowmem_ui.worker.train.steward import ChangesDevice, NeedsFreshProcess
 from lowmem_ui.worker.train.team import GlooTeam, RankLost, Team
+from lowmem_ui.worker.weights.watch import WeightsChanged
 
 _FULL_CARD_PAUSE_SECONDS = 10
 
@@ -74,8 +75,8 @@ def work_on(
         return RESTART_EXIT
     except NeedsFreshProcess:
         return OUT_OF_MEMORY_EXIT
-    except ChangesDevice as change:
-        if team.leads:
+    except (ChangesDevice, WeightsChanged) as change:
+        if team.leads or isinstance(change, WeightsChanged):
             report("note", text=str(change))
         return RESTART_EXIT
     except (InputError, JobError) as error:
@@ -142,6 +143,6 @@ def _train(
     training.steward.may_ask_for_fresh_process = not briefing.get("was_out_of_memory")
     try:
         training.run()
-    except (RankLost, JobError):
+    except (RankLost, JobError, WeightsChanged):
         training.saver.save_now()
         raise

@@ -1,5 +1,7 @@
 """Quantise weights block by block, into bitsandbytes' own checkpoint format."""
 
+import contextlib
+import hashlib
 import json
 import math
 from collections import defaultdict
@@ -10,12 +12,13 @@ from pathlib import Path
 import filelock
 import torch
 
-from lowmem_ui import system
+from lowmem_ui import checksums, system
 from lowmem_ui.plan.base import Base
 from lowmem_ui.plan.facts import stored_quantisation
 from lowmem_ui.plan.headers import read_header
 from lowmem_ui.plan.layers import experts_in, for_any_expert, holds_experts, layer_matrices, stores_inputs_first
 from lowmem_ui.plan.settings import Quant
+from lowmem_ui.words import counted
 from lowmem_ui.worker.weights import files
 from lowmem_ui.worker.weights.assembled import Experts
 from lowmem_ui.worker.weights.stored import Blocks, FourBit, Int8, Plain, Turned, Weight, find_stored
@@ -78,24 +81,47 @@ class QuantisedMatrix:
         }
 
 
-def fill_cache(base: Base, quant: Quant, device: torch.device, on_progress: Callable[[int, int], None]) -> None:
-    """Quantise what the cache lacks. It is many files, so an interrupted pass goes on where it stopped."""
+def fill_cache(
+    base: Base,
+    quant: Quant,
+    device: torch.device,
+    on_progress: Callable[[int, int], None],
+    *,
+    only_damaged: bool = False,
+) -> list[Path]:
+    """Quantise what the cache lacks, or holds damaged. Returns the damaged files.
+
+    It is many files, so an interrupted pass goes on where it stopped.
+    """
     groups = _by_cache_file(base, quant)
+    intact = _intact(groups)
+    damaged = [path for path in groups if path not in intact and path.exists()]
     for done, (path, group) in enumerate(groups.items()):
-        if not path.exists():
+        if path in damaged or not (only_damaged or path in intact):
             on_progress(done, len(groups))
             path.parent.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(path.parent / "writing.lock"):  # Another rank may be at the same file.
-                if not path.exists():
+                if not _intact([path]):
                     _write(path, group, quant, device)
+    return damaged
+
+
+def cache_files(base: Base, quant: Quant) -> list[Path]:
+    return list(_by_cache_file(base, quant))
+
+
+def damage_in_words(damaged: list[Path]) -> str:
+    return f"The quantised cache had {counted(len(damaged), 'damaged file')}, now made again from the original weights."
 
 
 def as_trained(base: Base, quant: Quant) -> dict[str, Weight]:
     """The base's weights as a run with `quant` sees them. What the cache lacks is worked out as it is read."""
     found: dict[str, Weight] = {}
-    for path, group in _by_cache_file(base, quant).items():
+    groups = _by_cache_file(base, quant)
+    intact = _intact(groups)
+    for path, group in groups.items():
         unwritten = {key: _RoundTrip(weight.shape, weight, quant) for key, (weight, _) in group.items()}
-        found |= find_stored(read_header(path)) if path.exists() else unwritten
+        found |= find_stored(read_header(path)) if path in intact else unwritten
     weights: dict[str, Weight] = {}
     for key, stored in find_stored(base.tensors()).items():
         if _expert_key(key, 0) in found:
@@ -106,18 +132,33 @@ def as_trained(base: Base, quant: Quant) -> dict[str, Weight]:
 
 
 def _by_cache_file(base: Base, quant: Quant) -> dict[Path, _Group]:
-    """The matrices to quantise. Each has a file of its own, except that a layer's experts share."""
+    """The matrices to quantise. Each has a file of its own, except that a layer's experts share.
+
+    The files are named after the checksum of the weights that they come from, so changed weights get new ones.
+    """
+    if quant == "none" or stored_quantisation(base.config):
+        return {}
     groups: dict[Path, _Group] = defaultdict(dict)
     tensors, folder = base.tensors(), base.quantised_folder(quant)
-    for key in [] if quant == "none" or stored_quantisation(base.config) else layer_matrices(tensors):
+    originals = checksums.of_files(path for path in base.weight_files if path.exists())
+    source = hashlib.sha256("".join(originals.values()).encode()).hexdigest()[:8]
+    for key in layer_matrices(tensors):
         span = tensors[key]
         spans = {key: span}
         if holds_experts(span.shape):
             spans = {_expert_key(key, number): each for number, each in enumerate(experts_in(span))}
         for name, each in spans.items():
             weight = Turned.of(Plain.at(each)) if stores_inputs_first(base.config) else Plain.at(each)
-            groups[folder / f"{for_any_expert(key)}.safetensors"][name] = weight, files.TORCH_TYPES[span.dtype]
+            groups[folder / f"{for_any_expert(key)}.{source}.safetensors"][name] = weight, files.TORCH_TYPES[span.dtype]
     return groups
+
+
+def _intact(paths: Iterable[Path]) -> set[Path]:
+    stated: dict[Path, bytes] = {}
+    for path in paths:
+        with contextlib.suppress(OSError):
+            stated |= {path: path.with_suffix(".sha256").read_bytes()} if path.exists() else {}
+    return {path for path, checksum in checksums.of_files(stated).items() if checksum.encode() == stated[path]}
 
 
 def _expert_key(key: str, number: int) -> str:
@@ -126,11 +167,20 @@ def _expert_key(key: str, number: int) -> str:
 
 def _write(path: Path, group: _Group, quant: Quant, device: torch.device) -> None:
     matrices = [QuantisedMatrix(key, weight.shape, dtype, quant) for key, (weight, dtype) in group.items()]
-    with system.replacing(path) as file:
-        file.write(files.header_bytes({key: entry for each in matrices for key, entry in each.contents().items()}))
+
+    def chunks() -> Iterator[bytes | memoryview]:
+        yield files.header_bytes({key: entry for each in matrices for key, entry in each.contents().items()})
         for matrix in matrices:
             blocks = group[matrix.key][0].read_blocks(_BLOCK_WEIGHTS, GROUP_SIZE)
-            file.writelines(matrix.chunks(quantise_block(block.to(device), quant) for _, block in blocks))
+            yield from matrix.chunks(quantise_block(block.to(device), quant) for _, block in blocks)
+
+    digest = hashlib.sha256()
+    system.remove_file(path.with_name(f"{Path(path.stem).stem}.safetensors"))  # Format 1's, which had no checksum.
+    with system.replacing(path) as file:
+        for chunk in chunks():
+            digest.update(chunk)
+            file.write(chunk)
+        system.write_file(path.with_suffix(".sha256"), digest.hexdigest().encode())
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,74 @@
+"""Which drive a path is on, and whether it is meant for one that is not mounted.
+
+Outside Windows a drive is only a folder. While it is away, anything written to its path lands on the system's own disk.
+"""
+
+import contextlib
+import os
+from pathlib import Path
+
+from lowmem_ui.errors import InputError
+
+# Where Linux, WSL, macOS and Colab put a drive.
+_USUAL_PLACES = (
+    "/mnt/*",
+    "/media/*",
+    "/media/*/*",
+    "/run/media/*/*",
+    "/Volumes/*",
+    "/content/drive",
+    "/content/gdrive",
+)
+_MOUNT_TABLE = Path("/etc/fstab")
+
+
+def nearest_existing(path: Path) -> Path:
+    real = Path(os.path.realpath(path))
+    return next((folder for folder in (real, *real.parents) if os.path.exists(folder)), real)  # noqa: PTH110 (never raises)
+
+
+def mount_point(path: Path) -> Path:
+    folder = nearest_existing(path)
+    return next((each for each in (folder, *folder.parents) if os.path.ismount(each)), Path(folder.anchor))
+
+
+def are_on_one_drive(path: Path, other: Path) -> bool:
+    return nearest_existing(path).stat().st_dev == nearest_existing(other).stat().st_dev
+
+
+def absent_drive(path: Path) -> Path | None:
+    """The place of a drive that `path` leads into, if nothing is mounted there and the place is missing or empty."""
+    real, mounted, listed = Path(os.path.realpath(path)), mount_point(path), _listed_places()
+    is_on_a_drive = any(map(mounted.match, (*_USUAL_PLACES, "/mnt", "/media")))
+    for place in reversed((real, *real.parents)):
+        is_for_a_drive = place in listed or (not is_on_a_drive and any(map(place.match, _USUAL_PLACES)))
+        if is_for_a_drive and not mounted.is_relative_to(place) and not any(place.glob("*")):
+            return place
+    return None
+
+
+def warning_for_new(path: Path) -> str | None:
+    """To be asked before a new folder is made at `path`."""
+    disk = f"the disk at {mount_point(path)}"
+    if place := absent_drive(path):
+        return f"Warning: no drive is mounted at {place}, so {path} is on {disk}. Move it before you mount the drive."
+    if not (parent := Path(os.path.realpath(path)).parent).exists():
+        return f"{parent} did not exist, and was made on {disk}. If you meant another drive, that one is not mounted."
+    return None
+
+
+def place_for_new(path: Path) -> Path:
+    """Where a new folder at `path` really goes: a symbolic link is written through, and never replaced."""
+    real = Path(os.path.realpath(path))
+    if real.is_symlink():
+        raise InputError(f"{path} is a link that leads back to itself. Choose another folder.")
+    if os.path.ismount(real):
+        raise InputError(f"{path} is the top of a drive. Give a new folder on it, such as {path / 'my-model'}.")
+    return real
+
+
+def _listed_places() -> set[Path]:
+    with contextlib.suppress(OSError):
+        rows = (line.split() for line in _MOUNT_TABLE.read_text(encoding="utf-8", errors="replace").splitlines())
+        return {Path(row[1].replace("\\040", " ")) for row in rows if len(row) > 1 and not row[0].startswith("#")}
+    return set()

@@ -1,0 +1,93 @@
+"""Which files in an export's folder are ours, whether they are as we wrote them, and what of them may be shared."""
+
+import hashlib
+import json
+import re
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from lowmem_ui import folders
+
+RECORD = "export.json"
+_WHOLE_BYTES, _NUM_SAMPLES, _SAMPLE_BYTES = 2**24, 256, 2**16
+_SLACK_SECONDS = 2
+_PATH_KEY = re.compile(r"(^name|_path|_file|_dir)$")
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "added_tokens.json")  # Their keys are tokens.
+
+
+def is_export(folder: Path) -> bool:
+    """By its record's content, since a user's own folder may well hold a file of that name."""
+    try:
+        return {"to", "size_bytes", "device", "notes", "check"} <= set(read_record(folder).keys())
+    except (OSError, ValueError, AttributeError):
+        return False
+
+
+def read_record(folder: Path) -> Any:
+    return json.loads((folder / RECORD).read_bytes())
+
+
+def describe(folder: Path) -> dict[str, Any]:
+    """The part of the record that lists what was written."""
+    signatures = {name: _signature(folder / name) for name in _names_in(folder)}
+    return {"files": sorted({name.partition("/")[0] for name in signatures}), "signatures": signatures}
+
+
+def users_work(folder: Path) -> str | None:
+    """The first thing in an export that replacing it would destroy, in words."""
+    signatures, own = read_record(folder).get("signatures"), _own_names(folder)
+    inner_folders = {name.partition("/")[0] for name in own}
+    added = [path.name for path in folder.iterdir() if path.name not in inner_folders and not folders.is_litter(path)]
+    if added := sorted(added) or [name for name in _names_in(folder) if name not in own]:
+        return f"your {added[0]}"
+    written_at = (folder / RECORD).stat().st_mtime
+    for name in sorted(own - {RECORD}):
+        # A record of format 1 has no signatures, but was written after all its files.
+        is_newer = (folder / name).stat().st_mtime > written_at + _SLACK_SECONDS
+        if is_newer if signatures is None else _signature(folder / name) != signatures[name]:
+            return f"your changes to {name}"
+    return None
+
+
+def shareable(folder: Path) -> dict[str, Path | bytes]:
+    """Our own files by name. One that names a place on this machine comes as its content, without that."""
+    files: dict[str, Path | bytes] = {name: folder / name for name in sorted(_own_names(folder))}
+    for name in [name for name in files if name.endswith(".json") and name not in _VOCABULARIES]:
+        try:
+            content = json.loads((folder / name).read_bytes())
+        except ValueError:
+            continue
+        if (public := _without_paths(content)) != content:
+            files[name] = json.dumps(public, indent=2).encode()
+    return files
+
+
+def _own_names(folder: Path) -> set[str]:
+    record = read_record(folder)
+    if "signatures" in record:
+        return {name for name in _names_in(folder) if name in record["signatures"] or name == RECORD}
+    listed = {RECORD, *record.get("files", [])}
+    return {name for name in _names_in(folder) if name.partition("/")[0] in listed and "/." not in name}
+
+
+def _names_in(folder: Path) -> list[str]:
+    files = (path for path in folder.rglob("*") if path.is_file() and not folders.is_litter(path))
+    return sorted(path.relative_to(folder).as_posix() for path in files)
+
+
+def _signature(path: Path) -> str:
+    """Of all of a small file. Of weights, the header and samples throughout, which any new save of them changes."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        digest = hashlib.sha256(str(size).encode() + file.read(_WHOLE_BYTES))
+        for offset in range(_WHOLE_BYTES, size, max(size // _NUM_SAMPLES, _SAMPLE_BYTES)):
+            file.seek(offset)
+            digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()[:32]
+
+
+def _without_paths(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _without_paths(each, name) for name, each in value.items()}
+    is_path = isinstance(value, str) and _PATH_KEY.search(key) and PureWindowsPath(value).anchor  # Of either system.
+    return PureWindowsPath(value).name if is_path else value

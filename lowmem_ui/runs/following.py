@@ -1,0 +1,117 @@
+"""A hold on one run's folder that survives a rename, and never passes to another run that takes the folder's name."""
+
+import contextlib
+import os
+import sys
+import threading
+from pathlib import Path
+
+import filelock
+
+from lowmem_ui import system
+from lowmem_ui.errors import InputError
+from lowmem_ui.runs.folder import RunFolder
+
+
+class FollowedRun(RunFolder):
+    """For a process that stays with a run. `path` is looked up at each use, so no path of it may be kept.
+
+    While the run is out of reach, `path` is one that does not exist. Windows does not let a live run's folder be
+    renamed or deleted, so there the path never changes.
+    """
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._descriptor = _open(path)
+        self._guard = threading.RLock()
+        self._lock: tuple[str, filelock.BaseFileLock] | None = None
+        self._is_lost, self._created = False, _created(path)
+
+    @property
+    def path(self) -> Path:
+        with self._guard:
+            return self._path if self._find() else self._path.with_name(f"{self._path.name} (out of reach)")
+
+    @property
+    def is_away(self) -> bool:
+        with self._guard:
+            return not self._find()
+
+    @property
+    def is_lost(self) -> bool:
+        with self._guard:
+            if not self._find():
+                return self._is_lost
+            # A deletion that crossed one of our writes leaves the folder, with nothing in it that makes it a run.
+            with contextlib.suppress(OSError):
+                return not {"run.json", *(self._lock[:1] if self._lock else ())} & {
+                    each.name for each in self._path.iterdir()
+                }
+            return False
+
+    def hold(self, lock_file: Path) -> bool:
+        """Take one of the run's locks until `close`, and again after its drive has been away. False if taken."""
+        lock = system.take_lock(lock_file)
+        self._lock = (lock_file.name, lock) if lock else None
+        return lock is not None
+
+    def require_present(self) -> None:
+        if self.is_away:
+            raise InputError(f"{self._path} has been deleted, or its drive is away.")
+
+    def close(self) -> None:
+        if self._lock:
+            self._lock[1].release()
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+        self._lock = self._descriptor = None
+
+    def _find(self) -> bool:
+        if self._descriptor is None or self._is_at(self._path):
+            return True
+        with contextlib.suppress(OSError):  # On a drive that was pulled out, the old descriptor is of no use.
+            self._is_lost |= os.fstat(self._descriptor).st_nlink == 0
+            if self._is_at(moved := _path_of(self._descriptor)):
+                self._path = moved
+                RunFolder(moved).remember()
+                return True
+        return not self._is_lost and self._has_returned()
+
+    def _is_at(self, path: Path) -> bool:
+        try:
+            return self._descriptor is not None and os.path.samestat(path.stat(), os.fstat(self._descriptor))
+        except OSError:
+            return False
+
+    def _has_returned(self) -> bool:
+        """A drive that is mounted again has the same run, but has forgotten its locks."""
+        if self._created is None or _created(self._path) != self._created:
+            return False
+        with contextlib.suppress(OSError):
+            descriptor = _open(self._path)
+            if self._lock and not self.hold(self._path / self._lock[0]):
+                self._is_lost = True  # It has been resumed meanwhile, and is another process's now.
+            else:
+                descriptor, self._descriptor = self._descriptor, descriptor
+            if descriptor is not None:
+                os.close(descriptor)
+        return self._is_at(self._path)
+
+
+def _created(path: Path) -> float | None:
+    with contextlib.suppress(InputError, OSError):
+        return RunFolder(path).record.created
+    return None
+
+
+def _open(folder: Path) -> int | None:
+    return None if system.IS_WINDOWS else os.open(folder, os.O_RDONLY)
+
+
+def _path_of(descriptor: int) -> Path:
+    if sys.platform == "darwin":
+        import fcntl
+
+        return Path(os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0")))
+    else:  # noqa: RET505 (mypy follows platforms only through else)
+        return Path(f"/proc/self/fd/{descriptor}").readlink()

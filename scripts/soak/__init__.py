@@ -1,0 +1,1 @@
+"""A seeded random walk over what users and machines do to runs."""
