@@ -14,6 +14,7 @@ from lowmem_ui.plan.settings import Quant
 from lowmem_ui.runs.changes import Change, read_changes
 from lowmem_ui.runs.trained import Trained
 from lowmem_ui.worker.export.pipe import Pipe
+from lowmem_ui.worker.export.rounding import ExactProduct, StochasticRounding, subtract
 from lowmem_ui.worker.weights import files
 from lowmem_ui.worker.weights.quantise import as_trained
 from lowmem_ui.worker.weights.stored import Plain, Turned, Weight
@@ -23,6 +24,7 @@ _Result = TypeVar("_Result")
 
 @dataclass(frozen=True)
 class MergedWeight:
+    key: str
     original: Weight  # The way round that its layer holds it.
     dtype: str
     change: Change | None = None
@@ -39,15 +41,28 @@ class MergedWeight:
         return self.start.shape
 
     def blocks(
-        self, pipe: Pipe, encode: Callable[[torch.Tensor], _Result], multiple: int = 1, *, outputs_first: bool = False
+        self,
+        pipe: Pipe,
+        encode: Callable[[torch.Tensor], _Result],
+        multiple: int = 1,
+        *,
+        outputs_first: bool = False,
+        stored_as: torch.dtype | None = None,
     ) -> Iterator[_Result]:
-        """What `encode` makes of each block of merged rows. It is called on the pipe's device."""
+        """What `encode` makes of each block of merged rows. It is called on the pipe's device.
+
+        `stored_as` is the float type that `encode` will cast to, if any. Changed rows come rounded to it already.
+        """
         turn = outputs_first and self.inputs_first
         arithmetic = self.change and _Arithmetic(self, self.change, pipe.block_weights)
+        rounding = None
+        if stored_as and self.change and self.strength and StochasticRounding.suits(stored_as):
+            rounding = StochasticRounding(self.key, self.shape, stored_as)
 
         def work(item: tuple[int, torch.Tensor], device: torch.device) -> _Result:
             first, block = item[0], item[1].to(device)
             block = arithmetic.merged(first, block) if arithmetic else block
+            block = rounding(block, first) if rounding else block
             return encode(block.T.contiguous() if turn else block)
 
         return pipe.map(work, self.start.read_blocks(2**62 if turn else pipe.block_weights, multiple))
@@ -56,16 +71,16 @@ class MergedWeight:
 class _Arithmetic:
     def __init__(self, weight: MergedWeight, change: Change, block_weights: int) -> None:
         self._weight, self._change = weight, change
-        self._factors = self._offset = self._column_factors = None
+        self._product = self._offset = self._column_factors = None
         if change.a and change.b:
             a, b = _floats(change.a), _floats(change.b) * change.scale
-            self._factors = (a.T, b.T) if weight.inputs_first else (b, a)
+            self._product = ExactProduct(a.T, b.T) if weight.inputs_first else ExactProduct(b, a)
         if change.offset:
             self._offset = _floats(change.offset) * change.scale
         if change.magnitude and weight.inputs_first:  # An output is a column here, so its length takes a first pass.
             blocks = weight.start.read_blocks(block_weights)
-            squares = sum(self._with_lora(first, block.float()).square().sum(0) for first, block in blocks)
-            self._column_factors = _floats(change.magnitude).flatten() / torch.as_tensor(squares).sqrt()
+            squares = sum(self._with_lora(first, block.float()).double().square().sum(0) for first, block in blocks)
+            self._column_factors = _floats(change.magnitude).flatten() / torch.as_tensor(squares).sqrt().float()
 
     def merged(self, first: int, block: torch.Tensor) -> torch.Tensor:
         change, rows = self._change, slice(first, first + len(block))
@@ -76,19 +91,17 @@ class _Arithmetic:
             result *= self._column_factors.to(block.device)
         elif change.magnitude:
             lengths = _floats(change.magnitude.rows(rows.start, rows.stop)).to(block.device)
-            result *= lengths.view(-1, 1) / result.norm(dim=1, keepdim=True)
+            result *= lengths.view(-1, 1) / result.double().norm(dim=1, keepdim=True).float()
         for place, number in enumerate(change.row_numbers):
             if change.new_rows and rows.start <= number < rows.stop:
                 result[number - first] = _floats(change.new_rows.rows(place, place + 1))[0].to(block.device)
-        if self._weight.strength != 1:
-            result = self._before(first, block).float().lerp(result, self._weight.strength)
+        if self._weight.strength != 1:  # Not by lerp, whose last bit depends on whether a device fuses its steps.
+            before = self._before(first, block).to(torch.float32, copy=True)
+            result = subtract(before, (before - result) * self._weight.strength)
         return result
 
     def _with_lora(self, first: int, block: torch.Tensor) -> torch.Tensor:
-        if self._factors is None:
-            return block
-        left, right = self._factors
-        return block.addmm_(left[first : first + len(block)].to(block.device), right.to(block.device))
+        return self._product.add_to(block, first) if self._product else block
 
     def _before(self, first: int, block: torch.Tensor) -> torch.Tensor:
         """The base's own rows, where `block` replaces them. Rows of added tokens have none."""
@@ -116,6 +129,7 @@ class Merged:
         for key, source in ({key: key for key in originals} | copies).items():
             original, change = originals[source], changes.get(key)
             weights[key] = MergedWeight(
+                key,
                 Turned.of(original) if original.is_quantised and key in turned else original,
                 float_type if original.is_quantised else tensors[source].dtype,
                 change,

@@ -45,9 +45,8 @@ def model_files(base: Base, merged: Merged, quant: Quant, shard_bytes: int, pipe
 
 def _in_floats(key: str, weight: MergedWeight, pipe: Pipe) -> _Group:
     contents, dtype = {key: (weight.dtype, weight.shape)}, files.TORCH_TYPES[weight.dtype]
-    return _Group(
-        contents, Piece(_size(contents), lambda: weight.blocks(pipe, lambda block: files.raw_bytes(block.to(dtype))))
-    )
+    chunks = partial(weight.blocks, pipe, lambda block: files.raw_bytes(block.to(dtype)), stored_as=dtype)
+    return _Group(contents, Piece(_size(contents), chunks))
 
 
 def _quantised(key: str, weight: MergedWeight, quant: Quant, pipe: Pipe) -> _Group:

@@ -19,7 +19,7 @@ _MAIN_TYPES = {
 }
 # For rows that are not a whole number of a type's blocks.
 _FALLBACKS = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
-_FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
+FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 _K_QUANTS = {Type.Q4_K: kquants.q4_k, Type.Q5_K: kquants.q5_k, Type.Q6_K: kquants.q6_k}
 
 
@@ -46,8 +46,8 @@ def size_of(shape: tuple[int, ...], kind: Type) -> int:
 
 
 def encode(rows: torch.Tensor, kind: Type) -> memoryview:
-    if kind in _FLOATS:
-        return files.raw_bytes(rows.to(_FLOATS[kind]))
+    if kind in FLOATS:
+        return files.raw_bytes(rows.to(FLOATS[kind]))
     if kind in _K_QUANTS:
         return files.raw_bytes(_K_QUANTS[kind](rows))
     return files.raw_bytes(torch.from_numpy(gguf.quantize(rows.float().cpu().numpy(), kind)))
@@ -55,6 +55,6 @@ def encode(rows: torch.Tensor, kind: Type) -> memoryview:
 
 def decode(content: torch.Tensor, kind: Type) -> torch.Tensor:
     """From rows of bytes, by the gguf package, so that a check does not rest on our own idea of a format."""
-    if kind in _FLOATS:
-        return content.view(_FLOATS[kind]).float()
+    if kind in FLOATS:
+        return content.view(FLOATS[kind]).float()
     return torch.from_numpy(gguf.dequantize(content.numpy(), kind))

@@ -50,7 +50,7 @@ class _Tensor:
     def chunks(self, pipe: Pipe) -> Iterator[bytes | memoryview]:
         order = self.form.row_order
         for weight in self.weights.values():
-            blocks = weight.blocks(pipe, self._encoded, self.form.head_rows)
+            blocks = weight.blocks(pipe, self._encoded, self.form.head_rows, stored_as=encoding.FLOATS.get(self.kind))
             if order:  # Each row is encoded by itself, so this holds the matrix only in its small form.
                 rows = np.frombuffer(b"".join(blocks), np.uint8).reshape(len(order), -1)
                 yield from (rows[number].data for number in order)

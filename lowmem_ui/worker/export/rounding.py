@@ -1,0 +1,70 @@
+"""Arithmetic that keeps a small update, and that gives the same bits on any device and in blocks of any size."""
+
+import hashlib
+import math
+
+import torch
+
+# How many of an fp32's last bits each type lacks.
+_DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
+_FP32_DIGITS, _FP64_DIGITS = 24, 53
+_LEAST_EXPONENT = -100  # Keeps a grid's step within fp32's normal range.
+
+
+class ExactProduct:
+    """left x right, whatever the order in which a library adds its terms.
+
+    Each row of `left` and each column of `right` is put on a grid so fine that fp32 hardly notices, and so coarse that
+    every partial sum fits fp64 exactly.
+    """
+
+    def __init__(self, left: torch.Tensor, right: torch.Tensor) -> None:
+        digits = min((_FP64_DIGITS - (len(right) - 1).bit_length()) // 2, _FP32_DIGITS)
+        self._left, self._negated_right = _on_grid(left, 1, digits), -_on_grid(right, 0, digits).double()
+
+    def add_to(self, block: torch.Tensor, first_row: int) -> torch.Tensor:
+        left = self._left[first_row : first_row + len(block)].to(block.device).double()
+        return subtract(block, (left @ self._negated_right.to(block.device)).float())
+
+
+def _on_grid(factor: torch.Tensor, dim: int, digits: int) -> torch.Tensor:
+    exponents = factor.abs().amax(dim, keepdim=True).frexp().exponent.clamp(min=_LEAST_EXPONENT)
+    step = torch.ldexp(torch.ones(exponents.shape), exponents - digits)
+    return (factor / step).round_().mul_(step)
+
+
+def subtract(block: torch.Tensor, amounts: torch.Tensor) -> torch.Tensor:
+    """In place in both. Adding 0 turns -0 into 0, and subtracting 0 leaves every bit alone, even the sign of a zero."""
+    return block.sub_(amounts.add_(0.0))
+
+
+class StochasticRounding:
+    """Rounds up with a probability equal to the share of the way up, so that an update survives on average.
+
+    Weights that lie on a 16-bit grid would otherwise fall back onto it whenever they moved by less than half a step.
+    An element's noise is a multiplicative hash: the top bits of its row's random number times its column's.
+    """
+
+    def __init__(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        self._dtype, self._num_bits = dtype, _DROPPED_BITS[dtype]
+        sizes = [shape[0], math.prod(shape[1:])]
+        content = bytearray(hashlib.shake_128(name.encode()).digest(4 * sum(sizes)))
+        self._rows, self._columns = (torch.frombuffer(content, dtype=torch.int32) | 1).split(sizes)
+
+    @staticmethod
+    def suits(dtype: torch.dtype | None) -> bool:
+        return dtype in _DROPPED_BITS
+
+    def __call__(self, block: torch.Tensor, first_row: int) -> torch.Tensor:
+        """`block` is in fp32. A value that the type holds exactly is kept, and a finite one stays finite."""
+        most = torch.finfo(self._dtype).max
+        if all(abs(end.item()) <= most for end in block.aminmax()):
+            return self._rounded(block, first_row)
+        return torch.where(block.isfinite(), self._rounded(block.clamp(-most, most), first_row), block.to(self._dtype))
+
+    def _rounded(self, block: torch.Tensor, first_row: int) -> torch.Tensor:
+        rows = self._rows[first_row : first_row + len(block)].to(block.device)
+        bits = (rows[:, None] * self._columns.to(block.device)).view(block.shape)
+        bits.bitwise_right_shift_(32 - self._num_bits).bitwise_and_(2**self._num_bits - 1)
+        bits.add_(block.view(torch.int32)).bitwise_and_(-(2**self._num_bits))
+        return bits.view(torch.float32).to(self._dtype)
