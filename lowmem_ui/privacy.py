@@ -30,10 +30,14 @@ def redacted(text: str) -> str:
         if folder.parent != folder:  # A path may be written with either slash, or with each one doubled.
             pattern = r"[/\\]+".join(map(re.escape, re.split(r"[/\\]+", str(folder))))
             text = re.sub(rf"(?i)(?<![\w)]){pattern}(?!\w)", label, text)
-    text = _BELOW_OWN_FOLDER.sub(r"\1/(a folder)/", _TOP_OF_DRIVE.sub("(a folder)", _FOLDERS.sub("(a folder)/", text)))
+    text = _BELOW_OWN_FOLDER.sub(r"\1/(a folder)/", without_folders(text))
     for name in sorted(_own_names(), key=len, reverse=True):
         text = re.sub(rf"(?i)(?<![^\W_]){re.escape(name)}(?![^\W_])", "(name)", text)
     return text
+
+
+def without_folders(text: str) -> str:
+    return _TOP_OF_DRIVE.sub("(a folder)", _FOLDERS.sub("(a folder)/", text))
 
 
 def _known_folders() -> dict[Path, str]:
