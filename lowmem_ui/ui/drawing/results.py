@@ -9,7 +9,13 @@ from lowmem_ui.ui.drawing.html import Kind, bar, exchange, figures, message, pan
 from lowmem_ui.words import in_words, phase_in_words
 
 _NUM_EXPORTS = 8
-_KINDS: dict[str, Kind] = {"same": "good", "close": "good", "weakened": "warning", "lost": "problem"}
+_KINDS: dict[str, Kind] = {
+    "same": "good",
+    "close": "good",
+    "weakened": "warning",
+    "other_base": "warning",
+    "lost": "problem",
+}
 _FORMATS = {"adapter": "Adapter", "merged": "Merged", "nf4": "Merged, NF4", "int8": "Merged, int8", "gguf": "GGUF"}
 
 
