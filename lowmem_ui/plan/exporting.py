@@ -9,30 +9,13 @@ from lowmem_ui.errors import InputError
 from lowmem_ui.plan.base import Base
 from lowmem_ui.plan.devices import card_index
 from lowmem_ui.plan.estimate import CUDA_CONTEXT_BYTES
+from lowmem_ui.plan.gguf_config import GGUF_ARCHITECTURES, config_obstacle
 from lowmem_ui.plan.headers import ITEM_BYTES
 from lowmem_ui.plan.layers import for_any_expert, layer_matrices
 from lowmem_ui.plan.readings import CardReading, first_full_drive, roomiest
 from lowmem_ui.plan.settings import Export
 from lowmem_ui.words import in_words
 
-# transformers' name for a family, and llama.cpp's.
-GGUF_ARCHITECTURES = {
-    "llama": "llama",
-    "mistral": "llama",
-    "qwen2": "qwen2",
-    "qwen3": "qwen3",
-    "qwen3_moe": "qwen3moe",
-    "qwen3_5": "qwen35",
-    "qwen3_5_text": "qwen35",
-    "qwen3_5_moe": "qwen35moe",
-    "qwen3_5_moe_text": "qwen35moe",
-    "gemma2": "gemma2",
-    "gemma3": "gemma3",
-    "gemma3_text": "gemma3",
-    "gemma4": "gemma4",
-    "gemma4_text": "gemma4",
-    "phi3": "phi3",
-}
 _VRAM_NEEDED_BYTES = CUDA_CONTEXT_BYTES + 600_000_000  # A few blocks, and the check's activations.
 # Bits a weight in the layers and in the tables. Those of the K-quants are averages over their mixes.
 _GGUF_BITS = {
@@ -47,12 +30,17 @@ _GGUF_BITS = {
 
 def gguf_obstacle(config: dict[str, Any]) -> str | None:
     if config.get("model_type") in GGUF_ARCHITECTURES:
-        return None
+        return config_obstacle(config)
     mapped = ", ".join(family for family in GGUF_ARCHITECTURES if not family.endswith("_text"))
     return (
         f"This model's family ({config.get('model_type')}) has no GGUF mapping here. It trains, and exports for "
         f"transformers, but not for Ollama or LM Studio. These families do: {mapped}."
     )
+
+
+def has_several_parts(config: dict[str, Any]) -> bool:
+    """Whether the text model is one part of a model that also sees or hears."""
+    return any(config.get(f"{part}_config") for part in ("text", "vision", "audio"))
 
 
 def estimated_bytes(base: Base, settings: Export) -> int:

@@ -12,6 +12,7 @@ from lowmem_ui.plan.base import read_json
 from lowmem_ui.plan.headers import Span, read_header
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
+KEY_PREFIX = "base_model.model."
 # Options that say where an adapter went or how it was trained, and so change nothing in a merge.
 _HARMLESS = {
     "auto_mapping", "base_model_name_or_path", "bias", "ensure_weight_tying", "eva_config", "exclude_modules",
@@ -21,6 +22,13 @@ _HARMLESS = {
 _IMPLEMENTED = {
     "alpha_pattern", "init_lora_weights", "lora_alpha", "lora_bias", "modules_to_save", "peft_type", "r",
     "rank_pattern", "trainable_token_indices", "use_dora", "use_rslora",
+}  # fmt: skip
+# Options that change what the tensors mean, or the base that they are added to. The last line's are from PEFT's forks.
+_REFUSED = {
+    "alora_invocation_tokens", "arrow_config", "astra_config", "corda_config", "kasa_config", "layer_replication",
+    "loftq_config", "lora_ga_config", "megatron_config", "monteclora_config", "target_parameters", "use_bdlora",
+    "use_qalora", "velora_config",
+    "enable_lora", "invocation_string", "use_mora",
 }  # fmt: skip
 # The others, such as PiSSA and LoftQ, train against a base that they have altered.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
@@ -62,10 +70,10 @@ class Change:
 
 def read_changes(adapter: Path) -> dict[str, Change]:
     config = read_json(adapter / ADAPTER_CONFIG)
-    _require_known_options(config)
+    _require_implemented(config)
     changes: dict[str, Change] = defaultdict(Change)
     for key, span in read_header(adapter / ADAPTER_WEIGHTS).items():
-        path = key.removeprefix("base_model.model.")
+        path = key.removeprefix(KEY_PREFIX)
         if ".original_module." in path:  # What a saved module stands in for, which PEFT never runs.
             continue
         path = path.replace(".modules_to_save.", ".")
@@ -89,13 +97,22 @@ def read_changes(adapter: Path) -> dict[str, Change]:
     return dict(changes)
 
 
-def _require_known_options(config: dict[str, Any]) -> None:
-    unknown = ["peft_type"] * (config.get("peft_type") != "LORA")
-    unknown += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _PLAIN_STARTS)
-    unknown += [name for name, value in config.items() if value and name not in _HARMLESS | _IMPLEMENTED]
-    if unknown:
+def unknown_options(config: dict[str, Any]) -> list[str]:
+    """The keys of an adapter's config that are set, and that mean nothing here. Tools leave their remarks in such."""
+    return [name for name, value in config.items() if value and name not in _HARMLESS | _IMPLEMENTED | _REFUSED]
+
+
+def rank_and_alpha(config: dict[str, Any], module: str) -> tuple[float, float]:
+    return _setting(config, "r", "rank_pattern", module), _setting(config, "lora_alpha", "alpha_pattern", module)
+
+
+def _require_implemented(config: dict[str, Any]) -> None:
+    refused = ["peft_type"] * (config.get("peft_type") != "LORA")
+    refused += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _PLAIN_STARTS)
+    refused += [name for name, value in config.items() if value and name in _REFUSED]
+    if refused:
         raise InputError(
-            f"The adapter uses {unknown[0]} = {config.get(unknown[0])}, which is not implemented here. "
+            f"The adapter uses {refused[0]} = {config.get(refused[0])}, which is not implemented here. "
             "Merge it with the tool that trained it."
         )
 
@@ -116,10 +133,8 @@ def _require_whole(name: str, change: Change, config: dict[str, Any]) -> None:
 
 
 def _scale(config: dict[str, Any], module: str) -> float:
-    rank = _setting(config, "r", "rank_pattern", module)
-    return _setting(config, "lora_alpha", "alpha_pattern", module) / (
-        math.sqrt(rank) if config.get("use_rslora") else rank
-    )
+    rank, alpha = rank_and_alpha(config, module)
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
 def _setting(config: dict[str, Any], name: str, patterns: str, module: str) -> float:

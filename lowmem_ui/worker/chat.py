@@ -27,6 +27,7 @@ from lowmem_ui.runs.changes import read_changes
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG
 from lowmem_ui.runs.trained import Trained
 from lowmem_ui.worker.device import DTYPES, Device, choose_device
+from lowmem_ui.worker.export.fitting import folder_for_text
 from lowmem_ui.worker.model.streamed import StreamedModel
 
 
@@ -60,9 +61,13 @@ class Chat:
             trained.base, trained.quant, device, DTYPES[self._compute], jobs.progress(send, "Quantising")
         )
         self._arrange(1, is_lean=True)  # DoRA reads the weights as it loads.
-        self._tuned = PeftModel.from_pretrained(self._model.module, str(trained.adapter), "tuned", torch_device="cpu")
-        if beside:
-            self._tuned.load_adapter(str(beside.adapter), "beside", torch_device="cpu")
+        with contextlib.ExitStack() as stack:  # Both are fitted first, since PEFT renames the modules that it wraps.
+            first, *others = (
+                str(stack.enter_context(folder_for_text(self._model.module, each))) for each in adapters.values()
+            )
+            self._tuned = PeftModel.from_pretrained(self._model.module, first, "tuned", torch_device="cpu")
+            for folder in others:
+                self._tuned.load_adapter(folder, "beside", torch_device="cpu")
 
     def answer(self, request: jobs.Message, send: jobs.Send) -> None:
         self._set_strength(request["strength"])

@@ -179,7 +179,8 @@ KEY = "base_model.model.model.layers.0.self_attn.q_proj"
     [
         (change_config(init_lora_weights="pissa"), "init_lora_weights = pissa"),
         (change_config(layer_replication=[[0, 2]]), "layer_replication"),
-        (change_config(some_new_option=True), "some_new_option"),
+        (change_config(alora_invocation_tokens=[5, 6]), "alora_invocation_tokens"),
+        (change_config(use_qalora=True, trained_by="someone"), "use_qalora"),
         (change_config(peft_type="IA3"), "peft_type = IA3"),
         (change_config(use_dora=True), "are incomplete"),
         (change_config(r=16), "do not match"),

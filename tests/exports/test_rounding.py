@@ -26,10 +26,10 @@ def written(folder):
     ("dtype", "alpha", "settings"),
     [
         (torch.bfloat16, 0.05, {}),
-        (torch.bfloat16, 0.05, {"merge_into": "nf4"}),
+        pytest.param(torch.bfloat16, 0.05, {"merge_into": "nf4"}, marks=pytest.mark.slow),
         (torch.bfloat16, 0.05, {"to": "gguf", "gguf_type": "bf16"}),
         (torch.float16, 0.006, {}),
-        (torch.float16, 0.006, {"to": "gguf", "gguf_type": "f16"}),
+        pytest.param(torch.float16, 0.006, {"to": "gguf", "gguf_type": "f16"}, marks=pytest.mark.slow),
     ],
 )
 def test_an_update_of_less_than_half_a_step_is_kept(dtype, alpha, settings, tiny_model, tmp_path):
@@ -45,7 +45,7 @@ def test_an_update_of_less_than_half_a_step_is_kept(dtype, alpha, settings, tiny
     assert share_kept(written(export(tmp_path / "adapter", tmp_path / "out", **settings))) == pytest.approx(1, abs=0.04)
 
 
-@pytest.mark.parametrize("options", [{}, {"use_dora": True}])
+@pytest.mark.parametrize("options", [{}, pytest.param({"use_dora": True}, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])  # In fp32, the sum's last bit shows.
 def test_the_bytes_are_the_same_on_a_card_and_in_any_blocks(dtype, options, card, tiny_model, tmp_path, monkeypatch):
     foreign_adapter(tiny_model(dtype=dtype), tmp_path / "adapter", r=48, **options)

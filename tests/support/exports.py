@@ -1,5 +1,7 @@
 """Exports whose jobs run inside the test's own process, which spares their imports and lets a fault be put exactly."""
 
+import contextlib
+import re
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -18,6 +20,7 @@ from lowmem_ui.worker.export import check, write
 from lowmem_ui.worker.train.checkpoint import State
 from tests.support import stock
 from tests.support.engine import build_stepper
+from tests.support.models import byte_tokenizer, tiny_config
 
 INPUT_IDS = torch.arange(3, 43).view(2, 20)
 
@@ -56,6 +59,46 @@ def foreign_adapter(model, folder, *, before=lambda base: None, **options):
                 weight += 0.04 * torch.randn_like(weight)
         tuned.save_pretrained(folder)
     return tuned
+
+
+_TOWER = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+_PICTURES = {**_TOWER, "image_size": 28, "patch_size": 14}
+# Each family's text model, and its vision tower.
+_VISION_MODELS = {
+    "llava": ("llama", {**_PICTURES, "model_type": "clip_vision_model"}),
+    "mistral3": ("mistral", {**_PICTURES, "model_type": "pixtral", "head_dim": 32}),
+    "gemma3": ("gemma3_text", _PICTURES),
+    "gemma4": ("gemma4_text", {**_TOWER, "num_key_value_heads": 2, "head_dim": 32, "position_embedding_size": 16}),
+    "qwen3_5": ("qwen3_5_text", {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2}),
+}
+
+
+def vision_model(family, tmp_path_factory):
+    """A tiny model that also sees, made once for each family."""
+    folder = tmp_path_factory.getbasetemp() / f"seeing-{family}"
+    if not folder.exists():
+        text_family, tower = _VISION_MODELS[family]
+        text = tiny_config(text_family, intermediate_size=128, pad_token_id=300).to_dict()
+        if family == "qwen3_5":
+            tower = {**tower, "out_hidden_size": 64, "num_position_embeddings": 16}
+        config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=dict(tower))
+        torch.manual_seed(0)
+        transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+        byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def card_code(folder, language):
+    return re.findall(rf"```{language}\n(.*?)```", (folder / "README.md").read_text(encoding="utf-8"), re.DOTALL)
+
+
+def run_card(folder):
+    """The model that the code in an export's card loads."""
+    (code,), names = card_code(folder, "python"), {}
+    with contextlib.chdir(folder), warnings.catch_warnings():
+        warnings.filterwarnings("error", "Found missing adapter keys")
+        exec(code, names)
+    return names["model"]
 
 
 def load(folder, **options):

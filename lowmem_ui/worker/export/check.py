@@ -4,6 +4,7 @@ The adapter is applied by PEFT, so none of the merge's arithmetic is shared. Eac
 time, and so takes less memory than any training step.
 """
 
+import dataclasses
 import gc
 from collections.abc import Callable, Mapping
 from itertools import count
@@ -21,11 +22,12 @@ from lowmem_ui.exports.order import Order
 from lowmem_ui.exports.verdict import Predictions
 from lowmem_ui.failures import lacking_memory
 from lowmem_ui.plan.base import find_base
-from lowmem_ui.plan.headers import read_header
-from lowmem_ui.runs.changes import read_changes
-from lowmem_ui.runs.checkpoints import ADAPTER_WEIGHTS
+from lowmem_ui.runs.changes import KEY_PREFIX, read_changes
 from lowmem_ui.runs.trained import Trained
 from lowmem_ui.worker.device import Device, open_device
+from lowmem_ui.worker.export.fitting import for_text
+from lowmem_ui.worker.export.gguf.header import BrokenFile
+from lowmem_ui.worker.export.gguf.reading import read_model
 from lowmem_ui.worker.export.merged import Merged
 from lowmem_ui.worker.model.passes import Passes
 from lowmem_ui.worker.model.skeleton import read_config
@@ -44,11 +46,14 @@ def measure(order: Order, device: Device, on_progress: Callable[[int, int], None
     models: dict[str, Callable[[], FileModel]] = {
         "tuned": lambda: _with_adapter(trained, merged, order.settings.strength, device),
         "base": lambda: _without_adapter(trained, merged, device),
-        "exported": lambda: _exported(order, merged, device),
+        "exported": lambda: _exported(order, device),
     }
-    results = {}
+    results: dict[str, Predictions] = {}
     for name, build in models.items():
-        results[name] = _predict(build(), rows, lambda total: on_progress(next(layers_done), len(models) * total))
+        try:
+            results[name] = _predict(build(), rows, lambda total: on_progress(next(layers_done), len(models) * total))
+        except BrokenFile as fault:
+            results[name] = {"losses": [], "likeliest": [], "fault": str(fault)}
         gc.collect()
     return results
 
@@ -75,9 +80,12 @@ def _with_adapter(trained: Trained, merged: Merged, strength: float, device: Dev
     model = FileModel(read_config(trained.base.folder, merged.config_changes), device, torch.float32)
     placement = model.skeleton.place(weights)
     model.install(placement.weights(weights))
-    spans = read_header(trained.adapter / ADAPTER_WEIGHTS)
-    state = {key.removeprefix("base_model.model."): files.read(span) for key, span in spans.items() if ".lora_" in key}
-    config = peft.LoraConfig.from_pretrained(str(trained.adapter))
+    adapter = for_text(model.module, trained)
+    state = {key.removeprefix(KEY_PREFIX): files.read(span) for key, span in adapter.tensors.items() if ".lora_" in key}
+    if not state and adapter.is_renamed:
+        raise InputError("the adapter has no LoRA on the text model, and the check's examples are text")
+    known = {field.name for field in dataclasses.fields(peft.LoraConfig) if field.init} - {"runtime_config"}
+    config = peft.LoraConfig(**{name: value for name, value in adapter.config.items() if name in known})
 
     # Each module is named outright, so that PEFT has no ties to follow and nothing to copy.
     config.target_modules = sorted({key.partition(".lora_")[0] for key in state})
@@ -101,15 +109,12 @@ def _with_adapter(trained: Trained, merged: Merged, strength: float, device: Dev
     return model
 
 
-def _exported(order: Order, merged: Merged, device: Device) -> FileModel:
+def _exported(order: Order, device: Device) -> FileModel:
     if order.settings.to == "adapter":
         written = order.trained.model_copy(update={"adapter": order.folder})
         return _with_adapter(written, Merged.of(written, order.trained_quant), 1.0, device)
     if order.settings.to == "gguf":
-        from lowmem_ui.worker.export.gguf.file import read_back
-
-        config = read_config(order.trained.base.folder, merged.config_changes)
-        return _model(config, read_back(order, merged), device)
+        return read_model(order.folder / order.gguf_name, device)
     return _model(read_config(order.folder), find_stored(find_base(str(order.folder)).tensors()), device)
 
 

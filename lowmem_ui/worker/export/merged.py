@@ -9,9 +9,10 @@ import torch
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.base import Base
 from lowmem_ui.plan.headers import Span
-from lowmem_ui.plan.layers import layer_matrices, stores_inputs_first
+from lowmem_ui.plan.layers import is_beside_the_text, layer_matrices, stores_inputs_first
 from lowmem_ui.plan.settings import Quant
 from lowmem_ui.runs.changes import Change, read_changes
+from lowmem_ui.runs.renaming import match_names, require_distinct
 from lowmem_ui.runs.trained import Trained
 from lowmem_ui.worker.export.pipe import Pipe
 from lowmem_ui.worker.export.rounding import ExactProduct, StochasticRounding, subtract
@@ -147,18 +148,27 @@ class Merged:
 def place_changes(base: Base, changes: dict[str, Change]) -> tuple[dict[str, Change], dict[str, str], list[str]]:
     """The changes by key; the keys to add, as copies of others; and the embedding's and head's keys, if they matter."""
     tensors = base.tensors()
-    keys = {name: key for name in changes for key in (name.partition(".")[2], name) if key in tensors}
-    in_layers = set(layer_matrices(tensors))
-    if len(keys) == len(changes) and all(key in in_layers or len(tensors[key].shape) < 2 for key in keys.values()):
-        return {keys[name]: change for name, change in changes.items()}, {}, []
+    stored, in_layers = match_names(changes, tensors), set(layer_matrices(tensors))
+    require_distinct(stored)
+    # None of these can be a table of tokens, which may be tied or may grow.
+    by_key = {
+        key: changes[name]
+        for name, key in stored.items()
+        if key in in_layers or len(tensors[key].shape) < 2 or is_beside_the_text(key)
+    }
+    changes = {name: change for name, change in changes.items() if stored.get(name) not in by_key}
+    if not changes:
+        return by_key, {}, []
 
     # Only the model itself can say, and building it costs seconds of imports.
+    from lowmem_ui.worker.export.fitting import model_names
     from lowmem_ui.worker.model.skeleton import Skeleton, read_config
 
     skeleton = Skeleton(read_config(base.folder), torch.float32)
     placement = skeleton.place(tensors)
-    keys = placement.keys
-    _require_names(changes, keys | placement.joined, base)
+    keys, names = placement.keys, model_names(skeleton.module, base, changes)
+    _require_names(changes, [name for name in names if names[name] in keys or names[name] in placement.joined], base)
+    changes = {names[name]: change for name, change in changes.items()}
     embedding, head = skeleton.table_names
     copies = {}
     is_tied = skeleton.module.get_parameter(embedding) is skeleton.module.get_parameter(head)
@@ -172,7 +182,7 @@ def place_changes(base: Base, changes: dict[str, Change]) -> tuple[dict[str, Cha
             added = embedding if keys[head] == head else head
             copies[added], keys[added] = keys[added], added
     tables = [keys[embedding], keys[head]] if embedding in changes or head in changes else []
-    by_key = {keys[name]: change for name, change in changes.items() if name in keys}
+    by_key |= {keys[name]: change for name, change in changes.items() if name in keys}
     for name in changes.keys() & placement.joined:
         by_key |= _parted(changes[name], {key: tensors[key].shape[0] for key in placement.joined[name]})
     return by_key, copies, tables

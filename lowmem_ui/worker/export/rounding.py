@@ -64,7 +64,7 @@ class StochasticRounding:
 
     def _rounded(self, block: torch.Tensor, first_row: int) -> torch.Tensor:
         rows = self._rows[first_row : first_row + len(block)].to(block.device)
-        bits = (rows[:, None] * self._columns.to(block.device)).view(block.shape)
+        bits: torch.Tensor = (rows[:, None] * self._columns.to(block.device)).view(block.shape)
         bits.bitwise_right_shift_(32 - self._num_bits).bitwise_and_(2**self._num_bits - 1)
         bits.add_(block.view(torch.int32)).bitwise_and_(-(2**self._num_bits))
         return bits.view(torch.float32).to(self._dtype)

@@ -9,21 +9,32 @@ from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.exports.draft import writer_lock
 from lowmem_ui.exports.order import Order
 from lowmem_ui.plan.base import SYSTEM_PROMPT, read_json
-from lowmem_ui.runs.changes import read_changes
+from lowmem_ui.plan.headers import Span
+from lowmem_ui.runs.changes import read_changes, unknown_options
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROGRESS
 from lowmem_ui.worker.device import HOST, Device, open_device
+from lowmem_ui.runs.renaming import AdapterFiles, has_stored_names
+from lowmem_ui.runs.trained import Trained
 from lowmem_ui.worker.export.merged import Merged, place_changes
 from lowmem_ui.worker.export.pipe import Pipe
 from lowmem_ui.worker.export.shards import model_files
 from lowmem_ui.worker.export.writing import Piece, write_files
 from lowmem_ui.worker.weights.quantise import cache_files, damage_in_words, fill_cache
 from lowmem_ui.worker.weights.watch import WeightsChanged, WeightWatch
+from lowmem_ui.worker.weights import files
+
+_UNKNOWN_OPTIONS = (
+    "The adapter's config has keys that are not known here, and that were taken to change nothing: {}. "
+    "If one of them changes how the adapter is applied, merge it with the tool that trained it."
+)
 
 
 def write(order: Order, device: Device, send: jobs.Send) -> None:
     """Fill the order's folder, or finish filling it."""
     trained, settings = order.trained, order.settings
     changes = read_changes(trained.adapter)  # An adapter that is refused should not cost a download first.
+    if unknown := unknown_options(read_json(trained.adapter / ADAPTER_CONFIG)):
+        send({"note": _UNKNOWN_OPTIONS.format(", ".join(unknown))})
     companions = {name: [_copy_of(path)] for name, path in trained.companions().items()}
     watch = WeightWatch()
     if settings.to == "adapter":
@@ -63,9 +74,9 @@ def _require_unchanged(watch: WeightWatch, written: Path) -> None:
 
 def _adapter_files(order: Order, is_linear: bool) -> dict[str, list[Piece]]:
     adapter, strength = order.trained.adapter, order.settings.strength
+    fitted = _fitted(order.trained)
     # Options that are off are left out, so that an older PEFT, which lacks some of them, has nothing to object to.
-    stated = read_json(adapter / ADAPTER_CONFIG).items()
-    config = {name: value for name, value in stated if value or name == "init_lora_weights"}
+    config = {name: value for name, value in fitted.config.items() if not _is_off(name, value)}
     config["base_model_name_or_path"] = order.trained.base.name
     if strength != 1:
         if not is_linear:
@@ -80,7 +91,30 @@ def _adapter_files(order: Order, is_linear: bool) -> dict[str, list[Piece]]:
         for name in (ADAPTER_WEIGHTS, PROGRESS, SYSTEM_PROMPT)
         if (adapter / name).exists()
     }
+    if fitted.is_renamed:
+        copies[ADAPTER_WEIGHTS] = _tensor_file(fitted.tensors)
     return {**copies, ADAPTER_CONFIG: [Piece.of(json.dumps(config, indent=2).encode())]}
+
+
+def _is_off(name: str, value: object) -> bool:
+    return name != "init_lora_weights" and (value is False or value in (None, [], {}))
+
+
+def _fitted(trained: Trained) -> AdapterFiles:
+    """Asking transformers for the model's names costs seconds of imports, so it is done only where they may differ."""
+    if has_stored_names(trained):
+        return AdapterFiles.of(trained.adapter)
+    from lowmem_ui.worker.export.fitting import for_export
+
+    return for_export(trained)
+
+
+def _tensor_file(tensors: dict[str, Span]) -> list[Piece]:
+    def chunks(span: Span) -> list[memoryview]:
+        return [files.raw_bytes(files.read(span))]
+
+    header = files.header_bytes({key: (span.dtype, span.shape) for key, span in tensors.items()})
+    return [Piece.of(header), *(Piece(span.num_bytes, partial(chunks, span)) for span in tensors.values())]
 
 
 def _copy_of(path: Path) -> Piece:

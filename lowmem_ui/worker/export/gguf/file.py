@@ -1,4 +1,4 @@
-"""A GGUF file from the merged model, and the same file read back for the check."""
+"""A GGUF file from the merged model."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,9 +15,7 @@ from lowmem_ui.data.vocabulary import Vocabulary
 from lowmem_ui.exports.modelfile import MODELFILE, modelfile
 from lowmem_ui.exports.order import Order
 from lowmem_ui.exports.prompting import tokenizer_of
-from lowmem_ui.plan.exporting import GGUF_ARCHITECTURES
-from lowmem_ui.plan.headers import Span
-from lowmem_ui.plan.layers import holds_experts
+from lowmem_ui.plan.gguf_config import GGUF_ARCHITECTURES
 from lowmem_ui.worker.export.gguf import encoding, hyperparameters
 from lowmem_ui.worker.export.gguf.forms import Form, forms_of
 from lowmem_ui.worker.export.merged import Merged, MergedWeight
@@ -25,8 +23,6 @@ from lowmem_ui.worker.export.pipe import Pipe
 from lowmem_ui.worker.export.writing import Piece
 from lowmem_ui.worker.model.skeleton import read_config
 from lowmem_ui.worker.weights import files
-from lowmem_ui.worker.weights.assembled import Experts
-from lowmem_ui.worker.weights.stored import Blocks, Weight
 
 _ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
 _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "repetition_penalty": "penalty_repeat"}
@@ -76,7 +72,7 @@ def gguf_files(order: Order, merged: Merged, pipe: Pipe, on_note: Callable[[str]
             getattr(writer, f"add_sampling_{key}")(generation[name])
 
     pieces = []
-    for name, values in hyperparameters.describe(writer, config.get_text_config()).items():
+    for name, values in hyperparameters.describe(writer, config, on_note).items():
         content = bytes(files.raw_bytes(values.float()))
         writer.add_tensor_info(name, values.shape, np.float32, len(content))
         pieces.append(Piece.of(content + bytes(-len(content) % _ALIGNMENT)))
@@ -89,52 +85,9 @@ def gguf_files(order: Order, merged: Merged, pipe: Pipe, on_note: Callable[[str]
     }
 
 
-def read_back(order: Order, merged: Merged) -> dict[str, Weight]:
-    """The written weights, under the base's keys. What a GGUF leaves out, such as a vision tower, is the base's.
-
-    Places are counted back from the file's end: the gguf package's reader takes gigabytes for a large vocabulary.
-    """
-    path = order.folder / order.gguf_name
-    weights, end = {key: each.original for key, each in merged.weights.items()}, path.stat().st_size
-    for tensor in reversed(_plan(order, merged)[1]):
-        end -= tensor.num_bytes + len(tensor.padding)
-        size = tensor.num_bytes // len(tensor.weights)
-        for place, (key, weight) in enumerate(tensor.weights.items()):
-            weights[key] = _written(path, end + place * size, size, weight.shape, tensor)
-    return weights
-
-
-def _written(path: Path, start: int, num_bytes: int, shape: tuple[int, ...], tensor: _Tensor) -> Weight:
-    size = num_bytes // shape[0]
-    if holds_experts(shape):
-        return Experts.of(
-            [_written(path, start + number * size, size, shape[1:], tensor) for number in range(shape[0])]
-        )
-    return _Written(shape, Span(path, start, "U8", (shape[0], size)), tensor)
-
-
-@dataclass(frozen=True, eq=False)
-class _Written(Weight):
-    span: Span
-    tensor: _Tensor
-
-    def read_blocks(self, max_weights: int, multiple: int = 1) -> Blocks:
-        for start, stop in self._row_ranges(max_weights, multiple * self.tensor.form.head_rows):
-            if self.tensor.form.row_order:
-                yield start, self.read_rows(list(range(start, stop)))
-            else:
-                yield start, self._decoded(files.read(self.span.rows(start, stop)))
-
-    def read_rows(self, rows: list[int]) -> torch.Tensor:
-        order = self.tensor.form.row_order
-        return self._decoded(files.read_rows(self.span, np.argsort(order)[rows].tolist() if order else rows))
-
-    def _decoded(self, content: torch.Tensor) -> torch.Tensor:
-        return self.tensor.form.from_gguf(encoding.decode(content, self.tensor.kind).view(-1, *self.shape[1:]))
-
-
 def _plan(order: Order, merged: Merged) -> tuple[Any, list[_Tensor]]:
     config = read_config(order.trained.base.folder, merged.config_changes)
+    hyperparameters.require_statable(config)
     forms = forms_of(config, merged.weights)
     head = "output.weight" if Form("output.weight") in forms else "token_embd.weight"
     mix, num_layers = order.settings.gguf_type, config.get_text_config().num_hidden_layers

@@ -9,7 +9,7 @@ import gguf
 import torch
 
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.exporting import GGUF_ARCHITECTURES
+from lowmem_ui.plan.gguf_config import GGUF_ARCHITECTURES
 from lowmem_ui.worker.export.gguf.hyperparameters import head_size
 from lowmem_ui.worker.model.skeleton import Skeleton
 
@@ -55,37 +55,60 @@ class Form:
         return rows / self.factor - self.shift if self.shift or self.factor != 1 else rows
 
 
+class Forms:
+    """The form of each of a text model's tensors, by the model's own name for it."""
+
+    def __init__(self, config: Any, skeleton: Skeleton) -> None:
+        self._architecture, self._text = GGUF_ARCHITECTURES[config.model_type], config.get_text_config()
+        self._skeleton, self.prefix = skeleton, skeleton.stack_name.removesuffix("layers")
+        self._head = skeleton.table_names[1]
+        kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == self._architecture)
+        self._table = gguf.get_tensor_name_map(kind, self._text.num_hidden_layers)
+
+    def of(self, name: str) -> Form:
+        if name == self._head:
+            return Form("output.weight")
+        layer, within = self._skeleton.place_in_stack(name) or (None, "")
+        found = self._table.get_name(f"model.{name.removeprefix(self.prefix)}", try_suffixes=(".weight", ".bias"))
+        found = f"blk.{layer}.{_NAMES[within]}" if within in _NAMES else found
+        if found is None:
+            raise _no_place(name)
+        found += "" if found.endswith((".weight", ".bias", ".scale", ".ssm_a")) else ".weight"
+        return _form(found, self._architecture, self._text)
+
+    def of_experts(self, name: str) -> list[Form]:
+        """For a layer's experts whose gates and ups are stored apart."""
+        layer, within = self._skeleton.place_in_stack(name) or (None, "")
+        return [Form(f"blk.{layer}.{short}.weight") for short in _OF_EXPERTS[within.rpartition(".")[2]]]
+
+
 def forms_of(config: Any, keys: Iterable[str]) -> dict[Form, list[str]]:
     """The text model's tensors, each with its key in the checkpoint, or with those of a layer's experts in turn."""
-    architecture, text = GGUF_ARCHITECTURES[config.model_type], config.get_text_config()
     skeleton = Skeleton(config, torch.float32)
-    placement, decoder = skeleton.place(keys), skeleton.stack_name.removesuffix("layers")
-    kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    table = gguf.get_tensor_name_map(kind, text.num_hidden_layers)
-    forms = {}
-    for name in [*placement.keys, *placement.joined]:
-        if not name.startswith(decoder):
-            continue
-        layer, within = skeleton.place_in_stack(name) or (None, "")
-        found = table.get_name(f"model.{name.removeprefix(decoder)}", try_suffixes=(".weight", ".bias"))
-        found = f"blk.{layer}.{_NAMES[within]}" if within in _NAMES else found
-        if found is None or name in placement.joined:
-            raise InputError(f"llama.cpp has no place for this model's {name}. Export a merged model instead.")
-        found += "" if found.endswith((".weight", ".bias", ".scale", ".ssm_a")) else ".weight"
-        forms[_form(found, architecture, text)] = [placement.keys[name]]
+    placement, forms = skeleton.place(keys), Forms(config, skeleton)
+    if joined := [name for name in placement.joined if name.startswith(forms.prefix)]:
+        raise _no_place(joined[0])
+    result = {forms.of(name): [key] for name, key in placement.keys.items() if name.startswith(forms.prefix)}
     for name, experts in placement.stacked.items():
-        layer, within = skeleton.place_in_stack(name) or (None, "")
-        for short, part in zip(_OF_EXPERTS[within.rpartition(".")[2]], zip(*experts, strict=True), strict=True):
-            forms[Form(f"blk.{layer}.{short}.weight")] = list(part)
+        result |= zip(forms.of_experts(name), map(list, zip(*experts, strict=True)), strict=True)
     embedding, head = skeleton.table_names
     if skeleton.module.get_parameter(head) is not skeleton.module.get_parameter(embedding):
-        if architecture == "gemma2":
+        if config.model_type == "gemma2":
             raise InputError(
                 "Here the head differs from the embedding, and llama.cpp has one table for both in Gemma 2. "
                 "Export a merged model instead."
             )
-        forms[Form("output.weight")] = [placement.keys[head]]
-    return forms
+        result[forms.of(head)] = [placement.keys[head]]
+    return result
+
+
+def _no_place(name: str) -> InputError:
+    return InputError(f"llama.cpp has no place for this model's {name}. Export a merged model instead.")
+
+
+def assumed_query_scalar(architecture: str, num_layers: int, width: int, num_heads: int, head_rows: int) -> int:
+    """What llama.cpp takes a Gemma's `query_pre_attn_scalar` to be."""
+    return width // num_heads if num_layers == _LAYERS_OF_27B[architecture] else head_rows
 
 
 def _form(name: str, architecture: str, config: Any) -> Form:
@@ -98,8 +121,8 @@ def _form(name: str, architecture: str, config: Any) -> Form:
 
 def _of_gemma(name: str, architecture: str, config: Any) -> Form:
     """A GGUF cannot state Gemma's attention scale, so one that llama.cpp would not assume goes into the queries."""
-    is_27b = config.num_hidden_layers == _LAYERS_OF_27B[architecture]
-    assumed = config.hidden_size // config.num_attention_heads if is_27b else head_size(config)
+    sizes = (config.num_hidden_layers, config.hidden_size, config.num_attention_heads, head_size(config))
+    assumed = assumed_query_scalar(architecture, *sizes)
     scales_queries = (".attn_q_norm." if architecture == "gemma3" else ".attn_q.") in name
     factor = math.sqrt(assumed / config.query_pre_attn_scalar) if scales_queries else 1.0
     return Form(name, shift=float(name.endswith("norm.weight")), factor=factor)
