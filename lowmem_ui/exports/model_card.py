@@ -4,7 +4,9 @@ import json
 import re
 from contextlib import suppress
 
+from lowmem_ui import privacy
 from lowmem_ui.errors import InputError
+from lowmem_ui.exports.loading import how_to_load
 from lowmem_ui.exports.order import Order
 from lowmem_ui.exports.verdict import Check
 from lowmem_ui.plan.base import read_json
@@ -17,11 +19,11 @@ CARD = "README.md"
 _PRIVATE = {"system_prompt", "speaker", "sample_prompts"}
 _LIBRARIES = {"adapter": "peft", "gguf": "gguf"}
 _USES = {
-    "adapter": "A LoRA adapter. Load it with PEFT's `AutoPeftModelForCausalLM.from_pretrained`.",
-    "merged": "The adapter is merged in. Load it with transformers' `AutoModelForCausalLM.from_pretrained`.",
-    "nf4": "The adapter is merged in, and the weights are in NF4. It loads in transformers, with bitsandbytes.",
-    "int8": "The adapter is merged in, and the weights are in int8. It loads in transformers, with bitsandbytes.",
-    "gguf": "A GGUF for llama.cpp and LM Studio. For Ollama, run `ollama create NAME` in this folder.",
+    "adapter": "A LoRA adapter for PEFT.",
+    "merged": "The adapter is merged in.",
+    "nf4": "The adapter is merged in, and the weights are in NF4, which takes bitsandbytes to load.",
+    "int8": "The adapter is merged in, and the weights are in int8, which takes bitsandbytes to load.",
+    "gguf": "A GGUF for Ollama, llama.cpp and LM Studio.",
 }
 
 
@@ -45,9 +47,10 @@ def model_card(order: Order, check: Check) -> str:
             "---",
             f"\n# {_as_text(order.name)}\n",
             f"{_USES[settings.to]} The base model's licence applies.\n",
+            f"{how_to_load(order)}\n",
             "| Training | |\n| --- | --- |",
             *(f"| {name} | {_as_text(value)} |" for name, value in facts.items()),
-            f"\n{check['text']}\n",
+            f"\n{privacy.without_folders(check['text'])}\n",
         ]
     )
 
