@@ -1,14 +1,15 @@
 import functools
 import gc
 import os
+import sys
 
 import pytest
 import torch
 from hypothesis import settings
 
-from lowmem_ui import api
+from lowmem_ui import api, system
 from lowmem_ui.worker.device import Card, Device
-from tests.support import nvidia
+from tests.support import forking, nvidia
 from tests.support.models import save_model
 from tests.support.runs import copy_run, prepare_run, work
 from tests.support.simulated_card import SimulatedCard, install
@@ -45,6 +46,22 @@ def lowmem_home(tmp_path_factory):
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
     return home
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_starts(lowmem_home):
+    """Importing torch takes seconds, so the product's processes are forked from one that has done it."""
+    if sys.platform == "linux" and not torch.cuda.is_available():
+        with forking.quick_starts():
+            yield
+    else:
+        yield
+
+
+@pytest.fixture
+def fresh_processes(monkeypatch):
+    """For a test that is about the processes themselves: their family, their memory or what they import."""
+    monkeypatch.setattr(system, "python_command", forking.REAL_COMMAND)
 
 
 @pytest.fixture(scope="session")

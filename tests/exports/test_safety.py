@@ -142,7 +142,9 @@ def test_an_interrupted_export_keeps_what_it_finished_but_only_for_the_same_expo
         assert not Draft(out).folder.exists()
 
 
-def test_the_death_of_the_job_harms_nothing_and_the_export_can_be_run_again(adapter, tiny_model, tmp_path):
+def test_the_death_of_the_job_harms_nothing_and_the_export_can_be_run_again(
+    adapter, tiny_model, tmp_path, fresh_processes
+):
     def kill_the_job(phase):
         for child in psutil.Process().children() if phase["title"] == "Writing" else []:
             if "lowmem_ui.worker.export.write" in child.cmdline():

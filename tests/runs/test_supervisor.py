@@ -25,7 +25,7 @@ def kill_worker_after(run, step):
     return status["worker_pid"]
 
 
-def test_a_run_outlives_kills_of_its_worker_and_of_its_supervisor_and_a_reboot(new_run, undisturbed):
+def test_a_run_outlives_kills_of_its_worker_and_of_its_supervisor_and_a_reboot(new_run, undisturbed, fresh_processes):
     run = new_run(ON_CPU, **LONG)
     api.resume(run.path)
     with pytest.raises(api.InputError, match="already running"):
@@ -52,7 +52,7 @@ def test_a_run_outlives_kills_of_its_worker_and_of_its_supervisor_and_a_reboot(n
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can limit another process")
-def test_a_worker_whose_writes_fail_trains_on_says_so_and_saves_again(new_run):
+def test_a_worker_whose_writes_fail_trains_on_says_so_and_saves_again(new_run, fresh_processes):
     run = new_run(ON_CPU, max_steps=10**5, batch_size=1)
     api.resume(run.path)
     worker = psutil.Process(wait_until(run.path, lambda status: status["checkpoints"])["worker_pid"])

@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from lowmem_ui import api
+from lowmem_ui import api, system
 from tests.support.runs import notes_of
 
 ROOT = Path(__file__).parents[2]
@@ -16,7 +16,11 @@ OUR_WARNING = re.compile(r"lowmem_ui[/\\](?!.*site-packages).*\.py:\d+: \w+Warni
 
 
 def lowmem(*arguments, expect=0, env=None, cwd=None):
-    command = [sys.executable, "-m", "lowmem_ui", *map(str, arguments)]
+    """Libraries read their settings as they are imported, so a command with an `env` gets a fresh process."""
+    command = [
+        *([sys.executable, "-m", "lowmem_ui"] if env else system.python_command("lowmem_ui")),
+        *map(str, arguments),
+    ]
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]),

@@ -22,6 +22,7 @@ from unittest import mock
 
 from lowmem_ui import system
 
+REAL_COMMAND = system.python_command
 _ROOT = Path(__file__).parents[2]
 _PRELOADED = (
     "lowmem_ui.worker.train.worker",

@@ -12,16 +12,16 @@ from lowmem_ui.plan.base import SYSTEM_PROMPT, read_json
 from lowmem_ui.plan.headers import Span
 from lowmem_ui.runs.changes import read_changes, unknown_options
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROGRESS
-from lowmem_ui.worker.device import HOST, Device, open_device
 from lowmem_ui.runs.renaming import AdapterFiles, has_stored_names
 from lowmem_ui.runs.trained import Trained
+from lowmem_ui.worker.device import HOST, Device, open_device
 from lowmem_ui.worker.export.merged import Merged, place_changes
 from lowmem_ui.worker.export.pipe import Pipe
 from lowmem_ui.worker.export.shards import model_files
 from lowmem_ui.worker.export.writing import Piece, write_files
+from lowmem_ui.worker.weights import files
 from lowmem_ui.worker.weights.quantise import cache_files, damage_in_words, fill_cache
 from lowmem_ui.worker.weights.watch import WeightsChanged, WeightWatch
-from lowmem_ui.worker.weights import files
 
 _UNKNOWN_OPTIONS = (
     "The adapter's config has keys that are not known here, and that were taken to change nothing: {}. "
