@@ -72,7 +72,7 @@ def prune(folder: Path, just_saved: Path) -> None:
     for path in [*listed(folder), *folder.glob(".*.partial")]:
         if path.name not in {each.name for each in kept}:
             with contextlib.suppress(OSError):
-                remove(path)
+                (system.remove_folder if path.suffix == ".partial" else remove)(path)
 
 
 def remove(checkpoint: Path, remove_file: Callable[[Path], None] = system.remove_file) -> None:
@@ -80,8 +80,11 @@ def remove(checkpoint: Path, remove_file: Callable[[Path], None] = system.remove
     if checkpoint.is_symlink():
         checkpoint.unlink()
     elif checkpoint.exists():
-        for path in sorted(checkpoint.iterdir(), key=lambda path: path.name != MANIFEST):
-            if path.name in _OWN_NAMES or folders.is_litter(path):
+        own = set(_OWN_NAMES)  # Its manifest may be damaged, or may never have been written.
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            own |= set(json.loads((checkpoint / MANIFEST).read_bytes()))
+        for path in sorted(checkpoint.iterdir(), key=lambda path: path.name == MANIFEST):
+            if path.name in own or folders.is_litter(path):
                 remove_file(path)
         if any(checkpoint.iterdir()):
             system.rename(checkpoint, folders.unused(checkpoint.parent, f"your-files-from-{checkpoint.name}"))

@@ -35,6 +35,7 @@ _PRELOADED = (
     "transformers.models.llama.modeling_llama",
     "transformers.tokenization_utils_tokenizers",
 )
+_STREAMS = ((0, "r", -1), (1, "w", -1), (2, "w", 1))
 _STAND_IN = """
 import json, os, signal, socket, sys
 server = socket.socket(socket.AF_UNIX)
@@ -84,6 +85,9 @@ def _become(request, descriptors, prepare):
     for number, descriptor in enumerate(descriptors):
         os.dup2(descriptor, number)
         os.close(descriptor)
+    sys.stdin, sys.stdout, sys.stderr = (
+        os.fdopen(number, mode, buffering, "utf-8", closefd=False) for number, mode, buffering in _STREAMS
+    )
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
