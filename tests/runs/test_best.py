@@ -80,7 +80,7 @@ def test_marked_steps_are_never_pruned_and_go_with_a_backup(template, overfitted
 
     backup.set_up(run, tmp_path / "backup", 0)
     backup.keep_copying(run)
-    restored = backup.restore(RunFolder(tmp_path / "backup"), tmp_path / "restored", None)
+    restored = backup.restore(RunFolder(tmp_path / "backup"), tmp_path / "restored", run.record)
     assert sorted(names(restored.milestones.iterdir())) == sorted(names(run.milestones.iterdir()))
 
 

@@ -128,7 +128,10 @@ def test_an_adapter_goes_to_the_hosts_lora_folder_and_nothing_else_ever_lies_the
     adapter = our_adapter(tiny_model(), tmp_path / "mine")
     folder = export(adapter, None, program="textgen", on_progress=lambda phase: seen.extend(loras.iterdir()))
     assert (seen, list(loras.iterdir())) == ([], [folder])
-    assert all(json.loads((folder / "adapter_config.json").read_bytes()).values())
+    options = json.loads((folder / "adapter_config.json").read_bytes()).values()
+    assert not [
+        value for value in options if value is False or value in (None, [], {})
+    ]  # Its older PEFT may lack them.
 
 
 def test_a_user_data_folder_of_ones_own_is_preferred_to_the_usual_one_beside_it(host_folder):
