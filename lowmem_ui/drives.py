@@ -5,6 +5,7 @@ Outside Windows a drive is only a folder. While it is away, anything written to 
 
 import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from lowmem_ui.errors import InputError
@@ -38,20 +39,14 @@ def are_on_one_drive(path: Path, other: Path) -> bool:
 
 def absent_drive(path: Path) -> Path | None:
     """The place of a drive that `path` leads into, if nothing is mounted there and the place is missing or empty."""
-    real, mounted, listed = Path(os.path.realpath(path)), mount_point(path), _listed_places()
-    is_on_a_drive = any(map(mounted.match, (*_USUAL_PLACES, "/mnt", "/media")))
-    for place in reversed((real, *real.parents)):
-        is_for_a_drive = place in listed or (not is_on_a_drive and any(map(place.match, _USUAL_PLACES)))
-        if is_for_a_drive and not mounted.is_relative_to(place) and not any(place.glob("*")):
-            return place
-    return None
+    return next((place for place in _unmounted_places(path) if not any(place.glob("*"))), None)
 
 
 def warning_for_new(path: Path) -> str | None:
-    """To be asked before a new folder is made at `path`."""
+    """To be asked before a new folder is made at `path`. The place may hold what landed there in the same way."""
     disk = f"the disk at {mount_point(path)}"
-    if place := absent_drive(path):
-        return f"Warning: no drive is mounted at {place}, so {path} is on {disk}. Move it before you mount the drive."
+    if place := absent_drive(path) or next(_unmounted_places(path), None):
+        return f"Warning: no drive is mounted at {place}, so {path} is on {disk}. Move it before you mount one there."
     if not (parent := Path(os.path.realpath(path)).parent).exists():
         return f"{parent} did not exist, and was made on {disk}. If you meant another drive, that one is not mounted."
     return None
@@ -65,6 +60,15 @@ def place_for_new(path: Path) -> Path:
     if os.path.ismount(real):
         raise InputError(f"{path} is the top of a drive. Give a new folder on it, such as {path / 'my-model'}.")
     return real
+
+
+def _unmounted_places(path: Path) -> Iterator[Path]:
+    real, mounted, listed = Path(os.path.realpath(path)), mount_point(path), _listed_places()
+    is_on_a_drive = any(map(mounted.match, (*_USUAL_PLACES, "/mnt", "/media")))
+    for place in reversed((real, *real.parents)):
+        is_for_a_drive = place in listed or (not is_on_a_drive and any(map(place.match, _USUAL_PLACES)))
+        if is_for_a_drive and not mounted.is_relative_to(place):
+            yield place
 
 
 def _listed_places() -> set[Path]:

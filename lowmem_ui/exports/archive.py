@@ -11,9 +11,14 @@ from lowmem_ui.exports.contents import shareable
 
 
 def zipped(folder: Path) -> Iterator[bytes]:
+    """An export that is not whole is refused at once, before anything is sent."""
+    return _chunks(folder, shareable(folder))
+
+
+def _chunks(folder: Path, files: dict[str, Path | bytes]) -> Iterator[bytes]:
     outlet = _Outlet()
     with zipfile.ZipFile(outlet, "w") as archive:  # Weights do not compress.
-        for name, source in shareable(folder).items():
+        for name, source in files.items():
             entry = zipfile.ZipInfo.from_file(folder / name, f"{folder.name}/{name}", strict_timestamps=False)
             with archive.open(entry, "w") as member:
                 for chunk in [source] if isinstance(source, bytes) else system.read_chunks(source):

@@ -7,11 +7,14 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from lowmem_ui import folders
+from lowmem_ui.errors import InputError
+from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG
 
 RECORD = "export.json"
 _WHOLE_BYTES, _NUM_SAMPLES, _SAMPLE_BYTES = 2**24, 256, 2**16
 _SLACK_SECONDS = 2
 _PATH_KEY = re.compile(r"(^name|_path|_file|_dir)$")
+_OPTIONAL = ("README.md", "Modelfile")  # The model loads without them.
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "added_tokens.json")  # Their keys are tokens.
 
 
@@ -37,7 +40,7 @@ def users_work(folder: Path) -> str | None:
     """The first thing in an export that replacing it would destroy, in words."""
     signatures, own = read_record(folder).get("signatures"), _own_names(folder)
     inner_folders = {name.partition("/")[0] for name in own}
-    added = [path.name for path in folder.iterdir() if path.name not in inner_folders and not folders.is_litter(path)]
+    added = [path.name for path in folder.iterdir() if path.name not in inner_folders and not _is_litter(path)]
     if added := sorted(added) or [name for name in _names_in(folder) if name not in own]:
         return f"your {added[0]}"
     written_at = (folder / RECORD).stat().st_mtime
@@ -51,13 +54,20 @@ def users_work(folder: Path) -> str | None:
 
 def shareable(folder: Path) -> dict[str, Path | bytes]:
     """Our own files by name. One that names a place on this machine comes as its content, without that."""
+    record = read_record(folder)
+    written = record.get("signatures", record.get("files", []))
+    if missing := [name for name in written if name not in _OPTIONAL and not (folder / name).exists()]:
+        raise InputError(
+            f"{missing[0]} is gone from {folder}, so the model cannot be shared whole. "
+            "Put it back under that name, or export again."
+        )
     files: dict[str, Path | bytes] = {name: folder / name for name in sorted(_own_names(folder))}
     for name in [name for name in files if name.endswith(".json") and name not in _VOCABULARIES]:
         try:
             content = json.loads((folder / name).read_bytes())
         except ValueError:
             continue
-        if (public := _without_paths(content)) != content:
+        if (public := _without_paths(content, under_any_key=name == ADAPTER_CONFIG)) != content:
             files[name] = json.dumps(public, indent=2).encode()
     return files
 
@@ -71,8 +81,12 @@ def _own_names(folder: Path) -> set[str]:
 
 
 def _names_in(folder: Path) -> list[str]:
-    files = (path for path in folder.rglob("*") if path.is_file() and not folders.is_litter(path))
-    return sorted(path.relative_to(folder).as_posix() for path in files)
+    files = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return sorted(path.as_posix() for path in files if not _is_litter(path) and not _is_litter(path.parent))
+
+
+def _is_litter(path: Path) -> bool:
+    return folders.is_litter(path) or path.name == ".ipynb_checkpoints"  # Jupyter's copies of files that it has shown.
 
 
 def _signature(path: Path) -> str:
@@ -86,8 +100,11 @@ def _signature(path: Path) -> str:
     return digest.hexdigest()[:32]
 
 
-def _without_paths(value: Any, key: str = "") -> Any:
+def _without_paths(value: Any, key: str = "", *, under_any_key: bool) -> Any:
+    """Elsewhere than in an adapter's config, text such as "/think" may be a token."""
     if isinstance(value, dict):
-        return {name: _without_paths(each, name) for name, each in value.items()}
-    is_path = isinstance(value, str) and _PATH_KEY.search(key) and PureWindowsPath(value).anchor  # Of either system.
-    return PureWindowsPath(value).name if is_path else value
+        return {name: _without_paths(each, name, under_any_key=under_any_key) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_without_paths(each, key, under_any_key=under_any_key) for each in value]
+    may_be_path = isinstance(value, str) and (under_any_key or _PATH_KEY.search(key))
+    return PureWindowsPath(value).name if may_be_path and PureWindowsPath(value).anchor else value  # Of either system.

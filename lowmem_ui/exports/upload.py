@@ -23,13 +23,14 @@ def _job(request: jobs.Message, send: jobs.Send) -> None:
     token = (request["token"] or "").strip() or hf.get_token()
     if not token:
         raise InputError("Uploading needs a Hugging Face token that may write. Set HF_TOKEN, or run `hf auth login`.")
+    files = shareable(Path(request["folder"])) if request["folder"] else {}
     proxies.prepare()
     waiting = outages.transferring_in_job(send)
-    with _explained(request["repo"], token), waiting if request["folder"] else contextlib.nullcontext():
-        send({"url": outages.patiently(lambda: _upload(hf.HfApi(token=token), request, send))})
+    with _explained(request["repo"], token), waiting if files else contextlib.nullcontext():
+        send({"url": outages.patiently(lambda: _upload(hf.HfApi(token=token), request, files, send))})
 
 
-def _upload(hub: hf.HfApi, request: jobs.Message, send: jobs.Send) -> str:
+def _upload(hub: hf.HfApi, request: jobs.Message, files: dict[str, Path | bytes], send: jobs.Send) -> str:
     """It can be repeated: the Hub does not take a file twice."""
     repo = hub.create_repo(request["repo"], private=not request["public"], exist_ok=True)
     info = hub.model_info(repo.repo_id)
@@ -44,8 +45,7 @@ def _upload(hub: hf.HfApi, request: jobs.Message, send: jobs.Send) -> str:
         raise InputError(f"{repo.repo_id} exists and is public. Allow that with --public, or choose another name.")
     if request["public"] and info.private:
         raise InputError(f"{repo.repo_id} exists and is private. Make it public on the Hub, or leave --public out.")
-    if request["folder"]:
-        files = shareable(Path(request["folder"]))
+    if files:
         sizes = [len(source) if isinstance(source, bytes) else source.stat().st_size for source in files.values()]
         additions = [hf.CommitOperationAdd(name, source) for name, source in files.items()]
         for number, addition in enumerate(additions):

@@ -61,6 +61,16 @@ class Base:
         """The same, with the checksums of its files as they are now."""
         return replace(self, checksums=_checksums_in(self.folder))
 
+    @property
+    def has_pinned_weights(self) -> bool:
+        return bool(_weights_among(self.checksums))
+
+    def completed_by(self, later: "Base") -> "Base":
+        """With the checksums that a `later` pin of the same model has, and that this one had no chance to take."""
+        names = _weights_among(later.checksums) if self.checksums else later.checksums
+        learned = {name: later.checksums[name] for name in names if later.revision == self.revision}
+        return replace(self, checksums=learned | self.checksums)
+
     def as_it_is_now(self) -> "Base":
         return (find_base(self.name) if self.is_local else Base(self.name, self.revision)).pinned()
 
@@ -69,6 +79,8 @@ class Base:
         if self.checksums and self.checksums == other.checksums:
             return ""
         own, theirs = self.checksums, _checksums_in(other.folder) if self.checksums else {}
+        if not self.is_local and self == other:
+            own, theirs = _in_both(own, theirs)
         if _weights_among(own) and _weights_among(theirs):
             return _differences(own, theirs)
         has_same_weights = self.revision == other.revision or (self._sample() or "unknown") == other._sample()
@@ -78,13 +90,8 @@ class Base:
     def _changed_in(self, folder: Path) -> str:
         if not self.checksums:
             return "the weights differ" * (self.is_local and find_base(self.name) != self)
-        found = _checksums_in(folder)
-        if self.is_local:
-            return _differences(self.checksums, found)
-        # The Hub's cache may lack a file that is fetched when it is needed.
-        return _differences(
-            *({name: each[name] for name in self.checksums.keys() & found} for each in (self.checksums, found))
-        )
+        both = self.checksums, _checksums_in(folder)
+        return _differences(*(both if self.is_local else _in_both(*both)))
 
     def _sample(self) -> str | None:
         """The fingerprint of its weights, if they are here."""
@@ -235,6 +242,12 @@ def _checksums_in(folder: Path) -> dict[str, str]:
 
 def _weights_among(names: Iterable[str]) -> set[str]:
     return {name for name in names if name.endswith(".safetensors")}
+
+
+def _in_both(one: dict[str, str], other: dict[str, str]) -> tuple[dict[str, str], dict[str, str]]:
+    """For the Hub's cache, which may lack a file that is fetched when it is needed."""
+    names = one.keys() & other.keys()
+    return {name: one[name] for name in names}, {name: other[name] for name in names}
 
 
 def _differences(before: dict[str, str], now: dict[str, str]) -> str:

@@ -71,18 +71,16 @@ def set_up(run: RunFolder, folder: Path, every_seconds: float, *, place: Path | 
     A drive that is not mounted is waited for, and nothing is made in its place.
     """
     require_apart(run.path, folder)
-    backup = Backup(
-        folder=str(folder), every_seconds=every_seconds, step=None, time=None, has_result=False, problem=None
-    )
+    backup = _without_copies(folder, every_seconds)
     if (problem := _absent_drive(backup)) is None:
         _require_own_or_empty(run, folder)
         try:
-            drives.place_for_new(folder).mkdir(parents=True, exist_ok=True)
+            folder.resolve().mkdir(parents=True, exist_ok=True)
             backup["claim"] = backup_owner.take(RunFolder(place or run.path), folder)
         except OSError as error:
             raise InputError(
                 f"The backup folder {folder} cannot be made ({error.strerror}). Is its drive there?"
-            ) from None
+            ) from error
         except Taken as reason:
             raise BackupInUse(
                 f"{folder} cannot be this run's backup, because {reason}. Choose a new folder."
@@ -98,10 +96,17 @@ def go_on_after_restore(run: RunFolder, folder: Path, every_seconds: float) -> N
     try:
         set_up(run, folder, every_seconds)
     except BackupInUse as error:
-        backup = Backup(
-            folder=str(folder), every_seconds=every_seconds, step=None, time=None, has_result=False, problem=None
-        )
-        _write(run, _given_up(backup, error.__cause__))
+        _write(run, _given_up(_without_copies(folder, every_seconds), error.__cause__))
+    except InputError as error:  # The drive is full or read-only. The lost run's claim is kept, for a later try.
+        backup = _without_copies(folder, every_seconds)
+        backup["problem"] = getattr(error.__cause__, "strerror", None) or str(error)
+        if claim := backup_owner.claim_on(folder):
+            backup["claim"] = claim
+        _write(run, backup)
+
+
+def _without_copies(folder: Path, every_seconds: float) -> Backup:
+    return Backup(folder=str(folder), every_seconds=every_seconds, step=None, time=None, has_result=False, problem=None)
 
 
 def warning_of(backup: Backup) -> str | None:
@@ -299,7 +304,8 @@ def _copy_file(source: Path, target: Path) -> None:
 
 def _remove(checkpoint: Path) -> None:
     def empty_and_remove(path: Path) -> None:
-        os.truncate(path, 0)  # Google Drive keeps deleted files in its trash, where they use up the quota.
+        with contextlib.suppress(FileNotFoundError):  # macOS removes "._name" together with "name".
+            os.truncate(path, 0)  # Google Drive keeps deleted files in its trash, where they use up the quota.
         system.remove_file(path)
 
     checkpoints.remove(checkpoint, empty_and_remove)

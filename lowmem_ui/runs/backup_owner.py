@@ -25,17 +25,22 @@ class Taken(Exception):
 
 def take(run: RunFolder, folder: Path) -> Claim:
     """Claim a folder, unless a run on this machine is using it."""
-    copy, claim = RunFolder(folder), _read(folder / OWNER)
-    if copy.is_live() or (claim is None and is_run(folder) and copy.events.exists()):
+    copy, claim = RunFolder(folder), claim_on(folder)
+    if copy.is_live() or (is_run(folder) and copy.events.exists()):  # A mere backup has no log of its own.
         raise Taken("it is a run of its own")
     if rival := _user_of(folder, claim, beside=run):
         raise Taken(f"the run {rival} is backed up there")
     return _write(folder, {"token": uuid.uuid4().hex, "run": _place(run)})
 
 
+def claim_on(folder: Path) -> Claim | None:
+    claim: Claim | None = _read(folder / OWNER)
+    return claim
+
+
 def confirm(run: RunFolder, folder: Path, own: Claim | None) -> Claim:
     """Before each copy. Returns the run's claim, which follows it when it has moved."""
-    claim: Claim | None = _read(folder / OWNER)
+    claim = claim_on(folder)
     if claim is None:
         return _write(folder, {"token": own["token"] if own else uuid.uuid4().hex, "run": _place(run)})
     if own is None or claim["token"] != own["token"] or claim["run"] not in (own["run"], _place(run)):
@@ -49,7 +54,7 @@ def confirm(run: RunFolder, folder: Path, own: Claim | None) -> Claim:
 
 def take_for_itself(run: RunFolder) -> None:
     """A backup that is resumed or finished where it lies becomes a run, and must no longer be copied into."""
-    if (claim := _read(run.path / OWNER)) and claim["run"] != _place(run):
+    if (claim := claim_on(run.path)) and claim["run"] != _place(run):
         _write(run.path, {"token": uuid.uuid4().hex, "run": _place(run)})
 
 

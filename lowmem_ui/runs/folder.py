@@ -18,6 +18,7 @@ from lowmem_ui.plan.settings import Budget, Recipe
 from lowmem_ui.runs import checkpoints
 from lowmem_ui.runs.checkpoints import EVENTS
 from lowmem_ui.runs.formats import FORMAT, NewerFormat, read_stored
+from lowmem_ui.runs.progress import Progress
 
 MILESTONES = "milestones"
 BACKUP, OWNER = "backup.json", "owner.json"  # The first lies in a run that has a backup, and the second in that backup.
@@ -150,7 +151,12 @@ class RunFolder:
 
     @cached_property
     def record(self) -> RunRecord:
-        return read_stored(RunRecord, self.path / "run.json", "The run's checkpoints can still be exported.")
+        record = read_stored(RunRecord, self.path / "run.json", "The run's checkpoints can still be exported.")
+        if not record.base.has_pinned_weights:  # It is of format 1, or was written before the download.
+            for checkpoint in reversed(checkpoints.listed(self.checkpoints)):
+                with contextlib.suppress(InputError, OSError):
+                    return record.model_copy(update={"base": record.base.completed_by(Progress.of(checkpoint).base)})
+        return record
 
     def write_record(self, record: RunRecord) -> None:
         system.write_file(self.path / "run.json", record.model_dump_json(indent=2).encode())
@@ -237,7 +243,7 @@ def require_no_namesake(typed: folders.PathLike) -> None:
 
     Runs that were made by their paths may share a name, and the one that is here is then meant.
     """
-    if not isinstance(typed, str) or re.search(r"[/\\]", typed):
+    if not isinstance(typed, str) or typed in (".", "..") or re.search(r"[/\\]", typed):
         return
     here, known = folders.typed_path(typed), [run.path for run in all_runs()]
     is_known = any(map(here.samefile, known))

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import threading
 from pathlib import Path
@@ -11,6 +12,8 @@ import filelock
 from lowmem_ui import system
 from lowmem_ui.errors import InputError
 from lowmem_ui.runs.folder import RunFolder
+
+_TRASH = re.compile(r"/(\.Trash[^/]*|Trash/files)/")  # To a file manager on macOS or Linux, deleting is moving there.
 
 
 class FollowedRun(RunFolder):
@@ -71,7 +74,9 @@ class FollowedRun(RunFolder):
             return True
         with contextlib.suppress(OSError):  # On a drive that was pulled out, the old descriptor is of no use.
             self._is_lost |= os.fstat(self._descriptor).st_nlink == 0
-            if self._is_at(moved := _path_of(self._descriptor)):
+            moved = _path_of(self._descriptor)
+            self._is_lost |= bool(_TRASH.search(str(moved)))
+            if not self._is_lost and self._is_at(moved):
                 self._path = moved
                 RunFolder(moved).remember()
                 return True

@@ -29,5 +29,10 @@ class Downloads:
         for folder, secret in list(self._secrets.items()):
             if secrets.compare_digest(secret.encode(), request.path_params["secret"].encode()):
                 headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(PurePath(folder).name)}.zip"}
-                return StreamingResponse(self._page.api.archive(folder), headers=headers, media_type="application/zip")
+                try:
+                    return StreamingResponse(
+                        self._page.api.archive(folder), headers=headers, media_type="application/zip"
+                    )
+                except self._page.api.InputError as error:
+                    return PlainTextResponse(str(error), 409)
         return PlainTextResponse("This link is out of date. Reload the page.", 404)

@@ -59,6 +59,8 @@ def test_overwriting_is_refused_for_anything_that_the_user_added_or_edited(
         del record["signatures"], record["source"]
         (folder / "export.json").write_text(json.dumps(record), encoding="utf-8")
     (folder / ".DS_Store").touch()
+    (folder / ".ipynb_checkpoints").mkdir()
+    (folder / ".ipynb_checkpoints" / "README-checkpoint.md").touch()
     assert for_page.export_plan(adapter, folder, overwrite=True)
     WORK[work](folder)
     with pytest.raises(api.InputError, match=f"also holds {work}"):
@@ -78,6 +80,9 @@ def test_only_our_own_files_are_shared_and_none_names_a_private_path(way, tiny_m
     settings |= {"name_or_path": str(base), "extra_special_tokens": ["/think"]}
     (base / "tokenizer_config.json").write_text(json.dumps(settings), encoding="utf-8")
     folder = export(our_adapter(base, tmp_path / "adapter"), tmp_path / "out", to="adapter")
+    remarks = {"dataset": "/home/ann's models/a.json", "train_files": ["C:\\ann's models\\a.json"]}
+    config = folder / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_bytes()) | remarks), encoding="utf-8")
     ours = {path.name for path in folder.iterdir()}
     for name in (".env", ".git/config", "notes.txt"):
         (folder / name).parent.mkdir(exist_ok=True)
@@ -100,6 +105,16 @@ def test_only_our_own_files_are_shared_and_none_names_a_private_path(way, tiny_m
     for name, content in shared.items():
         (received / name).write_bytes(content)
     assert export(received, tmp_path / "merged", base=str(tiny_model()), check=True)["check"]["agreement"] > 0.97
+
+
+def test_an_export_whose_weights_were_renamed_is_not_shared_without_them(gguf, tmp_path):
+    folder = shutil.copytree(gguf, tmp_path / "out")
+    (folder / "README.md").unlink()
+    assert next(for_page.archive(folder))
+    (folder / "adapter-Q8_0.gguf").rename(folder / "Captain.gguf")
+    for share in (for_page.archive, lambda folder: api.push(folder, "me/a", token="unused")):
+        with pytest.raises(api.InputError, match=r"adapter-Q8_0\.gguf is gone"):
+            share(folder)
 
 
 def test_names_in_other_scripts_stay_apart():

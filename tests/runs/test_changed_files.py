@@ -3,11 +3,12 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from lowmem_ui import api, checksums
-from lowmem_ui.plan.base import find_base
+from lowmem_ui.plan.base import Base, find_base
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.supervisor import RESTART_EXIT
 from lowmem_ui.worker.device import Device
@@ -105,16 +106,43 @@ def test_another_base_is_named_also_without_a_check_and_a_copy_of_the_same_is_no
         assert ("the base differs" in (folder / "README.md").read_text(encoding="utf-8")) == differs
 
 
-@pytest.mark.parametrize("damage", [zero_a_part, lambda path: os.truncate(path, 1000)], ids=["zeroed", "cut"])
+def test_a_run_without_checksums_is_held_to_those_of_its_next_checkpoint(prepared, model, tmp_path):
+    run = copy_run(prepared[1], tmp_path / "run")
+    run.write_record(run.record.model_copy(update={"base": replace(run.record.base, checksums={})}))
+    work(RunFolder(run.path), on_event=at_step(1, run.stop_request.touch))
+    CHANGES["config.json differs"](model)
+    with pytest.raises(api.InputError, match=r"config\.json differs"):
+        api.resume(run.path)
+    assert "config.json differs" in work(RunFolder(run.path))["activity"]
+
+
+def test_a_file_that_the_hubs_cache_lacks_is_no_difference(model):
+    whole = find_base(str(model)).pinned().checksums
+    trained_on, now = Base("someone/tiny", "0" * 40, whole), Base("someone/tiny", "0" * 40)
+    vars(now)["folder"] = model
+    (model / "generation_config.json").unlink()
+    assert trained_on.difference_from(now) == ""
+    CHANGES["config.json differs"](model)
+    assert trained_on.difference_from(now) == "config.json differs"
+
+
+DAMAGES = {
+    "zeroed": zero_a_part,
+    "cut": lambda path: os.truncate(path, 1000),
+    "of format 1": lambda path: path.rename(path.with_name(f"{path.stem[:-9]}.safetensors")),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES.values(), ids=DAMAGES)
 def test_a_damaged_cache_is_rebuilt_for_a_run_and_for_an_export(damage, prepared, model, halfway, tmp_path):
     files = cache_files(find_base(str(model)), "nf4")
     damage(files[0])
-    assert "had 1 damaged file, now made again" in notes_of(work(halfway))
+    assert "had 1 damaged or unverified file, now made again" in notes_of(work(halfway))
     assert adapter_bytes(halfway) == adapter_bytes(prepared[2])
     expected = (export(halfway.path, tmp_path / "before") / "model.safetensors").read_bytes()
     for path in files:
         damage(path)
-    assert "damaged files, now made again" in export(halfway.path, tmp_path / "after", check=True)["notes"][1]
+    assert "unverified files, now made again" in export(halfway.path, tmp_path / "after", check=True)["notes"][1]
     assert (tmp_path / "after" / "model.safetensors").read_bytes() == expected
 
 

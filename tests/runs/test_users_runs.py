@@ -1,16 +1,18 @@
 """What users ordinarily do to a run's folder, its name and its backup loses nothing."""
 
+import errno
 import os
 import shutil
 import sys
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from lowmem_ui import api, drives, folders
-from lowmem_ui.runs import backup, checkpoints, queue
+from lowmem_ui import api, drives, folders, system
+from lowmem_ui.runs import backup, backup_owner, checkpoints, queue
 from lowmem_ui.runs.events import EventLog
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.following import FollowedRun
@@ -94,6 +96,15 @@ def test_after_its_drive_was_away_a_run_is_taken_up_again_only_if_it_is_still_ou
             assert run.is_live() == (what_returns != "another run")
 
 
+@not_on_windows
+@pytest.mark.parametrize("trash", [".Trash", ".Trash-1000/files", ".local/share/Trash/files"])
+def test_a_run_in_the_trash_is_not_followed(trash, new_run, tmp_path):
+    (tmp_path / trash).mkdir(parents=True)
+    with closing(FollowedRun((run := new_run()).path)) as followed:
+        moved = run.path.rename(tmp_path / trash / "run")
+        assert followed.is_lost and str(moved) not in api.runs()
+
+
 def test_a_folder_that_was_emptied_is_lost_too(new_run):
     with closing(FollowedRun((run := new_run()).path)) as followed:
         assert not followed.is_lost
@@ -136,6 +147,8 @@ def test_a_name_that_is_also_a_folder_here_is_refused(run_template, tmp_path, mo
         with pytest.raises(api.InputError, match="mine may mean the run"):
             call("mine")
     assert api.status(f".{os.sep}mine")["folder"] == str(tmp_path / "mine")
+    monkeypatch.chdir(tmp_path / "mine")
+    assert api.status(".")["folder"] == str(tmp_path / "mine")
     monkeypatch.chdir(folders.runs())
     assert api.status("mine")["folder"] == str(run.path)
 
@@ -210,7 +223,8 @@ def test_what_lands_on_the_same_disk_says_so(usb, undisturbed, tiny_model, tmp_p
     run = prepare_run(tmp_path, tiny_model(), backup=tmp_path / "not" / "a" / "drive")
     assert "same disk as the run" in notes_of(api.status(run.path))
     assert "that drive is not mounted" in backup_in_words(api.status(run.path)["backup"])
-    for out, words in ((usb.path / "model", "no drive is mounted"), (tmp_path / "E" / "model", "did not exist")):
+    places = {usb.path / "first": "no drive is", usb.path / "second": "no drive is", tmp_path / "E/a": "did not exist"}
+    for out, words in places.items():
         assert words in export(undisturbed().path, out, to="adapter", check=True)["notes"][-1]
     usb.mounted.add(usb.path)
     with pytest.raises(api.InputError, match="top of a drive"):
@@ -262,7 +276,43 @@ def test_a_run_whose_backup_has_been_taken_over_gives_way(taken_by, new_run, tmp
     work(run)
     backup.keep_copying(run)
     assert "has taken it over" in api.status(run.path)["backup"]["warning"]
+    with pytest.raises(api.InputError, match=r"is backed up there|a run of its own"):
+        api.back_up(run.path, copy.path)
     assert files_in(copy.path) == before
+
+
+def test_a_backup_may_be_the_top_of_a_drive(usb, new_run, tmp_path):
+    usb.path.mkdir()
+    usb.mounted.add(usb.path)
+    backed_up(lost := new_run(), usb.path)
+    shutil.rmtree(lost.path)
+    assert api.status(api.restore(usb.path, tmp_path / "restored"))["backup"]["step"] == 1
+
+
+def test_a_backup_that_cannot_be_written_to_is_restored_and_used_again_once_it_can(new_run, tmp_path):
+    def refuse(path, pieces):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    copy = backed_up(lost := new_run(), tmp_path / "drive")
+    shutil.rmtree(lost.path)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backup_owner, "checkpoints", SimpleNamespace(write_pieces=refuse))
+        run = RunFolder(Path(api.restore(copy.path, tmp_path / "restored")))
+    assert "Read-only file system" in notes_of(api.status(run.path))
+    backup.keep_copying(stopped_at(2, run))
+    assert checkpoints.newest_whole(copy.checkpoints).name == "step-000002"
+
+
+def test_a_backup_is_pruned_where_a_files_companion_goes_with_it(new_run, tmp_path, monkeypatch):
+    """As macOS does on a FAT or exFAT drive."""
+    checkpoint = checkpoints.newest_whole(backed_up(new_run(), tmp_path / "drive").checkpoints)
+    for path in list(checkpoint.iterdir()):
+        path.with_name(f"._{path.name}").touch()
+    listing, remove = sorted(checkpoint.iterdir(), reverse=True), system.remove_file
+    monkeypatch.setattr(system, "remove_file", lambda path: (remove(path), remove(path.with_name(f"._{path.name}"))))
+    monkeypatch.setattr(Path, "iterdir", lambda folder: filter(Path.exists, listing))
+    backup._remove(checkpoint)
+    assert not checkpoint.exists()
 
 
 def test_restoring_from_an_ordinary_run_does_not_make_it_a_backup(new_run, undisturbed, tmp_path):

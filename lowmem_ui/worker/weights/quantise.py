@@ -89,13 +89,13 @@ def fill_cache(
     *,
     only_damaged: bool = False,
 ) -> list[Path]:
-    """Quantise what the cache lacks, or holds damaged. Returns the damaged files.
+    """Quantise what the cache lacks, or holds damaged or without a checksum. Returns those that it held.
 
     It is many files, so an interrupted pass goes on where it stopped.
     """
     groups = _by_cache_file(base, quant)
     intact = _intact(groups)
-    damaged = [path for path in groups if path not in intact and path.exists()]
+    damaged = [path for path in groups if path not in intact and (path.exists() or _of_format_1(path).exists())]
     for done, (path, group) in enumerate(groups.items()):
         if path in damaged or not (only_damaged or path in intact):
             on_progress(done, len(groups))
@@ -111,7 +111,8 @@ def cache_files(base: Base, quant: Quant) -> list[Path]:
 
 
 def damage_in_words(damaged: list[Path]) -> str:
-    return f"The quantised cache had {counted(len(damaged), 'damaged file')}, now made again from the original weights."
+    files_had = counted(len(damaged), "damaged or unverified file")
+    return f"The quantised cache had {files_had}, now made again from the original weights."
 
 
 def as_trained(base: Base, quant: Quant) -> dict[str, Weight]:
@@ -161,6 +162,11 @@ def _intact(paths: Iterable[Path]) -> set[Path]:
     return {path for path, checksum in checksums.of_files(stated).items() if checksum.encode() == stated[path]}
 
 
+def _of_format_1(path: Path) -> Path:
+    """Where format 1 kept the same matrices, with no checksum."""
+    return path.with_name(f"{Path(path.stem).stem}.safetensors")
+
+
 def _expert_key(key: str, number: int) -> str:
     return f"{key.removesuffix('.weight')}.expert_{number}.weight"
 
@@ -175,7 +181,7 @@ def _write(path: Path, group: _Group, quant: Quant, device: torch.device) -> Non
             yield from matrix.chunks(quantise_block(block.to(device), quant) for _, block in blocks)
 
     digest = hashlib.sha256()
-    system.remove_file(path.with_name(f"{Path(path.stem).stem}.safetensors"))  # Format 1's, which had no checksum.
+    system.remove_file(_of_format_1(path))
     with system.replacing(path) as file:
         for chunk in chunks():
             digest.update(chunk)
