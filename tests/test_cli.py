@@ -26,7 +26,7 @@ def test_the_whole_job_from_an_awkward_folder_in_an_ascii_locale(tiny_model, tmp
     data = folder / "data.jsonl"
     data.write_text(json.dumps({"instruction": "Ça va?", "output": "Très bien"}, ensure_ascii=False), encoding="utf-8")
     (folder / "tokenizers.py").write_text("raise SystemExit('A file of the user was imported.')", encoding="utf-8")
-    here = {"cwd": folder, "env": {**LEGACY_LOCALE, "PYTHONIOENCODING": "utf-8", "PYTHONSAFEPATH": "1"}}
+    here = {"cwd": folder, "env": {**LEGACY_LOCALE, "PYTHONIOENCODING": "utf-8"}}
     settings = {"max_steps": 60, "lr": 0.02, "rank": 8, "quant": "nf4", "compute": "fp32"}
 
     lowmem("train", "--model", f'"{model}"', "--data", data, "--run", "first", *flags(settings), "--detach", **here)

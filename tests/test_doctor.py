@@ -96,10 +96,12 @@ def test_colabs_own_peft_is_too_old(monkeypatch):
 def test_without_bitsandbytes_only_quantising_is_refused_and_it_is_never_advised(tiny_model, tmp_path, monkeypatch):
     data, adapter = write_data(tmp_path / "data.json"), our_adapter(tiny_model(), tmp_path / "adapter", "nf4")
     wide = tiny_model(hidden_size=256, intermediate_size=2048, num_hidden_layers=1)
-    least = api.plan(wide, data, ram="1MB", vram=0, quant="nf4")["ram_bytes"]
+    machine = {"assume_vram": "8GB", "assume_ram": "16GB"}
+    tight = api.plan(wide, data, vram="1MB", quant="int8", **machine)["vram_bytes"] + 1_000_000
+    assert "--quant" in api.plan(wide, data, vram=tight, **machine)["advice"]
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     assert api.plan(tiny_model(), data)["fits"]
-    assert "--quant" not in api.plan(wide, data, ram=least - 20_000_000, vram=0)["advice"]
+    assert "--quant" not in api.plan(wide, data, vram=tight, **machine)["advice"]
     for attempt in (
         lambda: api.plan(tiny_model(), data, quant="int8"),
         lambda: api.chat(adapter, "Hi"),

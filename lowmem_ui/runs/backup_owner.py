@@ -26,7 +26,8 @@ class Taken(Exception):
 def take(run: RunFolder, folder: Path) -> Claim:
     """Claim a folder, unless a run on this machine is using it."""
     copy, claim = RunFolder(folder), claim_on(folder)
-    if copy.is_live() or (is_run(folder) and copy.events.exists()):  # A mere backup has no log of its own.
+    has_own_log = is_run(folder) and copy.events.exists()  # A mere backup has none.
+    if copy.is_live() or has_own_log or (claim and claim["run"] == _place(copy)):
         raise Taken("it is a run of its own")
     if rival := _user_of(folder, claim, beside=run):
         raise Taken(f"the run {rival} is backed up there")

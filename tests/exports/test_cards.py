@@ -35,6 +35,9 @@ def test_a_cards_code_loads_the_tuned_model(family, to, tiny_model, tmp_path_fac
     ours = logits(run_card(export(adapter, tmp_path / "out", to=to))).float()
     reference = logits(run_card(export(adapter, tmp_path / "reference", to="adapter" if to == "merged" else "merged")))
     assert stock.distance(ours, reference) < TOLERANCES[to]
+    if to == "nf4":  # Its rounding is as large as the adapter's effect.
+        untuned = logits(run_card(export(adapter, tmp_path / "untuned", to=to, strength=0))).float()
+        assert stock.distance(ours, reference) < stock.distance(untuned, reference)
     assert str(tmp_path.parent) not in (tmp_path / "out" / "README.md").read_text(encoding="utf-8")
 
 

@@ -31,6 +31,7 @@ def test_on_a_full_disk_the_log_gives_up_its_reserve_to_go_on(tmp_path, monkeypa
         return real(path, *args, **kwargs)
 
     monkeypatch.setattr(Path, "open", full_while_reserved)
+    assert (tmp_path / "reserve.bin").stat().st_size
     log.report("note", text="The disk is full.")
     assert [event["text"] for event, _ in read_events(tmp_path / "events.jsonl")] == ["The disk is full."]
 

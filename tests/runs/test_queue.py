@@ -17,7 +17,7 @@ def is_queued_behind(run):
 
 
 @pytest.mark.slow
-def test_each_run_starts_by_itself_when_the_one_ahead_is_killed_fails_or_finishes(new_run):
+def test_each_run_starts_by_itself_when_the_one_ahead_is_killed_fails_or_finishes(new_run, fresh_processes):
     killed, failing, finishing, last = new_run(max_steps=10**5), new_run(), new_run(), new_run()
     damage(failing.data, "training.tokens", "flip")
     for run in (killed, failing, finishing, last):

@@ -50,7 +50,7 @@ def test_a_rank_that_runs_out_of_memory_retries_alone(new_run, undisturbed, tmp_
 
 
 @pytest.mark.slow
-def test_a_run_survives_each_ranks_death_and_a_change_in_their_number(new_run, undisturbed):
+def test_a_run_survives_each_ranks_death_and_a_change_in_their_number(new_run, undisturbed, fresh_processes):
     settings = {"max_steps": 160, "lr": 1e-3, "batch_size": 5}  # The last batch of each pass has one row, for one rank.
     run = new_run({"save_every": 5}, **settings)
     work(run, on_event=at_step(4, run.stop_request.touch))

@@ -30,3 +30,4 @@ def page(home):
         opened.on("dialog", lambda dialog: (dialogs.append(dialog.message), dialog.dismiss()))
         yield opened
         assert not dialogs
+        assert not opened.outside

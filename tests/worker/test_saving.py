@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from lowmem_ui.runs import checkpoints
 from lowmem_ui.worker.model.frozen import Matrix
@@ -75,29 +76,34 @@ def test_no_pair_of_failed_file_operations_loses_the_good_checkpoints(fault, tmp
     assert first > 15
 
 
-def test_a_failed_background_save_is_retried_at_once(new_run, undisturbed):
+def test_a_failed_background_save_is_retried_at_once(new_run, undisturbed, monkeypatch):
+    def start_and_wait(self, real=saver.Saver._start_writing):
+        has_started = real(self)
+        self._writing.exception()  # So that the failure is seen at the next step, however slow the disk.
+        return has_started
+
+    monkeypatch.setattr(saver.Saver, "_start_writing", start_and_wait)
     expected, run, saved = adapter_bytes(undisturbed()), new_run({"save_every": 2}), []
     with FileFaults([run.checkpoints], 6, 6).active():
         work(run, on_event=lambda kind, fields: kind == "saved" and saved.append(fields["step"]))
-    assert saved in ([3, 4, 6], [4, 6])  # The failure is seen at the next step, or if the disk is slow the one after.
+    assert saved == [3, 4, 6]
     assert adapter_bytes(run) == expected
 
 
 def test_a_failed_snapshot_is_retried_tensor_by_tensor_with_the_same_bits(new_run, card, monkeypatch):
-    def saved_tensors(run):
-        work(run, card, at_step(3, run.stop_request.touch))
-        return [path.read_bytes() for path in sorted(run.checkpoints.glob("step-000002/*.safetensors"))]
+    """CUDA's attention is not repeatable to the bit, so the save is compared with its own run's tensors."""
 
-    def no_room(self):
+    def no_room(self, real=checkpoint.State.snapshot):
+        copies.append(real(self))
         raise torch.OutOfMemoryError
 
-    expected = saved_tensors(new_run({"save_every": 2}))
     monkeypatch.setattr(checkpoint.State, "snapshot", no_room)
-    run = new_run({"save_every": 2})
-    retried = saved_tensors(run)
-    assert len(retried) == 2
-    assert retried == expected or card.torch_device.type == "cuda"  # CUDA's attention is not repeatable to the bit.
-    assert "tensor by tensor" in notes_of(work(run, card))
+    run, copies = new_run({"save_every": 2}), []
+    assert "tensor by tensor" in notes_of(work(run, card, at_step(3, run.stop_request.touch)))
+    for name, expected in (("adapter_model", copies[0].weights), ("optimizer", copies[0].moments)):
+        saved = load_file(run.checkpoints / "step-000002" / f"{name}.safetensors")
+        assert saved and saved.keys() == expected.keys()
+        assert all(torch.equal(saved[key], expected[key]) for key in saved)
 
 
 @pytest.mark.parametrize("snapshot", [True, False])

@@ -37,7 +37,7 @@ def mean_loss(stepper, rows):
 def assert_step_equals(stepper, rows, loss, gradients):
     assert stepper.gradients(rows) == pytest.approx(loss, rel=1e-5)
     ours = gradients_of(stepper)
-    assert max(stock.distance(ours[key], gradients[key]) for key in gradients) < 1e-4
+    assert gradients and all(stock.distance(ours[key], gradients[key]) < 1e-4 for key in gradients)
 
 
 @pytest.mark.parametrize("quant", ["none", "nf4", "int8"])

@@ -69,14 +69,16 @@ def _quantisation(base: Base, merged: Merged, quant: Quant) -> tuple[set[str], d
     keys, quantised = skeleton.place(merged.weights).keys, set(layer_matrices(base.tensors()))
     # transformers quantises only linear modules, so experts stay floats.
     linears = {name: key for name in skeleton.linears if (key := keys.get(f"{name}.weight", "")) in quantised}
-    modules = skeleton.module.named_modules()
+    modules = dict(skeleton.module.named_modules())
+    if quant == "nf4":  # On CPUs with AVX-512, bitsandbytes crashes on other heights, as Qwen3.5's small gates have.
+        linears = {name: key for name, key in linears.items() if getattr(modules[name], "out_features", 0) % 32 == 0}
     options = BitsAndBytesConfig(
         load_in_8bit=quant == "int8",
         load_in_4bit=quant == "nf4",
         bnb_4bit_quant_type="nf4",
         bnb_4bit_compute_dtype=files.TORCH_TYPES[merged.weights[min(linears.values())].dtype],
         llm_int8_skip_modules=[
-            name for name, module in modules if isinstance(module, torch.nn.Linear) and name not in linears
+            name for name, module in modules.items() if isinstance(module, torch.nn.Linear) and name not in linears
         ],
     )
     return set(linears.values()), options.to_dict()
