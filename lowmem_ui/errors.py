@@ -1,20 +1,54 @@
-"""The ways in which a request can end badly."""
+"""The ways in which a request can end badly. A message is for people, and programs go by its code and setting."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Literal
+
+Code = Literal[
+    "refused", "bad_setting", "unclear_columns", "needs_speaker", "needs_token", "needs_consent", "unreachable",
+    "does_not_fit", "newer_format", "failed", "died",
+]  # fmt: skip
 
 
-class InputError(ValueError):
+class _Coded:
+    code: Code
+
+    def __init__(self, text: str, *, code: Code | None = None, setting: str | None = None) -> None:
+        """`setting` is the name of the setting or argument that the user should look at, if there is one."""
+        super().__init__(text)  # type: ignore[call-arg]  # The next class is an exception.
+        self.code, self.setting = code or self.code, setting
+
+
+class InputError(_Coded, ValueError):
     """Something that the user gave cannot be used. The message names the cause and the remedy."""
+
+    code: Code = "refused"
 
 
 class NeedsConsent(InputError):
-    """The request would replace or lose something. Made again with `argument` set to True, it is carried out."""
+    """The request would replace or lose something. Made again with `setting` set to True, it is carried out."""
 
-    def __init__(self, reason: str, remedy: str, argument: str) -> None:
-        super().__init__(reason, remedy, argument)
-        self.reason, self.remedy, self.argument = reason, remedy, argument
+    setting: str
 
-    def __str__(self) -> str:
-        return f"{self.reason} {self.remedy}"
+    def __init__(self, reason: str, remedy: str, setting: str) -> None:
+        super().__init__(f"{reason} {remedy}", code="needs_consent", setting=setting)
+        self.reason, self.remedy = reason, remedy
+
+    def __reduce__(self) -> tuple[type, tuple[str, str, str]]:
+        return NeedsConsent, (self.reason, self.remedy, self.setting)
 
 
-class JobError(RuntimeError):
+class JobError(_Coded, RuntimeError):
     """The input was good, but the work on it failed."""
+
+    code: Code = "failed"
+
+
+@contextlib.contextmanager
+def concerning(setting: str) -> Iterator[None]:
+    """Refusals raised inside are about this setting, unless they name another."""
+    try:
+        yield
+    except InputError as error:
+        error.setting = error.setting or setting
+        raise

@@ -22,6 +22,11 @@ def runs() -> Path:
     return home() / "runs"
 
 
+def other_runs() -> Path:
+    """Holds the runs that are not training, such as the page's exports."""
+    return home() / "other-runs"
+
+
 def exports() -> Path:
     return home() / "exports"
 

@@ -1,37 +1,73 @@
-"""Work that runs in a process of its own, so that the caller loads no torch and survives its death.
-
-The caller writes a JSON request to the job's input, and the job answers with one JSON message a line.
-"""
+"""Work that runs in a process of its own, so that the caller loads no torch and survives its death."""
 
 import contextlib
-import json
 import math
-import os
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Generator
-from typing import IO, Any, NoReturn
+from dataclasses import dataclass
+from typing import Any, Generic, NoReturn, TypeVar, cast
 
-from lowmem_ui import failures, system
-from lowmem_ui.errors import InputError, JobError
+from pydantic import BaseModel
 
-Message = dict[str, Any]
-Send = Callable[[Message], None]
-Job = Callable[[Message, Send], None]
+from lowmem_ui import failures, protocol, system
+from lowmem_ui.errors import JobError
+from lowmem_ui.protocol import Done, Failure, Message, Notice, Progressed, Result
+
+_Request = TypeVar("_Request", bound=BaseModel)
+_Value = TypeVar("_Value")
+Notify = Callable[[Progressed | Notice], None]
+Send = Callable[[Result[_Value] | Progressed | Notice], None]
+_Handler = tuple[str, Callable[[Any, protocol.Send], None]]
+
 _PROGRESS_SECONDS = 0.25
+
+
+class _Task(Message, kind="task"):
+    name: str
+    request: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Job(Generic[_Request, _Value]):
+    """What a job is asked and what it answers. Both processes use the same one, so mypy checks both ends."""
+
+    module: str
+    title: str  # Names the job in errors.
+    request_type: type[_Request]
+    task: str = ""  # Tells apart the jobs of one module.
+
+    def results(self, request: _Request, notify: Notify = lambda message: None) -> Generator[_Value, None, None]:
+        """Run the job in a new process. Leaving early kills that."""
+        with contextlib.closing(Process(self.module, self.title)) as process:
+            for message in process.ask(self, request):
+                if isinstance(message, Result):
+                    yield message.value
+                else:
+                    notify(message)
+
+    def result(self, request: _Request, notify: Notify = lambda message: None) -> _Value:
+        (value,) = self.results(request, notify)
+        return value
+
+    def done_by(self, work: Callable[[_Request, Send[_Value]], None]) -> _Handler:
+        return self.task, lambda request, send: work(self.request_type.model_validate(request), send)
+
+
+class NoRequest(BaseModel):
+    pass
 
 
 class JobDied(JobError):
     """A job's process ended without an answer."""
 
     def __init__(self, text: str, death: failures.Death) -> None:
-        super().__init__(text)
+        super().__init__(text, code="died")
         self.death = death
 
 
 class Process:
-    """A job's process, from the caller's side. `title` names it in errors."""
+    """A job's process, from the caller's side. It answers one request after another until it is closed."""
 
     def __init__(self, module: str, title: str) -> None:
         self._title, self._earlier_kills = title, system.count_memory_kills()
@@ -42,23 +78,26 @@ class Process:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def ask(self, request: Message) -> Generator[Message, None, None]:
-        """Yield what the job sends. Leaving early kills it."""
+    def ask(
+        self, job: Job[_Request, _Value], request: _Request
+    ) -> Generator[Result[_Value] | Progressed | Notice, None, None]:
+        """Yield what the job sends. Leaving early kills the process."""
         assert self._process.stdin and self._process.stdout
         try:
+            line = _Task(job.task, request.model_dump(mode="json")).line(number=0)
             with contextlib.suppress(OSError):  # If it is dead, its log says why.
-                print(json.dumps(request), file=self._process.stdin, flush=True)
-            for message in (json.loads(line) for line in self._process.stdout if line.endswith("\n")):
-                if "ended" in message:
+                print(line, end="", file=self._process.stdin, flush=True)
+            for message, _ in protocol.read(self._process.stdout):
+                if isinstance(message, Done | Failure):
                     break
-                yield message
+                yield cast("Result[_Value] | Progressed | Notice", message)
             else:
                 raise self._death()
         except BaseException:
             self.close()
             raise
-        if message["ended"]:
-            raise {"refused": InputError, "failed": JobError}[message["ended"]](message["text"])
+        if isinstance(message, Failure):
+            raise message.error()
 
     def close(self) -> None:
         if self.is_alive():
@@ -77,41 +116,17 @@ class Process:
         return JobDied("\n".join([text, *ending]), death)
 
 
-def messages(module: str, request: Message, *, title: str) -> Generator[Message, None, None]:
-    """Run the job in `module` on one request."""
-    with contextlib.closing(Process(module, title)) as process:
-        yield from process.ask(request)
+def serve(*handlers: _Handler) -> NoReturn:
+    """The whole life of a job's process. Each handler comes from `Job.done_by`."""
+
+    def answer(task: Message, send: protocol.Send) -> None:
+        assert isinstance(task, _Task)
+        dict(handlers)[task.name](task.request, send)
+
+    protocol.serve(answer)
 
 
-def serve(job: Job) -> NoReturn:
-    """The other end of `messages`: the whole life of a job's process."""
-    _answer(job, sys.stdin.readline(), claim_output())
-    leave(0)
-
-
-def serve_many(start: Callable[[Message, Send], Job]) -> NoReturn:
-    """For a job that stays loaded: `start` takes the first request, and returns what takes the others."""
-    channel = claim_output()
-    started: list[Job] = []
-    _answer(lambda request, send: started.append(start(request, send)), sys.stdin.readline(), channel)
-    for line in sys.stdin if started else []:
-        _answer(started[0], line, channel)
-    leave(0)
-
-
-def _answer(job: Job, request: str, channel: IO[str]) -> None:
-    def send(message: Message) -> None:
-        print(json.dumps(message), file=channel, flush=True)
-
-    try:
-        job(json.loads(request), send)
-    except (InputError, JobError) as error:
-        send({"ended": "refused" if isinstance(error, InputError) else "failed", "text": str(error)})
-    else:
-        send({"ended": None})
-
-
-def progress(send: Send, title: str) -> Callable[[int, int], None]:
+def progress(notify: Notify, title: str) -> Callable[[int, int], None]:
     """Sends how much of a phase is done, at its start, at its end and a few times a second between."""
     sent_at = -math.inf
 
@@ -119,18 +134,6 @@ def progress(send: Send, title: str) -> Callable[[int, int], None]:
         nonlocal sent_at
         if done == total or time.monotonic() - sent_at >= _PROGRESS_SECONDS:
             sent_at = time.monotonic()
-            send({"title": title, "done": done, "total": total})
+            notify(Progressed(title, done, total))
 
     return on_progress
-
-
-def claim_output() -> IO[str]:
-    """Keep standard output for messages. Whatever libraries print goes to the log instead."""
-    channel = os.fdopen(os.dup(1), "w", encoding="utf-8")
-    os.dup2(2, 1)
-    return channel
-
-
-def leave(code: int) -> NoReturn:
-    """Exit without the second that torch and transformers take to tear themselves down."""
-    os._exit(code)

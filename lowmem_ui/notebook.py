@@ -13,11 +13,11 @@ from lowmem_ui import api, folders, proxies
 from lowmem_ui.api.choosing import parse_settings
 from lowmem_ui.data.sources import Data, data_name
 from lowmem_ui.folders import PathLike
-from lowmem_ui.plan.base import typed_name
-from lowmem_ui.plan.settings import DECIDED_BY_DATA, Recipe, backup_seconds
+from lowmem_ui.models.base import typed_name
 from lowmem_ui.runs import backup as backups
 from lowmem_ui.runs.folder import RunFolder, find_run, is_run
 from lowmem_ui.runs.status import read_overview
+from lowmem_ui.settings.schema import DECIDED_BY_DATA, Recipe, backup_seconds
 from lowmem_ui.ui.drawing import machine, results
 from lowmem_ui.ui.drawing import run as drawing
 from lowmem_ui.ui.drawing.html import bar, message, quiet
@@ -86,8 +86,8 @@ def watch(run: PathLike) -> dict[str, Any]:
     folder, output = find_run(run), _Output()
 
     def draw(footer: str = "") -> bool:
-        overview: Any = read_overview(folder)
-        status, gauge = overview["status"], dict(api.gauge())
+        overview = read_overview(folder)
+        status, gauge = overview["status"], api.gauge()
         output.show(
             machine.gauge(gauge),
             drawing.status(status),
@@ -129,7 +129,7 @@ def export(source: PathLike, out: PathLike | None = None, **options: Any) -> str
         output.show(bar({"ours": phase["done"] / (phase["total"] or 1)}), quiet(phase_in_words(phase)))
 
     result = api.export(source, out, on_progress=on_progress, **options)
-    output.show(results.verdict(dict(result)))
+    output.show(results.verdict(result))
     return result["folder"]
 
 

@@ -82,11 +82,8 @@ def split_in_words(split: Mapping[Any, int]) -> str:
     return counts and f"Layers: {counts}"
 
 
-def reward_in_words(reward: Mapping[str, Any] | None) -> dict[str, str]:
-    if not reward:
-        return {}
-    kind = "Held-out reward" if reward["is_held_out"] else "Reward"
-    return {f"{kind} accuracy": f"{reward['accuracy']:.0%}", f"{kind} margin": f"{reward['margin']:.2f}"}
+def metrics_in_words(status: Mapping[str, Any]) -> dict[str, str]:
+    return {each["label"]: each["text"] for each in status["metrics"]}
 
 
 def comparison_in_words(comparison: Mapping[str, Any]) -> dict[str, list[str]]:

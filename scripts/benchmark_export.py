@@ -18,7 +18,7 @@ import gguf
 import numpy as np
 import psutil
 
-from lowmem_ui.plan.base import find_base
+from lowmem_ui.models.base import find_base
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _PEFT_MERGE = """

@@ -13,11 +13,12 @@ from pathlib import Path
 import torch
 from transformers import LlamaConfig
 
-from lowmem_ui.plan.base import find_base
+from lowmem_ui.hardware.devices.cuda import Cuda
+from lowmem_ui.models.base import find_base
 from lowmem_ui.plan.estimate import Footprint, peak
-from lowmem_ui.plan.forecast import Rows, work_of
-from lowmem_ui.plan.settings import Recipe
+from lowmem_ui.plan.forecast import Rows, workload_of
 from lowmem_ui.plan.split import choose
+from lowmem_ui.settings.schema import Recipe
 from scripts.random_model import write_random_model
 from tests.support import engine, simulated_card
 
@@ -29,7 +30,7 @@ def measure(num_layers: int, folder: Path) -> tuple[int, int]:
     """Everything that can stay on the card does, so that the two sizes differ by two whole layers."""
     write_random_model(folder, LlamaConfig(vocab_size=128256, num_hidden_layers=num_layers, **_WIDTH))
     recipe = Recipe(quant="nf4", batch_size=1)
-    work = work_of(find_base(str(folder)), recipe, Rows([_LENGTH], _LENGTH), "bf16", on_card=True)
+    work = workload_of(find_base(str(folder)), recipe, Rows([_LENGTH], _LENGTH), "bf16", Cuda())
     work = dataclasses.replace(work, runtime=Footprint(0))
     layout = choose(work, Footprint(10**10, 24 * 10**9))
     assert layout

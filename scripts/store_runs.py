@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from lowmem_ui import api
-from lowmem_ui.plan import downloads
+from lowmem_ui.models import downloads
 from lowmem_ui.runs import backup
 from lowmem_ui.runs.folder import OWNER, RunFolder
 from lowmem_ui.runs.formats import FORMAT

@@ -18,13 +18,13 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from lowmem_ui.data.tokens import IGNORED, Row
+from lowmem_ui.data.tokens.rows import IGNORED, Row
 from lowmem_ui.errors import InputError, JobError
-from lowmem_ui.plan.base import find_base
+from lowmem_ui.models.base import find_base
+from lowmem_ui.models.facts import read_facts
 from lowmem_ui.plan.batching import Batching
-from lowmem_ui.plan.facts import read_facts
-from lowmem_ui.plan.settings import Recipe
 from lowmem_ui.runs.progress import Progress
+from lowmem_ui.settings.schema import Recipe
 from lowmem_ui.worker import self_check
 from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.model.adapter import Adapter

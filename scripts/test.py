@@ -27,7 +27,7 @@ if __name__ == "__main__":
             "--platform",
             "win32",
             "lowmem_ui/system.py",
-            "lowmem_ui/plan/commit_limit.py",
+            "lowmem_ui/hardware/commit_limit.py",
             "scripts/environment.py",
         ],
         [str(environment.PYTHON.with_name("lint-imports")), "--no-cache"],

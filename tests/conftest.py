@@ -8,7 +8,8 @@ import torch
 from hypothesis import settings
 
 from lowmem_ui import api, system
-from lowmem_ui.worker.device import Card, Device
+from lowmem_ui.settings.schema import Budget
+from lowmem_ui.worker.device import Device, open_device
 from tests.support import forking, nvidia
 from tests.support.models import save_model
 from tests.support.runs import copy_run, prepare_run, work
@@ -84,7 +85,7 @@ def simulated_card():
 @pytest.fixture
 def card(request):
     """A real card where there is one, and otherwise the simulated one."""
-    return Card() if torch.cuda.is_available() else request.getfixturevalue("simulated_card")
+    return open_device(Budget())[0] if torch.cuda.is_available() else request.getfixturevalue("simulated_card")
 
 
 @pytest.fixture

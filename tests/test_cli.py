@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from lowmem_ui import api
-from lowmem_ui.data.tokens import HELD_OUT, TRAINING, RowFile
+from lowmem_ui.data.tokens.rows import HELD_OUT, TRAINING, RowFile
 from tests.support import stock
 from tests.support.commands import OUR_WARNING, ROOT, flags, json_of, lowmem, wait_until
 from tests.support.runs import SETTINGS, notes_of, write_data
@@ -20,7 +20,8 @@ from tests.support.runs import SETTINGS, notes_of, write_data
 LEGACY_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONWARNDEFAULTENCODING": "1"}
 
 
-def test_the_whole_job_from_an_awkward_folder_in_an_ascii_locale(tiny_model, tmp_path):
+def test_the_whole_job_from_an_awkward_folder_in_an_ascii_locale(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("LOWMEM_HOME", str(tmp_path / "home"))  # Another test may have a run of the same name.
     folder = tmp_path / "My Models (new) é 模型"
     model = shutil.copytree(tiny_model(template=None), folder / "model")
     data = folder / "data.jsonl"

@@ -12,7 +12,7 @@ import torch
 
 from lowmem_ui import api, folders
 from lowmem_ui.api import checkup
-from lowmem_ui.plan import libraries
+from lowmem_ui.hardware import libraries
 from lowmem_ui.privacy import redacted
 from tests.support.commands import ROOT, json_of, lowmem
 from tests.support.exports import our_adapter

@@ -72,7 +72,7 @@ def test_torchs_real_refusal_is_lack_of_ram():
 def test_a_real_jobs_death_is_given_its_real_cause(program, cause, monkeypatch):
     monkeypatch.setattr(system, "python_command", lambda module: [sys.executable, "-c", f"import sys; {program}"])
     with pytest.raises(JobError) as death:
-        list(jobs.messages("a job", {}, title="The job"))
+        jobs.Job("a job", "The job", jobs.NoRequest).result(jobs.NoRequest())
     assert str(death.value).startswith(f"The job {cause}")
     assert ("RAM" in str(death.value)) == ("RAM" in cause)
 

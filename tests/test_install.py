@@ -73,7 +73,7 @@ def test_the_engine_works_with_the_oldest_libraries_that_the_package_accepts(tmp
         "--disable-warnings",
         "tests/worker",
         "tests/exports",
-        "tests/plan/test_outages.py",
+        "tests/models/test_outages.py",
         "-k",
         chosen,
         f"--basetemp={tmp_path / 'temp'}",

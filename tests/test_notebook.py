@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from lowmem_ui import api
-from lowmem_ui.plan.base import Base
+from lowmem_ui.models.base import Base
 from lowmem_ui.runs.folder import RunFolder
 from tests.support.commands import ROOT
 from tests.support.runs import SETTINGS, adapter_bytes, write_data

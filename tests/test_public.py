@@ -14,8 +14,8 @@ from lowmem_ui import api
 from lowmem_ui.cli.commands import app
 from lowmem_ui.exports.destinations import PROGRAMS
 from lowmem_ui.exports.pipeline import Phase
-from lowmem_ui.plan import presets
-from lowmem_ui.plan.settings import Budget, Export, Recipe
+from lowmem_ui.settings import presets
+from lowmem_ui.settings.schema import Budget, Export, Recipe
 from tests.support.commands import ROOT
 
 notebook = pytest.importorskip("lowmem_ui.notebook")

@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from lowmem_ui import api
-from lowmem_ui.data.tokens import HELD_OUT, RowFile
+from lowmem_ui.data.tokens.rows import HELD_OUT, RowFile
 from lowmem_ui.runs.folder import find_run
 from tests.support import stock
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from lowmem_ui import api
 from lowmem_ui.api import for_page
-from lowmem_ui.plan import downloads
+from lowmem_ui.models import downloads
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.formats import FORMAT
 from tests.support import stock

@@ -2,19 +2,21 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
-from typing import Any, TypedDict
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, TypedDict, cast
 
 from lowmem_ui import jobs
 from lowmem_ui.errors import InputError
 from lowmem_ui.folders import PathLike
+from lowmem_ui.hardware.libraries import require_quantiser
+from lowmem_ui.models.formats import stored_quantisation
 from lowmem_ui.plan.devices import require_devices
-from lowmem_ui.plan.facts import stored_quantisation
-from lowmem_ui.plan.libraries import require_quantiser
-from lowmem_ui.plan.settings import Answering, Budget, Export, parse
+from lowmem_ui.protocol import Notice, Progressed, Result
+from lowmem_ui.runs.chat_requests import ANSWER, LOAD, ChatModels, Question
 from lowmem_ui.runs.checkpoints import ADAPTER_WEIGHTS
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.trained import Trained, find_trained
+from lowmem_ui.settings.schema import Answering, Budget, Export, parse
 from lowmem_ui.words import phase_in_words
 
 _IDLE_SECONDS = 120
@@ -40,7 +42,7 @@ def chat(
     max_tokens: int | str = 256,
     temperature: float | str = 0,
     **budget: Any,
-) -> Iterator[Reply]:
+) -> Generator[Reply, None, None]:
     """The answer as it grows, to a prompt or to a list of messages. `source` is a run, a checkpoint or a PEFT folder.
 
     A temperature of 0 gives the likeliest answer. The budget is the run's own, except for what is given here.
@@ -60,8 +62,8 @@ def chat(
     if budget.get("devices") is not None:
         require_devices(limits)
     require_quantiser(trained.quant, stored_quantisation(trained.base.config))
-    request = {"messages": messages, "with_base": with_base, **answering.model_dump()}
-    request["strength"] = parse(Export, {"strength": strength}).strength
+    strength = parse(Export, {"strength": strength}).strength
+    request = Question(messages=messages, with_base=with_base, strength=strength, **answering.model_dump())
     return loaded.replies([trained, other] if other else [trained], limits, request)
 
 
@@ -71,10 +73,11 @@ class _Loaded:
     def __init__(self) -> None:
         self.process: jobs.Process | None = None
         self._subject: object = None
+        self._warning = ""  # What the job said as it loaded the model.
         self._turn = threading.Lock()
         self._idle: threading.Timer | None = None
 
-    def replies(self, adapters: list[Trained], budget: Budget, request: jobs.Message) -> Iterator[Reply]:
+    def replies(self, adapters: list[Trained], budget: Budget, request: Question) -> Generator[Reply, None, None]:
         waiting = "Waiting for another answer"
         reply = Reply(tuned="", base="", beside="", activity=waiting, tokens_per_second=None, advice="")
         while not self._turn.acquire(timeout=0.5):
@@ -87,11 +90,15 @@ class _Loaded:
                 self._subject = subject
             assert self.process
             yield {**reply, "activity": "Reading the prompt"}
-            with contextlib.closing(self.process.ask(request)) as answers:
-                for message in answers:
-                    is_slow = message.pop("is_streamed") and (message["tokens_per_second"] or 1) < 1
-                    advice = "Streamed layers make this slow. A GGUF export answers far more quickly." * is_slow
-                    reply = reply | message | {"activity": "", "advice": message["advice"] or advice}  # type: ignore[assignment]
+            with contextlib.closing(self.process.ask(ANSWER, request)) as messages:
+                for answers in (each.value for each in messages if isinstance(each, Result)):
+                    is_slow = answers["is_streamed"] and (answers["tokens_per_second"] or 1) < 1
+                    advice = (
+                        self._warning
+                        or "Streamed layers make this slow. A GGUF export answers far more quickly." * is_slow
+                    )
+                    reply = cast(Reply, {**reply, **answers["texts"], "activity": "", "advice": advice})
+                    reply["tokens_per_second"] = answers["tokens_per_second"]
                     yield reply
         finally:
             self._wait_idly()
@@ -106,11 +113,14 @@ class _Loaded:
     def _load(self, adapters: list[Trained], budget: Budget) -> Iterator[str]:
         self._close()
         yield "Loading the model"
-        self.process = jobs.Process("lowmem_ui.worker.chat", "The chat")
+        self.process, self._warning = jobs.Process(LOAD.module, LOAD.title), ""
         with contextlib.ExitStack() as stack:
-            held = [stack.enter_context(each.held()).model_dump(mode="json") for each in adapters]
-            request = {"adapters": held, "budget": budget.model_dump()}
-            yield from (phase_in_words({**each, "seconds_left": None}) for each in self.process.ask(request))
+            held = [stack.enter_context(each.held()) for each in adapters]
+            for message in self.process.ask(LOAD, ChatModels(adapters=held, budget=budget)):
+                if isinstance(message, Progressed):
+                    yield phase_in_words(vars(message))
+                elif isinstance(message, Notice):
+                    self._warning = message.text
 
     def _wait_idly(self) -> None:
         if self._idle:

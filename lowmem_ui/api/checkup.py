@@ -8,15 +8,17 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypedDict
 
-from lowmem_ui import failures, folders, jobs, system
+from lowmem_ui import failures, folders, system
 from lowmem_ui.api import running
 from lowmem_ui.api.exporting import export
 from lowmem_ui.api.preparing import train
 from lowmem_ui.api.trials import require_idle
 from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.privacy import redacted
-from lowmem_ui.runs.doctor import Diagnosis, diagnose
-from lowmem_ui.runs.folder import is_run
+from lowmem_ui.runs.checks import REHEARSAL, Diagnosis, RehearsalRequest
+from lowmem_ui.runs.doctor import diagnose
+from lowmem_ui.runs.folder import RunFolder, is_run
+from lowmem_ui.runs.history import history_of
 from lowmem_ui.runs.status import Status
 from lowmem_ui.words import duration_in_words
 
@@ -66,9 +68,14 @@ class _Rehearsal:
         self._folder.mkdir(parents=True)
         self.model = self._folder / "tiny-model"
         self._undisturbed, self._disturbed = self._folder / "undisturbed", self._folder / "disturbed"
-        paths = {"undisturbed": str(self._undisturbed), "disturbed": str(self._disturbed)}
-        request = {**paths, "starve_after": _STARVED_AFTER, "stop_after": _STOPPED_AFTER}
-        self._job = jobs.messages("lowmem_ui.worker.rehearsal", request, title="The worker")
+        self._job = REHEARSAL.results(
+            RehearsalRequest(
+                undisturbed=self._undisturbed,
+                disturbed=self._disturbed,
+                starve_after=_STARVED_AFTER,
+                stop_after=_STOPPED_AFTER,
+            )
+        )
 
     def stages(self) -> dict[str, Callable[[], str]]:
         """Each returns what it measured, or raises."""
@@ -101,8 +108,10 @@ class _Rehearsal:
 
     def _recover(self) -> str:
         list(self._job)
-        if not any(note["text"].startswith("Ran out of") for note in _ended(self._disturbed, "stopped")["notes"]):
-            raise JobError("An allocation that no machine could serve did not fail.")
+        _ended(self._disturbed, "stopped")
+        with history_of(RunFolder(self._disturbed)) as history:
+            if not history.has_lacked_memory:
+                raise JobError("An allocation that no machine could serve did not fail.")
         return f"step {_STARVED_AFTER + 1} was repeated with less"
 
     def _resume(self) -> str:

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from lowmem_ui.data.sources import Data
-from lowmem_ui.errors import InputError
+from lowmem_ui.errors import InputError, concerning
 from lowmem_ui.folders import PathLike
-from lowmem_ui.plan import presets as preset_files
-from lowmem_ui.plan.base import Base, find_base
-from lowmem_ui.plan.facts import context_length, stored_quantisation
-from lowmem_ui.plan.libraries import require_quantiser
-from lowmem_ui.plan.settings import Budget, Recipe, parse_both
+from lowmem_ui.hardware.libraries import require_quantiser
+from lowmem_ui.models.base import Base, find_base
+from lowmem_ui.models.facts import context_length
+from lowmem_ui.models.formats import stored_quantisation
 from lowmem_ui.runs.origin import Origin
+from lowmem_ui.settings import presets as preset_files
+from lowmem_ui.settings.schema import Budget, Recipe, parse_both
 
 
 def presets() -> dict[str, dict[str, Any]]:
@@ -74,7 +75,9 @@ class Choices:
         asked = parse_both(origin.shape | _together(None, given))[0]
         for name, value in origin.shape.items():
             if getattr(asked, name) != getattr(recipe, name):
-                raise InputError(f"The adapter's {name} is {value or 'auto'}, and cannot change. Leave it out.")
+                raise InputError(
+                    f"The adapter's {name} is {value or 'auto'}, and cannot change. Leave it out.", setting=name
+                )
         if not data:
             if not origin.record:
                 raise InputError(f"{origin.trained.adapter} does not say what it was trained on. Give the data.")
@@ -88,6 +91,7 @@ class Choices:
         return _suiting(self.origin.trained.base, self.recipe)
 
 
+@concerning("model")
 def base_for(model: PathLike, recipe: Recipe) -> Base:
     return _suiting(find_base(os.fspath(model)), recipe)
 
@@ -95,8 +99,11 @@ def base_for(model: PathLike, recipe: Recipe) -> Base:
 def _suiting(base: Base, recipe: Recipe) -> Base:
     context = context_length(base.config)
     if context and recipe.max_length and recipe.max_length > context:
-        raise InputError(f"{base.name} reads at most {context} tokens at a time. Set max_length to that or less.")
+        raise InputError(
+            f"{base.name} reads at most {context} tokens at a time. Set max_length to that or less.",
+            setting="max_length",
+        )
     if (stored := stored_quantisation(base.config)) and recipe.quant not in ("none", stored):
-        raise InputError(f"{base.name} is already quantised, and trains as it is. Leave quant out.")
+        raise InputError(f"{base.name} is already quantised, and trains as it is. Leave quant out.", setting="quant")
     require_quantiser(recipe.quant, stored)
     return base

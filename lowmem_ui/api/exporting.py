@@ -1,5 +1,6 @@
 """Exporting what was trained, and taking the export where it will be used."""
 
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -14,22 +15,22 @@ from lowmem_ui.exports.archive import zipped
 from lowmem_ui.exports.background import ExportStatus
 from lowmem_ui.exports.contents import read_record
 from lowmem_ui.exports.destinations import destination
-from lowmem_ui.exports.draft import Draft
 from lowmem_ui.exports.pipeline import Exported, ExportPlan, OnProgress
+from lowmem_ui.exports.staging import ExportStaging
 from lowmem_ui.folders import PathLike
-from lowmem_ui.plan.settings import Export, parse
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.progress import Progress
 from lowmem_ui.runs.status import read_brief_status
 from lowmem_ui.runs.trained import Trained, find_trained
+from lowmem_ui.settings.schema import Export, parse
 
 _NOT_SETTINGS = ("program", "base", "check", "overwrite", "push", "public", "token", "ollama")
 
 
 def export_plan(source: PathLike, out: PathLike | None = None, **options: Any) -> ExportPlan:
     """Where `export` would write with the same options, how much, and on which device."""
-    request = _Request(source, out, options)
-    return pipeline.plan(request.trained, request.settings, request.draft)
+    prepared = PreparedExport(source, out, options)
+    return pipeline.plan(prepared.trained, prepared.settings, prepared.staging)
 
 
 def export(
@@ -55,32 +56,19 @@ def export(
     `overwrite` allows an earlier export in `out` to be replaced, and another model of that name in Ollama.
     """
     options = {"program": program, "base": base, "overwrite": overwrite, "push": push, "public": public}
-    request = _Request(source, out, {**settings, **options, "ollama": ollama})
-    request.require_possible()
-    target, misplaced = request.draft.target, drives.warning_for_new(request.draft.target) if out else None
-    if push:
-        pipeline.push(None, push, token, public=public, on_progress=on_progress)
-    result = pipeline.export(request.trained, request.settings, request.draft, check=check, on_progress=on_progress)
-    result["notes"] += filter(None, [*_advice(request.trained), misplaced])
-    usage = [request.hint] if program and not request.goes_to_ollama and not push and not out else []
-    if request.goes_to_ollama:
-        on_progress({"title": "Adding it to Ollama", "done": 0, "total": 0, "seconds_left": None})
-        usage.append(f"It is in Ollama: ollama run {add_to_ollama(target, ollama, overwrite=overwrite)}")
-    if push:
-        try:
-            url = pipeline.push(target, push, token, public=public, on_progress=on_progress)
-        except (InputError, JobError) as error:
-            raise JobError(f'{error}\nThe export is safe. To upload it: lowmem push "{target}" {push}') from None
-        usage.append(f"It is on the Hub: {url}")
-    return {**result, "usage": "\n".join(usage)}
+    prepared = PreparedExport(source, out, {**settings, **options, "ollama": ollama, "check": check})
+    return prepared.deliver(prepared.write(token, on_progress), token, on_progress)
 
 
-def start_export(source: PathLike, out: PathLike | None = None, **options: Any) -> str:
-    """`export` on a thread of this process. Returns its folder at once, by which `exports` lists it."""
-    request = _Request(source, out, options)
-    request.require_possible()
-    background.start(request.draft, lambda on_progress: export(source, out, on_progress=on_progress, **options))
-    return str(request.draft.target)
+def start_export(source: PathLike, out: PathLike | None = None, *, token: str | None = None, **options: Any) -> str:
+    """`export` as a run, which goes on whatever becomes of the caller. Returns the export's folder at once."""
+    prepared = PreparedExport(source, out, options)
+    prepared.require_possible()
+    stored = background.StoredExport(
+        source=os.fspath(source), out=os.fspath(out) if out else None, options=options, staging=prepared.staging
+    )
+    background.start(stored, token)
+    return str(prepared.staging.target)
 
 
 def cancel_export(folder: PathLike) -> None:
@@ -89,7 +77,7 @@ def cancel_export(folder: PathLike) -> None:
 
 
 def exports() -> list[ExportStatus]:
-    """The exports that this process has started, and those in the exports folder. Newest first."""
+    """The exports that `start_export` has begun lately, and those in the exports folder. Newest first."""
     return background.statuses()
 
 
@@ -130,7 +118,9 @@ def _export_folder(folder: PathLike) -> Path:
     return Path(pipeline.read_export(folders.typed_path(folder))["folder"])
 
 
-class _Request:
+class PreparedExport:
+    """An export whose source, format and folder have been worked out from its options."""
+
     def __init__(self, source: PathLike, out: PathLike | None, options: dict[str, Any]) -> None:
         given = {name: value for name, value in options.items() if value is not None and name not in _NOT_SETTINGS}
         self._options, self._program = options, "-".join((options.get("program") or "").lower().split()) or None
@@ -142,9 +132,41 @@ class _Request:
             )
         self.settings = parse(Export, {**given, "to": place.to})
         self.trained, self.hint = find_trained(source, options.get("base")), place.hint
+        self._has_own_folder = bool(out)
         name = f"{self.trained.name}-{self.settings.gguf_type if place.to == 'gguf' else place.to}"
         target = folders.typed_path(out) if out else folders.unused(place.parent, name)
-        self.draft = Draft(target, bool(options.get("overwrite")), out_of_sight=place.lists_everything and not out)
+        self.staging = ExportStaging(
+            target, bool(options.get("overwrite")), out_of_sight=place.lists_everything and not out
+        )
+
+    def write(self, token: str | None, on_progress: OnProgress) -> Exported:
+        self.require_possible()
+        misplaced = drives.warning_for_new(self.staging.target) if self._has_own_folder else None
+        if self._options.get("push"):
+            self._push(None, token, on_progress)
+        check = self._options.get("check", True)
+        result = pipeline.export(self.trained, self.settings, self.staging, check=check, on_progress=on_progress)
+        result["notes"] += filter(None, [*_advice(self.trained), misplaced])
+        return result
+
+    def deliver(self, result: Exported, token: str | None, on_progress: OnProgress) -> Exported:
+        """Add the written export to Ollama and upload it, as far as either was asked for. It can be repeated."""
+        target, repo = self.staging.target, self._options.get("push")
+        usage = [self.hint] if self._program and not (self.goes_to_ollama or repo or self._has_own_folder) else []
+        if self.goes_to_ollama:
+            on_progress({"title": "Adding it to Ollama", "done": 0, "total": 0, "seconds_left": None})
+            name = add_to_ollama(target, self._options.get("ollama"), overwrite=self.staging.overwrite)
+            usage.append(f"It is in Ollama: ollama run {name}")
+        if repo:
+            try:
+                usage.append(f"It is on the Hub: {self._push(target, token, on_progress)}")
+            except (InputError, JobError) as error:
+                raise JobError(f'{error}\nThe export is safe. To upload it: lowmem push "{target}" {repo}') from None
+        return {**result, "usage": "\n".join(usage)}
+
+    def _push(self, folder: Path | None, token: str | None, on_progress: OnProgress) -> str:
+        public = bool(self._options.get("public"))
+        return pipeline.push(folder, self._options["push"], token, public=public, on_progress=on_progress)
 
     def require_possible(self) -> None:
         """Refuses all that can be known to fail, before any work is done or any repository is made."""
@@ -156,11 +178,11 @@ class _Request:
         if self.goes_to_ollama and self.settings.to != "gguf":
             raise InputError("Ollama takes a GGUF. Export with --to gguf.")
         questions = []  # One consent covers both the folder and Ollama, so it is asked for both at once.
-        for check in (self._require_ollama, partial(pipeline.plan, self.trained, self.settings, self.draft)):
+        for check in (self._require_ollama, partial(pipeline.plan, self.trained, self.settings, self.staging)):
             try:
                 check()
             except NeedsConsent as question:
-                if question.argument != "overwrite":
+                if question.setting != "overwrite":
                     raise InputError(str(question)) from None
                 questions.append(question)
         if questions:
@@ -169,5 +191,5 @@ class _Request:
     def _require_ollama(self) -> None:
         if self.goes_to_ollama:
             ollama_app.require_usable(
-                self._options.get("ollama"), self.trained.identity, overwrite=self.draft.overwrite
+                self._options.get("ollama"), self.trained.identity, overwrite=self.staging.overwrite
             )

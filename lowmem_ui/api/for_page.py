@@ -17,34 +17,32 @@ from lowmem_ui.api import *
 from lowmem_ui.api.checkup import check_machine
 from lowmem_ui.api.choosing import parse_settings
 from lowmem_ui.api.exporting import add_to_ollama, archive, cancel_export, export_plan, exports, start_export
+from lowmem_ui.api.page_protocol import ListedModel, SettingField
 from lowmem_ui.api.previewing import columns, speakers
 from lowmem_ui.api.trials import trial
 from lowmem_ui.errors import InputError
 from lowmem_ui.exports import background
 from lowmem_ui.exports.destinations import PROGRAMS
 from lowmem_ui.exports.ollama import is_installed as has_ollama
-from lowmem_ui.plan import catalogue, downloads
-from lowmem_ui.plan import presets as preset_files
+from lowmem_ui.models import downloads
+from lowmem_ui.models.hub import log_in
+from lowmem_ui.models.outages import current_wait as hub_wait
+from lowmem_ui.plan import catalogue
 from lowmem_ui.plan.forecast import this_machine
-from lowmem_ui.plan.hub import log_in
-from lowmem_ui.plan.outages import current_wait as hub_wait
-from lowmem_ui.plan.presets import load as preset
-from lowmem_ui.plan.settings import Budget, Export, Recipe
 from lowmem_ui.remembered import read as remembered
 from lowmem_ui.remembered import write as remember
 from lowmem_ui.runs import storage
 from lowmem_ui.runs.folder import find_run
-from lowmem_ui.runs.status import Overview, all_statuses, read_brief_status, read_overview
+from lowmem_ui.runs.status import Overview, RunSummary, all_statuses, read_brief_status, read_overview
 from lowmem_ui.runs.storage import caches
+from lowmem_ui.settings import presets as preset_files
+from lowmem_ui.settings.presets import load as preset
+from lowmem_ui.settings.schema import Budget, Export, Recipe
 
 _LOG_BYTES = 6000
-_IN_A_SUMMARY = (
-    "name", "folder", "model", "state", "is_live", "is_paused", "step", "total_steps",
-    "adapter", "best_adapter", "advice", "checkpoints", "milestones",
-)  # fmt: skip
 
 
-def fields() -> dict[str, dict[str, Any]]:
+def fields() -> dict[str, SettingField]:
     """Each setting's help, default and choices, to build a form from."""
     kinds: tuple[type[BaseModel], ...] = (Recipe, Budget, Export)
     return {
@@ -73,18 +71,19 @@ def goals() -> dict[str, str]:
     return {name: preset_files.description(path) for name, path in preset_files.paths().items()}
 
 
-def models() -> list[dict[str, Any]]:
+def models() -> list[ListedModel]:
     """Our short list, then whatever else is downloaded."""
     machine, downloaded = this_machine(Budget()), downloads.models()
     listed = {
-        entry.name: {
-            "download_bytes": 0 if entry.name in downloaded else entry.download_bytes,
-            "notes": [catalogue.fit_in_words(entry, machine), entry.note],
-        }
+        entry.name: ListedModel(
+            name=entry.name,
+            download_bytes=0 if entry.name in downloaded else entry.download_bytes,
+            notes=[catalogue.fit_in_words(entry, machine), entry.note],
+        )
         for entry in catalogue.ENTRIES
     }
-    listed |= {name: {"download_bytes": 0, "notes": []} for name in downloaded if name not in listed}
-    return [{"name": name, **facts} for name, facts in listed.items()]
+    others = (ListedModel(name=name, download_bytes=0, notes=[]) for name in downloaded if name not in listed)
+    return [*listed.values(), *others]
 
 
 def download_folder(folder: str | None = None) -> str:
@@ -118,15 +117,16 @@ def keep_uploads(paths: Sequence[str]) -> list[str]:
     return list(map(str, storage.keep_uploads(map(Path, paths))))
 
 
-def summaries() -> list[dict[str, Any]]:
+def summaries() -> list[RunSummary]:
     """A line's worth on each run, newest first."""
     return run_list()[0]
 
 
-def run_list() -> tuple[list[dict[str, Any]], list[str]]:
+def run_list() -> tuple[list[RunSummary], list[str]]:
     """The summaries, and what is wrong with each run that has none."""
     statuses, problems = all_statuses()
-    return [{name: value for name, value in each.items() if name in _IN_A_SUMMARY} for each in statuses], problems
+    brief = [{name: each.get(name) for name in RunSummary.__annotations__} for each in statuses]
+    return typing.cast("list[RunSummary]", brief), problems
 
 
 def to_train_more(run: str, goal: str) -> tuple[str, list[str], dict[str, Any]]:

@@ -5,8 +5,10 @@ from typing import TypedDict
 from lowmem_ui import folders, system
 from lowmem_ui.api.checkup import check_machine
 from lowmem_ui.exports.pipeline import OnProgress
-from lowmem_ui.plan import readings
-from lowmem_ui.runs.doctor import Diagnosis, diagnose
+from lowmem_ui.hardware import readings
+from lowmem_ui.hardware.devices import ACCELERATORS
+from lowmem_ui.runs.checks import Diagnosis
+from lowmem_ui.runs.doctor import diagnose
 from lowmem_ui.runs.status import live_statuses
 
 
@@ -29,17 +31,18 @@ def gauge() -> Gauge:
     """VRAM, RAM and disk. Ours is this process, its jobs and the workers of all live runs."""
     live = live_statuses()
     pids = {*system.own_family(), *filter(None, (status["worker_pid"] for status in live))}
-    unmeasured, ram = readings.unmeasured_cards(), readings.read_ram(pids)
-    cards = [*readings.read_cards(pids), *unmeasured]
-    meters = [_meter(card.name, card.memory) for card in cards]
+    ram, cards = readings.read_ram(pids), [each for kind in ACCELERATORS for each in kind.present(pids)]
+    meters = [_meter(card.name, card.memory) for card in cards if card.memory]
     if meters and not any(meter["ours_bytes"] for meter in meters):
         # Windows and WSL withhold figures per process, so the workers' own counts stand in.
         busiest = max(meters, key=lambda meter: meter["others_bytes"])
         busiest["ours_bytes"] = min(sum(status["vram_bytes"] for status in live), busiest["others_bytes"])
         busiest["others_bytes"] -= busiest["ours_bytes"]
-    warnings = [*map(readings.unmeasured_card_warning, unmeasured), readings.commit_warning(ram, cards)]
-    if cards and not readings.torch_has_cuda():
-        warnings.insert(0, readings.unusable_card_warning("this torch was built without CUDA"))
+    warnings = [
+        *(kind.unusable_warning(reason) for kind in ACCELERATORS if (reason := kind.why_unusable())),
+        *(card.warning for card in cards),
+        readings.commit_warning(ram, [card.memory for card in cards]),
+    ]
     return {
         "cards": meters,
         "ram": _meter("RAM", ram),

@@ -11,23 +11,26 @@ from typing import Any
 
 import numpy as np
 
-from lowmem_ui import drives, folders, jobs, system
+from lowmem_ui import drives, folders, system
 from lowmem_ui.api import chatting
 from lowmem_ui.api.choosing import Choices
 from lowmem_ui.api.previewing import FoundData
+from lowmem_ui.data.requests import Survey
 from lowmem_ui.data.sources import Data, data_name, lasting_names, names_in
-from lowmem_ui.data.tokens import HELD_OUT, RowFile, data_hash
+from lowmem_ui.data.tokens.rows import HELD_OUT, RowFile, data_hash
 from lowmem_ui.errors import InputError
 from lowmem_ui.folders import PathLike
-from lowmem_ui.plan.base import Base, read_json
+from lowmem_ui.hardware.libraries import library_versions
+from lowmem_ui.models.base import Base, read_json
 from lowmem_ui.plan.forecast import Holding, Machine, Plan, Rows, forecast, this_machine
-from lowmem_ui.plan.libraries import library_versions
-from lowmem_ui.plan.settings import DECIDED_BY_DATA, Budget, Recipe, backup_seconds, parse_size
+from lowmem_ui.protocol import Notice
 from lowmem_ui.runs import backup as backups
 from lowmem_ui.runs import speeds, supervisor
-from lowmem_ui.runs.events import EventLog
+from lowmem_ui.runs.checks import SELF_CHECK, SelfCheck, SelfCheckRequest
+from lowmem_ui.runs.event_log import EventLog
 from lowmem_ui.runs.folder import RunFolder, RunRecord, creating, unused_path
 from lowmem_ui.runs.status import live_statuses
+from lowmem_ui.settings.schema import DECIDED_BY_DATA, Budget, Recipe, backup_seconds, parse_size
 from lowmem_ui.words import counted
 
 
@@ -93,10 +96,10 @@ def train(
     with creating(path) as draft:
         base = chosen.base()
         survey = found_data.survey(base, store_in=draft.data)
-        recipe = recipe.model_copy(update={name: survey["preview"][name] for name in DECIDED_BY_DATA})
+        recipe = recipe.model_copy(update={name: survey["preview"].get(name) for name in DECIDED_BY_DATA})
         result = _forecast(base, recipe, budget, this_machine(budget, ahead=_holdings()), survey, path)
         if not result["fits"]:
-            raise InputError(result["advice"])
+            raise InputError(result["advice"], code="does_not_fit")
         if chosen.origin:
             chosen.origin.copy_into(draft.data)
             if count := chosen.origin.count_learned(RowFile(draft.data / HELD_OUT)):
@@ -117,7 +120,7 @@ def train(
                 data_hash=data_hash(draft.data),
                 start_from=str(chosen.origin.trained.adapter) if chosen.origin else None,
                 total_steps=result["total_steps"],
-                may_pack=bool(_self_check(base)["may_pack"]),
+                may_pack=_self_check(base)["may_pack"],
                 shared_prefix=survey["shared_prefix"],
                 versions=library_versions(),
             )
@@ -126,7 +129,7 @@ def train(
             backups.set_up(draft, folders.typed_path(backup), every_seconds, place=path)
         with closing(EventLog(draft.events)) as log:
             for warning in filter(None, [*result["warnings"], misplaced]):
-                log.report("note", step=0, text=warning)
+                log.report(Notice(warning, 0))
     backups.note_any_warning(RunFolder(path))
     if start:
         supervisor.launch(RunFolder(path))
@@ -137,11 +140,12 @@ def _holdings() -> list[Holding]:
     return [Holding(run["worker_pid"], run["card"], run["vram_bytes"]) for run in live_statuses() if run["worker_pid"]]
 
 
-def _forecast(
-    base: Base, recipe: Recipe, budget: Budget, machine: Machine, survey: jobs.Message, run_path: Path
-) -> Plan:
+def _forecast(base: Base, recipe: Recipe, budget: Budget, machine: Machine, survey: Survey, run_path: Path) -> Plan:
     if recipe.early_stop == "held-out" and not survey["preview"]["num_held_out"]:
-        raise InputError("early_stop has no held-out examples to go by. Set eval_fraction, or make it smoothed.")
+        raise InputError(
+            "early_stop has no held-out examples to go by. Set eval_fraction, or make it smoothed.",
+            setting="early_stop",
+        )
     # Large data is taken to go on as it began.
     lengths = np.resize(survey["lengths"], (survey["num_training"], len(survey["lengths"][0])))
     rows = Rows(lengths, survey["longest"], survey["shared_prefix"], may_pack=True)
@@ -150,13 +154,13 @@ def _forecast(
     return result
 
 
-def _self_check(base: Base) -> jobs.Message:
+def _self_check(base: Base) -> SelfCheck:
     """Refuses a model that cannot be trained exactly. The verdict on one that can is kept, for these libraries."""
-    request = {"folder": str(base.folder), "keys": list(base.tensors())}
-    subject = json.dumps([base.config, request["keys"], library_versions()], sort_keys=True)
+    request = SelfCheckRequest(folder=base.folder, keys=list(base.tensors()))
+    subject = json.dumps([base.config, request.keys, library_versions()], sort_keys=True)
     verdict = folders.cache() / "checked" / f"{hashlib.sha256(subject.encode()).hexdigest()[:32]}.json"
     if not verdict.exists():
-        (found,) = jobs.messages("lowmem_ui.worker.self_check", request, title="Checking the model's architecture")
+        found = SELF_CHECK.result(request)
         verdict.parent.mkdir(parents=True, exist_ok=True)
         system.write_file(verdict, json.dumps(found).encode())
-    return read_json(verdict)
+    return {"may_pack": read_json(verdict)["may_pack"]}

@@ -10,21 +10,22 @@ from lowmem_ui import folders, system
 from lowmem_ui.api import chatting
 from lowmem_ui.errors import InputError, JobError, NeedsConsent
 from lowmem_ui.folders import PathLike
-from lowmem_ui.plan.base import find_base
+from lowmem_ui.hardware.libraries import require_quantiser
+from lowmem_ui.models.base import find_base
+from lowmem_ui.models.formats import stored_quantisation
 from lowmem_ui.plan.devices import require_devices
-from lowmem_ui.plan.facts import stored_quantisation
-from lowmem_ui.plan.libraries import require_quantiser
-from lowmem_ui.plan.settings import Budget, backup_seconds, parse
+from lowmem_ui.protocol import Notice
 from lowmem_ui.runs import backup as backups
 from lowmem_ui.runs import backup_owner, checkpoints, comparing, milestones, storage, supervisor
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG
 from lowmem_ui.runs.comparing import Comparison
-from lowmem_ui.runs.events import EventLog
+from lowmem_ui.runs.event_log import EventLog
 from lowmem_ui.runs.folder import RunFolder, all_runs, find_run, is_run
 from lowmem_ui.runs.following import FollowedRun
 from lowmem_ui.runs.progress import Progress
 from lowmem_ui.runs.status import Status, read_brief_status, read_status
 from lowmem_ui.runs.trained import find_trained
+from lowmem_ui.settings.schema import Budget, backup_seconds, parse
 from lowmem_ui.words import counted
 
 _POLL_SECONDS = 0.2
@@ -211,7 +212,7 @@ def resume(run: PathLike, *, base: str | None = None, accept_changed_base: bool 
         folder.write_record(record)
         if difference := folder.record.base.difference_from(record.base):
             with closing(EventLog(folder.events)) as log:
-                log.report("note", text=f"From here on the run uses a changed base model: {difference}.")
+                log.report(Notice(f"From here on the run uses a changed base model: {difference}."))
     chatting.loaded.release()
     if is_live:
         system.remove_file(folder.pause_request)

@@ -46,7 +46,7 @@ def trial(model: PathLike, data: Data, **options: Any) -> Iterator[Trial]:
             with history_of(run) as history:
                 steps = list(history.steps)[1:]  # The first also warms the libraries up.
                 vram_bytes = max((round(point[2]) for point in history.memory.points()), default=0)
-            speed = sum(step["tokens"] for step in steps) / sum(step["seconds"] for step in steps)
+            speed = sum(step.tokens for step in steps) / sum(step.seconds for step in steps)
             speeds.note(run, speed)
             measured = {"tokens_per_second": speed, "ram_bytes": status["peak_ram_bytes"], "vram_bytes": vram_bytes}
             yield {"folder": str(folder), "activity": "", "measured": measured}

@@ -13,8 +13,8 @@ from lowmem_ui.cli import display, flags
 from lowmem_ui.cli.flags import with_settings
 from lowmem_ui.exports.destinations import PROGRAMS
 from lowmem_ui.extension import install
-from lowmem_ui.plan.settings import Budget, Export, Recipe
 from lowmem_ui.runs.status import all_statuses
+from lowmem_ui.settings.schema import Budget, Export, Recipe
 from lowmem_ui.version import VERSION
 from lowmem_ui.words import backup_in_words, diagnosis_in_words
 

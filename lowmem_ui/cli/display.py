@@ -25,8 +25,8 @@ from lowmem_ui.words import (
     duration_in_words,
     files_in_words,
     in_words,
+    metrics_in_words,
     phase_in_words,
-    reward_in_words,
     split_in_words,
     state_in_words,
     totals_in_words,
@@ -109,7 +109,7 @@ def describe_status(status: Status) -> str:
     if len(evaluations := status["eval_losses"]) > 1:
         first, last = evaluations[0], evaluations[-1]
         lines.append(f"Held-out loss: {first['loss']:.3f} at the start, {last['loss']:.3f} at step {last['step']}")
-    lines += [f"{name}: {value}" for name, value in reward_in_words(status["reward"]).items()]
+    lines += [f"{name}: {value}" for name, value in metrics_in_words(status).items()]
     if status["backup"]:
         lines.append(backup_in_words(status["backup"]))
     if status["adapter"]:
@@ -191,7 +191,7 @@ def _progress_line(status: Status) -> str:
     if status["state"] != "running" or not any(status["losses"][-1:]):
         return status["activity"]
     parts = [f"Step {status['step']}/{status['total_steps']}", f"loss {status['losses'][-1]:.3f}"]
-    parts += [f"{name.lower()} {value}" for name, value in reward_in_words(status["reward"]).items()][:1]
+    parts += [f"{name.lower()} {value}" for name, value in metrics_in_words(status).items()][:1]
     if status["tokens_per_second"] and status["seconds_left"] is not None:
         parts += [f"{status['tokens_per_second']:,.0f} tokens/s", f"{duration_in_words(status['seconds_left'])} left"]
     return ", ".join(parts)

@@ -7,8 +7,8 @@ from typing import Annotated, Any, TypeVar
 import typer
 from pydantic import BaseModel
 
-from lowmem_ui.plan import presets
-from lowmem_ui.plan.settings import Answering, Copying, Export
+from lowmem_ui.settings import presets
+from lowmem_ui.settings.schema import Answering, Copying, Export
 
 Model = Annotated[str | None, typer.Option(help="A Hub name or a folder.")]
 StartFrom = Annotated[str | None, typer.Option(help="A run, a checkpoint or a PEFT LoRA folder to train further.")]

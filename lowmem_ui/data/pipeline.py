@@ -6,20 +6,21 @@ import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lowmem_ui.data.examples import Example, Examples, sides_of, size_of
 from lowmem_ui.data.findings import Findings, Unusable
 from lowmem_ui.data.preview import Tally
+from lowmem_ui.data.shapes.examples import Example, Examples, sides_of, size_of
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.base import CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT, Base
-from lowmem_ui.plan.facts import context_length, text_config
-from lowmem_ui.plan.settings import Recipe
+from lowmem_ui.models.base import CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT, Base
+from lowmem_ui.models.facts import context_length, text_config
+from lowmem_ui.objectives import OBJECTIVES, default_objective
+from lowmem_ui.settings.schema import Recipe
 
 if TYPE_CHECKING:
-    from lowmem_ui.data.encode import Encoder
+    from lowmem_ui.data.tokens.encode import Encoder
 
 _AUTO_HELD_OUT_SHARE, _AUTO_HELD_OUT_MOST = 0.05, 128
 _AUTO_LENGTHS = (1024, 2048, 4096)  # Rows are not padded to it, so a length above theirs costs nothing.
@@ -85,10 +86,10 @@ class Pipeline:
     def _counted(self, entries: Iterator[tuple[str, Example]]) -> Iterator[tuple[str, Example]]:
         for place, example in entries:
             self.characters_read += size_of(example)
-            method: Literal["sft", "dpo"] = "dpo" if "rejected" in example else "sft"
-            self.method = self.method or method
-            if method != self.method:
-                has = "has a" if method == "dpo" else "has no"
+            is_pair = "rejected" in example
+            self.method = self.method or default_objective(for_pairs=is_pair).name
+            if is_pair != OBJECTIVES[self.method].takes_pairs:
+                has = "has a" if is_pair else "has no"
                 raise InputError(
                     f"{place} {has} rejected answer, unlike the rest of the run's data. A run learns either answers "
                     "or preferences: give one kind, or add --method sft to learn the chosen answers too."
@@ -136,9 +137,9 @@ def split(count: int, recipe: Recipe) -> tuple[list[int], list[int]]:
 
 
 def _encoder(base: Base, recipe: Recipe, findings: Findings) -> "Encoder":
-    from lowmem_ui.data.encode import Encoder
-    from lowmem_ui.data.tokenizer import load_tokenizer, turn_end
-    from lowmem_ui.data.untrained import is_untrained
+    from lowmem_ui.data.tokens.encode import Encoder
+    from lowmem_ui.models.tokenizer import load_tokenizer, turn_end
+    from lowmem_ui.models.untrained import is_untrained
 
     tokenizer = load_tokenizer(base.folder)
     ending, is_here = turn_end(tokenizer), all(path.exists() for path in base.weight_files)

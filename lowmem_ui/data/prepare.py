@@ -10,48 +10,53 @@ from pathlib import Path
 import numpy as np
 
 from lowmem_ui import jobs, system
-from lowmem_ui.data import sample_prompts
-from lowmem_ui.data.examples import Example, Examples, sides_of
 from lowmem_ui.data.pipeline import Pipeline, split
 from lowmem_ui.data.preview import Preview, Tally
-from lowmem_ui.data.tokens import HELD_OUT, TRAINING, Row, RowFile, write_rows
+from lowmem_ui.data.requests import COLUMNS, EXAMPLES, SPEAKERS, SURVEY, DataRequest, Survey
+from lowmem_ui.data.shapes.examples import Example, Examples, sides_of
+from lowmem_ui.data.tokens import sample_prompts
+from lowmem_ui.data.tokens.rows import HELD_OUT, TRAINING, Row, RowFile, write_rows
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.base import Base
-from lowmem_ui.plan.settings import Recipe
+from lowmem_ui.protocol import Notice, Result
+from lowmem_ui.settings.schema import Recipe
 
 _WHOLE_PREVIEW_BYTES = 3_000_000  # Above this, a preview reads only the beginning.
 _PREVIEW_CHARACTERS = 300_000
 _SAMPLE_CANDIDATES = 32
 
 
-def _job(request: jobs.Message, send: jobs.Send) -> None:
+def _opened(request: DataRequest) -> tuple[Pipeline, Examples]:
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # transformers would import it, for 250 MB.
-    recipe = Recipe.model_validate(request["recipe"])
-    pipeline = Pipeline(Base(**request["base"]) if request["base"] else None, recipe)
-    reader = pipeline.reader(request["files"])
-    if request["task"] == "columns":
+    pipeline = Pipeline(request.base, request.recipe)
+    return pipeline, pipeline.reader(request.files)
+
+
+def _columns(request: DataRequest, send: jobs.Send[list[str]]) -> None:
+    _, reader = _opened(request)
+    with contextlib.suppress(InputError):
+        list(itertools.islice(reader, 100))
+    send(Result(list(reader.columns)))
+
+
+def _speakers(request: DataRequest, send: jobs.Send[dict[str, int]]) -> None:
+    _, reader = _opened(request)
+    for file in reader.files:
         with contextlib.suppress(InputError):
-            list(itertools.islice(reader, 100))
-        send({"columns": list(reader.columns)})
-    elif request["task"] == "speakers":
-        for file in reader.files:
-            with contextlib.suppress(InputError):
-                next(file.rows(), None)
-        send({"speakers": dict(reader.speakers().most_common())})
-    elif request["task"] == "examples":
-        for _, example in pipeline.examples(reader):
-            send({"example": example})
-        send({"warnings": pipeline.findings.warnings() + reader.warnings()})
-    else:
-        folder = Path(request["folder"]) if request["task"] == "store" else None
-        others = pipeline.reader(request["eval_files"]) if request["eval_files"] else None
-        send(_survey(pipeline, recipe, reader, others, folder))
+            next(file.rows(), None)
+    send(Result(dict(reader.speakers().most_common())))
 
 
-def _survey(
-    pipeline: Pipeline, recipe: Recipe, reader: Examples, others: Examples | None, folder: Path | None
-) -> jobs.Message:
-    """The preview, and the lengths that a plan needs. With a folder, all the data is read and is stored there."""
+def _examples(request: DataRequest, send: jobs.Send[Example]) -> None:
+    pipeline, reader = _opened(request)
+    for _, example in pipeline.examples(reader):
+        send(Result(example))
+    for warning in pipeline.findings.warnings() + reader.warnings():
+        send(Notice(warning))
+
+
+def _survey(request: DataRequest, send: jobs.Send[Survey]) -> None:
+    (pipeline, reader), recipe, folder = _opened(request), request.recipe, request.store_in
+    others = pipeline.reader(request.eval_files) if request.eval_files else None
     tally, scale = _take(pipeline, reader, folder and folder / "examples.jsonl")
     if others:
         judged, _ = _take(pipeline, others, folder and folder / "held-out-examples.jsonl")
@@ -80,7 +85,7 @@ def _survey(
     preview: Preview = {
         "files": [{"name": file.name, "read_as": file.description} for file in reader.files if file.description],
         "columns": reader.used_columns(),
-        "method": pipeline.method or "sft",
+        "method": pipeline.method or recipe.objective.name,
         "examples": tally.shown,
         "is_estimate": scale != 1,
         "num_examples": total,
@@ -91,16 +96,21 @@ def _survey(
         "histogram": tally.histogram(scale),
         "warnings": pipeline.findings.warnings() + reader.warnings(),
     }
-    result: jobs.Message = {"preview": preview, "lengths": lengths[training].tolist()}
-    result["has_chats"] = pipeline.has_chats
-    result["shared_prefix"] = len(tally.opening or [])
-    result["num_training"] = total - (0 if others else preview["num_held_out"])
-    result["longest"] = preview["max_length"] if scale != 1 else max(itertools.chain(tally.lengths, judged.lengths))
+    longest = max(itertools.chain(tally.lengths, judged.lengths))
+    survey: Survey = {
+        "preview": preview,
+        "lengths": lengths[training].tolist(),
+        "num_training": total - (0 if others else preview["num_held_out"]),
+        "longest": encoder.max_length if encoder and scale != 1 else longest,
+        "shared_prefix": len(tally.opening or []),
+        "has_chats": pipeline.has_chats,
+        "gguf_obstacle": None,
+    }
     if encoder:
-        from lowmem_ui.data.vocabulary import gguf_obstacle
+        from lowmem_ui.models.gguf.vocabulary import gguf_obstacle
 
-        result["gguf_obstacle"] = gguf_obstacle(encoder.tokenizer)
-    return result
+        survey["gguf_obstacle"] = gguf_obstacle(encoder.tokenizer)
+    send(Result(survey))
 
 
 def _store_prompts(
@@ -155,4 +165,6 @@ def _scratch(copy: Path) -> Path:
 
 
 if __name__ == "__main__":
-    jobs.serve(_job)
+    jobs.serve(
+        SURVEY.done_by(_survey), EXAMPLES.done_by(_examples), COLUMNS.done_by(_columns), SPEAKERS.done_by(_speakers)
+    )

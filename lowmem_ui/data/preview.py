@@ -8,9 +8,9 @@ from typing import Any, TypedDict
 import numpy as np
 
 from lowmem_ui.data import limits
-from lowmem_ui.data.examples import Example, sides_of, size_of
 from lowmem_ui.data.findings import Findings
-from lowmem_ui.data.tokens import IGNORED
+from lowmem_ui.data.shapes.examples import Example, sides_of, size_of
+from lowmem_ui.data.tokens.rows import IGNORED
 from lowmem_ui.errors import InputError
 
 _NUM_SHOWN, _NUM_BARS = 5, 12
@@ -35,7 +35,7 @@ class Bar(TypedDict):
 class Preview(TypedDict):
     files: list[dict[str, str]]  # Each one's name, and how it was read.
     columns: dict[str, str]  # The column of each part, such as the prompt and the answer.
-    method: str  # sft or dpo.
+    method: str  # The name of the objective that the data is read for.
     examples: list[Shown]
     is_estimate: bool  # Large data is judged by its beginning, and the totals are scaled up.
     num_examples: int

@@ -8,27 +8,13 @@ from pathlib import Path, PurePosixPath
 
 from lowmem_ui import folders
 from lowmem_ui.data import limits
+from lowmem_ui.data.readers import SUFFIXES
 from lowmem_ui.errors import InputError
 from lowmem_ui.folders import PathLike
-from lowmem_ui.plan import hub
+from lowmem_ui.models import hub
 from lowmem_ui.words import counted
 
 Data = PathLike | Sequence[PathLike]
-SUFFIXES = (
-    ".json",
-    ".jsonl",
-    ".ndjson",
-    ".csv",
-    ".tsv",
-    ".tab",
-    ".xlsx",
-    ".parquet",
-    ".txt",
-    ".text",
-    ".md",
-    ".markdown",
-    ".epub",
-)
 _ABOUT_THE_DATA = re.compile(r"(?i)(readme|licen[cs]e|dataset_infos?|dataset_dict)\.\w+")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?:/(.+))?", re.ASCII)
 _OTHER_SPLIT = re.compile(r"(?i)(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])")

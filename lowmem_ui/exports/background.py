@@ -1,15 +1,36 @@
-"""Exports that go on while their caller does other things, such as serving a page that may be reloaded."""
+"""Exports that are runs, and so go on when the page that started them is closed."""
 
-import threading
-from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
+
+from pydantic import BaseModel
 
 from lowmem_ui import folders
-from lowmem_ui.errors import InputError, JobError
+from lowmem_ui.errors import InputError
 from lowmem_ui.exports.contents import RECORD, is_export
-from lowmem_ui.exports.draft import Draft
-from lowmem_ui.exports.pipeline import Exported, OnProgress, Phase, read_export
+from lowmem_ui.exports.pipeline import Exported, Phase, phase_of, read_export
+from lowmem_ui.exports.staging import ExportStaging
+from lowmem_ui.runs import other_runs
+from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.runs.history import history_of
+
+TOKEN_VARIABLE = "LOWMEM_UPLOAD_TOKEN"
+
+_INTERRUPTED = "The export was interrupted. Start the same one again, and it goes on from what it had written."
+
+
+class StoredExport(BaseModel):
+    """The arguments of `api.export`, apart from the token."""
+
+    source: str
+    out: str | None
+    options: dict[str, Any]
+    staging: ExportStaging
+
+    @classmethod
+    def of(cls, run: RunFolder) -> "StoredExport":
+        return cls.model_validate(other_runs.request_of(run))
 
 
 class ExportStatus(TypedDict):
@@ -20,60 +41,54 @@ class ExportStatus(TypedDict):
     error: str | None
 
 
-class _Cancelled(Exception):
-    pass
-
-
-_started: dict[Path, ExportStatus] = {}
-_cancelled: set[Path] = set()
-_lock = threading.Lock()
-
-
-def start(draft: Draft, work: Callable[[OnProgress], Exported]) -> None:
-    target = draft.target
-    status: ExportStatus = {"folder": str(target), "state": "running", "phase": None, "result": None, "error": None}
-    with _lock:
-        if target in _started and _started[target]["state"] == "running":
-            raise InputError(f"{target.name} is already being exported. Wait for it, or cancel it.")
-        _started.pop(target, None)
-        _started[target] = status
-        _cancelled.discard(target)
-
-    def on_progress(phase: Phase) -> None:
-        status["phase"] = phase
-        if target in _cancelled:
-            raise _Cancelled
-
-    def published() -> Exported | None:
-        """An export is whole before it is uploaded or handed to Ollama."""
-        return read_export(target) if is_export(target) else None
-
-    def run() -> None:
-        try:
-            status.update({"result": work(on_progress), "state": "finished"})
-        except _Cancelled:
-            draft.discard()
-            status.update({"result": published(), "state": "cancelled"})
-        except Exception as error:
-            status.update({"result": published(), "error": str(error), "state": "failed"})
-            if not isinstance(error, InputError | JobError | OSError):
-                raise
-
-    threading.Thread(target=run, daemon=True).start()
+def start(export: StoredExport, token: str | None) -> None:
+    if _live_run(export.staging.target):
+        raise InputError(f"{export.staging.target.name} is already being exported. Wait for it, or cancel it.")
+    other_runs.start("export", export, secrets={TOKEN_VARIABLE: token} if token else None)
 
 
 def cancel(target: Path) -> None:
-    _cancelled.add(target)
+    if run := _live_run(target):
+        run.stop_request.touch()
 
 
 def statuses() -> list[ExportStatus]:
-    """Those started by this process, then the rest of the exports folder. Newest first."""
-    with _lock:
-        own = {path: each.copy() for path, each in _started.items() if each["state"] != "finished" or path.exists()}
+    """The recent runs, then the rest of the exports folder. Newest first."""
+    started = {target: _status(target, run) for target, run in _latest_runs().items()}
     records = sorted(folders.exports().glob(f"[!.]*/{RECORD}"), key=lambda path: -path.stat().st_mtime)
     stored: list[ExportStatus] = [
         {"folder": str(folder), "state": "finished", "phase": None, "result": read_export(folder), "error": None}
         for folder in (record.parent for record in records)
-        if folder not in own and is_export(folder)
+        if folder not in started and is_export(folder)
     ]
-    return [*reversed(own.values()), *stored]
+    return [each for each in started.values() if each["state"] != "finished" or each["result"]] + stored
+
+
+def _latest_runs() -> dict[Path, RunFolder]:
+    runs: dict[Path, RunFolder] = {}
+    for run in other_runs.recent("export"):
+        with suppress(ValueError, OSError):
+            runs.setdefault(StoredExport.of(run).staging.target, run)
+    return runs
+
+
+def _live_run(target: Path) -> RunFolder | None:
+    run = _latest_runs().get(target)
+    return run if run and run.is_live() else None
+
+
+def _status(target: Path, run: RunFolder) -> ExportStatus:
+    is_live = run.is_live()  # Before the events: a run that ends in between has written its last one.
+    with history_of(run) as history:
+        phase = phase_of(history.progress) if history.progress else None
+        status = ExportStatus(folder=str(target), state="running", phase=phase, result=None, error=None)
+        if is_live:
+            return status
+        if is_export(target):  # Also if its upload failed or was cancelled, or if `api.export` has replaced it since.
+            on_disk = read_export(target)
+            status["result"] = (
+                history.result if history.result and history.result["check"] == on_disk["check"] else on_disk
+            )
+        if history.state in ("finished", "stopped"):
+            return {**status, "state": "finished" if history.state == "finished" else "cancelled"}
+        return {**status, "state": "failed", "error": history.activity if history.state == "failed" else _INTERRUPTED}

@@ -3,15 +3,15 @@
 from itertools import islice
 
 from lowmem_ui import folders
-from lowmem_ui.data.encode import Encoder
-from lowmem_ui.data.examples import Examples
 from lowmem_ui.data.findings import Findings
-from lowmem_ui.data.tokens import IGNORED, TRAINING, Row, RowFile
+from lowmem_ui.data.shapes.examples import Examples
+from lowmem_ui.data.tokens.encode import Encoder
+from lowmem_ui.data.tokens.rows import IGNORED, TRAINING, Row, RowFile
 from lowmem_ui.exports.prompting import tokenizer_of
-from lowmem_ui.plan.facts import context_length
-from lowmem_ui.plan.settings import Recipe
+from lowmem_ui.models.facts import context_length
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.trained import Trained
+from lowmem_ui.settings.schema import Recipe
 
 _NUM_CANDIDATES = 16
 _MOST_ANSWER_TOKENS = 128
@@ -27,7 +27,7 @@ def rows_to_check(trained: Trained) -> list[Row]:
 def _candidates(trained: Trained) -> list[Row]:
     if trained.run:
         run = RunFolder(trained.run)
-        file = RowFile(run.data / TRAINING, run.record.recipe.rows_each)
+        file = RowFile(run.data / TRAINING, run.record.recipe.objective.rows_each)
         rows = list(file.stream(range(0, len(file), max(len(file) // _NUM_CANDIDATES, 1))))
         return rows[:: file.rows_each]  # Of a preference, the chosen side.
     length = min(context_length(trained.base.config) or _MOST_PADDED_TOKENS, _MOST_PADDED_TOKENS)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lowmem_ui import folders, remembered
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.settings import Target
+from lowmem_ui.settings.schema import Target
 
 PROGRAMS = {
     "ollama": "Ollama",

@@ -3,10 +3,9 @@
 import re
 from pathlib import Path
 
-from lowmem_ui.exports.order import Order
-from lowmem_ui.plan.base import CHAT_TEMPLATE, read_json
-from lowmem_ui.plan.exporting import has_several_parts
-from lowmem_ui.plan.facts import text_config
+from lowmem_ui.exports.request import ExportRequest
+from lowmem_ui.models.base import CHAT_TEMPLATE, read_json
+from lowmem_ui.models.facts import has_several_parts, text_config
 from lowmem_ui.runs.changes import read_changes
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG
 
@@ -19,53 +18,55 @@ _CHOOSING = [
 ]
 
 
-def how_to_load(order: Order) -> str:
+def how_to_load(request: ExportRequest) -> str:
     """In Markdown, for an export whose files are written."""
-    if order.settings.to == "gguf":
-        return _of_gguf(order)
-    if order.settings.to == "adapter":
-        return "\n\n".join([_python(order, ["peft", "transformers"], _of_adapter(order)), *_about_the_base(order)])
-    has_parts = has_several_parts(order.trained.base.config)
+    if request.settings.to == "gguf":
+        return _of_gguf(request)
+    if request.settings.to == "adapter":
+        return "\n\n".join(
+            [_python(request, ["peft", "transformers"], _of_adapter(request)), *_about_the_base(request)]
+        )
+    has_parts = has_several_parts(request.trained.base.config)
     loader = "loader" if has_parts else "transformers.AutoModelForCausalLM"
     load = f'model = {loader}.from_pretrained(path, device_map="auto")'
-    return _python(order, ["transformers"], [*(_CHOOSING if has_parts else []), load])
+    return _python(request, ["transformers"], [*(_CHOOSING if has_parts else []), load])
 
 
-def _of_gguf(order: Order) -> str:
-    name = order.gguf_name.removesuffix(".gguf").lower()[-80:].lstrip("-.")
+def _of_gguf(request: ExportRequest) -> str:
+    name = request.gguf_name.removesuffix(".gguf").lower()[-80:].lstrip("-.")
     return (
         f'In this folder, with Ollama:\n\n```sh\nollama create {name}\nollama run {name} "Hello"\n```\n\n'
-        f'With llama.cpp:\n\n```sh\nllama-cli -m {order.gguf_name} -p "Hello" -n 40 --single-turn\n```'
+        f'With llama.cpp:\n\n```sh\nllama-cli -m {request.gguf_name} -p "Hello" -n 40 --single-turn\n```'
     )
 
 
-def _of_adapter(order: Order) -> list[str]:
-    base = order.trained.base
+def _of_adapter(request: ExportRequest) -> list[str]:
+    base = request.trained.base
     loader = "AutoModelForCausalLM"
     if has_several_parts(base.config):  # The adapter's names fit one class, which the export has put into its config.
-        loader = read_json(order.folder / ADAPTER_CONFIG)["auto_mapping"]["base_model_class"]
+        loader = read_json(request.folder / ADAPTER_CONFIG)["auto_mapping"]["base_model_class"]
     revision = "" if base.is_local else f', revision="{base.revision}"'
     lines = [
         "base = peft.PeftConfig.from_pretrained(path).base_model_name_or_path",
         f"model = transformers.{loader}.from_pretrained(base{revision})",
     ]
-    changes = read_changes(order.folder).items()
+    changes = read_changes(request.folder).items()
     sizes = {change.replacement.shape[0] for name, change in changes if change.replacement and _TABLE.search(name)}
     lines += [f"model.resize_token_embeddings({size})" for size in sizes - {text_config(base.config).get("vocab_size")}]
     return [*lines, 'model = peft.PeftModel.from_pretrained(model, path, torch_device="cpu")']
 
 
-def _about_the_base(order: Order) -> list[str]:
+def _about_the_base(request: ExportRequest) -> list[str]:
     remarks = []
-    if order.trained.base.is_local:
+    if request.trained.base.is_local:
         remarks.append("The base is not from the Hub. On another machine, set `base` to the folder of your copy.")
-    if order.trained.quant != "none":
-        remarks.append(f"It was trained on the base in {order.trained.quant}, which a `quantization_config` matches.")
+    if request.trained.quant != "none":
+        remarks.append(f"It was trained on the base in {request.trained.quant}, which a `quantization_config` matches.")
     return remarks
 
 
-def _python(order: Order, libraries: list[str], loading: list[str]) -> str:
-    if _has_chat_template(order.folder):
+def _python(request: ExportRequest, libraries: list[str], loading: list[str]) -> str:
+    if _has_chat_template(request.folder):
         asking = [
             'chat = [{"role": "user", "content": "Hello"}]',
             'inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")',

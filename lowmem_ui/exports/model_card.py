@@ -7,9 +7,9 @@ from contextlib import suppress
 from lowmem_ui import privacy
 from lowmem_ui.errors import InputError
 from lowmem_ui.exports.loading import how_to_load
-from lowmem_ui.exports.order import Order
+from lowmem_ui.exports.request import ExportRequest
 from lowmem_ui.exports.verdict import Check
-from lowmem_ui.plan.base import read_json
+from lowmem_ui.models.base import read_json
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.progress import Progress
@@ -27,16 +27,16 @@ _USES = {
 }
 
 
-def model_card(order: Order, check: Check) -> str:
-    base, settings = order.trained.base, order.settings
+def model_card(request: ExportRequest, check: Check) -> str:
+    base, settings = request.trained.base, request.settings
     header = {
         **({} if base.is_local else {"base_model": base.name}),
         "library_name": _LIBRARIES.get(settings.to, "transformers"),
         "pipeline_tag": "text-generation",
         "tags": ["lora", "lowmem_ui"],
     }
-    facts = {"Base": base.public_name, "Base revision": base.revision, **_recipe(order)}
-    if prompt := order.trained.system_prompt():
+    facts = {"Base": base.public_name, "Base revision": base.revision, **_recipe(request)}
+    if prompt := request.trained.system_prompt():
         facts["System prompt of every chat"] = prompt
     if settings.strength != 1:
         facts["Strength"] = settings.strength
@@ -45,9 +45,9 @@ def model_card(order: Order, check: Check) -> str:
             "---",
             *(f"{name}: {json.dumps(value)}" for name, value in header.items()),
             "---",
-            f"\n# {_as_text(order.name)}\n",
+            f"\n# {_as_text(request.name)}\n",
             f"{_USES[settings.to]} The base model's licence applies.\n",
-            f"{how_to_load(order)}\n",
+            f"{how_to_load(request)}\n",
             "| Training | |\n| --- | --- |",
             *(f"| {name} | {_as_text(value)} |" for name, value in facts.items()),
             f"\n{privacy.without_folders(check['text'])}\n",
@@ -55,8 +55,8 @@ def model_card(order: Order, check: Check) -> str:
     )
 
 
-def _recipe(order: Order) -> dict[str, object]:
-    trained = order.trained
+def _recipe(request: ExportRequest) -> dict[str, object]:
+    trained = request.trained
     config = read_json(trained.adapter / ADAPTER_CONFIG)
     facts: dict[str, object] = {"rank": config.get("r"), "alpha": config.get("lora_alpha")}
     if trained.run:

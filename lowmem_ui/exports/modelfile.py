@@ -8,7 +8,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from lowmem_ui.data.vocabulary import Vocabulary
+from lowmem_ui.models.gguf.vocabulary import Vocabulary
 
 MODELFILE = "Modelfile"
 _SYSTEM, _QUESTION, _ANSWER, _LAST = "\U0010fff0", "\U0010fff1", "\U0010fff2", "\U0010fff3"

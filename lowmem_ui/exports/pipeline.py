@@ -3,31 +3,38 @@
 import json
 import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import TypedDict
+from typing import TypedDict, TypeVar
+
+from pydantic import BaseModel
 
 from lowmem_ui import jobs, system
 from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.exports import contents
 from lowmem_ui.exports.contents import RECORD, is_export
-from lowmem_ui.exports.draft import Draft
 from lowmem_ui.exports.model_card import CARD, model_card
-from lowmem_ui.exports.order import Order
+from lowmem_ui.exports.request import CHECK, UPLOAD, WRITE, ExportRequest, UploadRequest
+from lowmem_ui.exports.staging import ExportStaging
 from lowmem_ui.exports.verdict import Check, judge, not_checked
-from lowmem_ui.plan.devices import card_preference
-from lowmem_ui.plan.exporting import choose_device, estimated_bytes, gguf_obstacle, require_room
-from lowmem_ui.plan.facts import stored_quantisation
-from lowmem_ui.plan.libraries import require_quantiser
-from lowmem_ui.plan.readings import read_disk, usable_cards
-from lowmem_ui.plan.settings import Budget, Export
+from lowmem_ui.hardware.devices import usable_accelerators
+from lowmem_ui.hardware.libraries import require_quantiser
+from lowmem_ui.hardware.readings import read_disk
+from lowmem_ui.models.formats import stored_quantisation
+from lowmem_ui.models.gguf.families import gguf_obstacle
+from lowmem_ui.plan.devices import Choice, choose_device, require_devices
+from lowmem_ui.plan.exporting import estimated_bytes, require_room
 from lowmem_ui.privacy import redacted
+from lowmem_ui.protocol import Notice, Progressed
 from lowmem_ui.runs.checkpoints import ADAPTER_WEIGHTS
 from lowmem_ui.runs.folder import RunFolder, all_runs
 from lowmem_ui.runs.status import live_statuses
 from lowmem_ui.runs.trained import Trained
+from lowmem_ui.settings.schema import Budget, Export
 from lowmem_ui.words import in_words
+
+_VRAM_NEEDED_BYTES = 600_000_000  # A few blocks, and the check's activations.
 
 
 class Phase(TypedDict):
@@ -58,13 +65,15 @@ class Exported(TypedDict):
 
 
 OnProgress = Callable[[Phase], None]
+_Request = TypeVar("_Request", bound=BaseModel)
+_Value = TypeVar("_Value")
 
 
-def plan(trained: Trained, settings: Export, draft: Draft) -> ExportPlan:
+def plan(trained: Trained, settings: Export, staging: ExportStaging) -> ExportPlan:
     """Refuses what can be known to fail."""
-    draft.require_free()
-    _require_harmless(trained, draft.target.resolve())
-    base, target, is_adapter = trained.base, draft.target, settings.to == "adapter"
+    staging.require_free()
+    _require_harmless(trained, staging.target.resolve())
+    base, target, is_adapter = trained.base, staging.target, settings.to == "adapter"
     if settings.to == "gguf" and (obstacle := gguf_obstacle(base.config)):
         raise InputError(obstacle)
     if settings.merge_into not in (None, stored := stored_quantisation(base.config)) and stored:
@@ -72,16 +81,16 @@ def plan(trained: Trained, settings: Export, draft: Draft) -> ExportPlan:
     require_quantiser(settings.to, *([] if is_adapter else [settings.merge_into or trained.quant, stored]))
     size = (trained.adapter / ADAPTER_WEIGHTS).stat().st_size if is_adapter else estimated_bytes(base, settings)
     download = 0 if is_adapter else base.download_bytes()
-    require_room([(target, max(size - draft.written_bytes(), 0)), (base.folder, download)])
-    device, reason = _device(trained, settings)
+    require_room([(target, max(size - staging.written_bytes(), 0)), (base.folder, download)])
+    choice = _device(trained, settings)
     return {
         "folder": str(target),
         "to": settings.to,
         "size_bytes": size,
         "download_bytes": download,
         "free_bytes": read_disk(target).free_bytes,
-        "device": device,
-        "device_reason": reason,
+        "device": choice.device.setting,
+        "device_reason": choice.reason,
     }
 
 
@@ -101,38 +110,42 @@ def _require_harmless(trained: Trained, target: Path) -> None:
         raise InputError(f"{target} is this export's source, or a run's base model. Choose a new folder.")
 
 
-def _device(trained: Trained, settings: Export) -> tuple[str, str]:
-    budget = RunFolder(trained.run).read_budget() if trained.run else None
-    cards = usable_cards()
-    allowed = [cards[index] for index in card_preference(budget or Budget(), cards)]
-    if cards and not allowed and settings.device is None:
-        return "cpu", "The CPU does the work: this run's budget allows no card."
-    on_cards = [run for run in live_statuses() if run["budget"]["vram"] != 0 and not run["is_paused"]] if cards else []
+def _device(trained: Trained, settings: Export) -> Choice:
+    found = usable_accelerators()
+    if settings.device:
+        require_devices(asked := Budget(devices=settings.device), "device")
+        return choose_device(asked, found)
+    budget = RunFolder(trained.run).read_budget() if trained.run else Budget()
+    on_cards = [run for run in live_statuses() if run["budget"]["vram"] != 0 and not run["is_paused"]] if found else []
     in_use = [None if run["card"] and run["budget"]["devices"] else run["card"] for run in on_cards]
-    return choose_device(settings.device, cards, [*in_use, *(card.uuid for card in cards if card not in allowed)])
+    return choose_device(budget, found, in_use=in_use, needed_bytes=_VRAM_NEEDED_BYTES)
 
 
-def export(trained: Trained, settings: Export, draft: Draft, *, check: bool, on_progress: OnProgress) -> Exported:
-    decided = plan(trained, settings, draft)
+def export(
+    trained: Trained, settings: Export, staging: ExportStaging, *, check: bool, on_progress: OnProgress
+) -> Exported:
+    decided = plan(trained, settings, staging)
     notes = [decided["device_reason"]]
     with trained.held() as held:
-        order = Order(trained=held, settings=settings, name=trained.name, folder=draft.target, device=decided["device"])
-        with draft.filling(order.fingerprint()) as order.folder:
-            if kept := draft.written_bytes():
+        request = ExportRequest(
+            trained=held, settings=settings, name=trained.name, folder=staging.target, device=decided["device"]
+        )
+        with staging.filling(request.fingerprint()) as request.folder:
+            if kept := staging.written_bytes():
                 notes.append(f"It went on from an interrupted export, which had written {in_words(kept)}.")
-            _write(order, draft, notes, on_progress)
+            _write(request, staging, notes, on_progress)
             difference = trained.base_difference()
-            verdict = _check(order, difference, notes, on_progress) if check else not_checked("that was turned off")
+            verdict = _check(request, difference, notes, on_progress) if check else not_checked("that was turned off")
             if verdict["verdict"] == "unchecked" and difference:
                 verdict["text"] = (
                     f"Warning: the base differs from the one that was trained on ({difference}). {verdict['text']}"
                 )
-            system.write_file(order.folder / CARD, model_card(order, verdict).encode())
-            size = draft.written_bytes()
-            record = {"to": settings.to, "size_bytes": size, "device": order.device, "notes": notes, "check": verdict}
-            record |= {"source": trained.identity, **contents.describe(order.folder)}
-            system.write_file(order.folder / RECORD, json.dumps(record, indent=2).encode())
-    return read_export(draft.target)
+            system.write_file(request.folder / CARD, model_card(request, verdict).encode())
+            size = staging.written_bytes()
+            record = {"to": settings.to, "size_bytes": size, "device": request.device, "notes": notes, "check": verdict}
+            record |= {"source": trained.identity, **contents.describe(request.folder)}
+            system.write_file(request.folder / RECORD, json.dumps(record, indent=2).encode())
+    return read_export(staging.target)
 
 
 def read_export(folder: Path) -> Exported:
@@ -144,54 +157,50 @@ def read_export(folder: Path) -> Exported:
 
 def push(folder: Path | None, repo: str, token: str | None, *, public: bool, on_progress: OnProgress) -> str:
     """Upload `folder`, or with None only make sure that it could be. Returns the repository's address."""
-    request = {"folder": folder and str(folder), "repo": repo.strip(), "token": token, "public": public}
-    (answer,) = _followed("lowmem_ui.exports.upload", request, "The upload", [], on_progress)
-    return str(answer["url"])
+    request = UploadRequest(folder=folder, repo=repo.strip(), token=token, public=public)
+    return _followed(UPLOAD, request, [], on_progress)
 
 
-def _write(order: Order, draft: Draft, notes: list[str], on_progress: OnProgress) -> None:
+def _write(request: ExportRequest, staging: ExportStaging, notes: list[str], on_progress: OnProgress) -> None:
     try:
-        list(
-            _followed("lowmem_ui.worker.export.write", order.model_dump(mode="json"), "The export", notes, on_progress)
-        )
+        _followed(WRITE, request, notes, on_progress)
     except JobError as error:
-        if not draft.written_bytes():
+        if not staging.written_bytes():
             raise
-        kept = f"What it wrote is kept in {draft.folder}, and the same export goes on from there."
-        raise JobError(f"{error}\n{kept}") from None
+        kept = f"What it wrote is kept in {staging.folder}, and the same export goes on from there."
+        raise JobError(f"{error}\n{kept}", code=error.code) from None
 
 
-def _check(order: Order, base_difference: str, notes: list[str], on_progress: OnProgress) -> Check:
+def _check(request: ExportRequest, base_difference: str, notes: list[str], on_progress: OnProgress) -> Check:
     try:
-        request = order.model_dump(mode="json")
-        (answer,) = _followed("lowmem_ui.worker.export.check", request, "The check", notes, on_progress)
+        predictions = _followed(CHECK, request, notes, on_progress)
     except InputError as error:
-        return not_checked(redacted(str(error).replace(order.trained.base.name, order.trained.base.public_name)))
+        return not_checked(redacted(str(error).replace(request.trained.base.name, request.trained.base.public_name)))
     except jobs.JobDied as error:  # The verdict goes into the model card, so it quotes nothing that may hold a path.
         kind = re.match(r"\w+Error\b", error.death.last_words)
         return not_checked(f"the check {error.death.cause}{f' ({kind[0]})' if kind else ''}")
     except JobError:
         return not_checked("the check failed")
-    into_other_weights = order.settings.to != "adapter" and order.merged_quant != order.trained_quant
-    return judge(
-        answer["predictions"], order.settings, into_other_weights=into_other_weights, base_difference=base_difference
-    )
+    into_other_weights = request.settings.to != "adapter" and request.merged_quant != request.trained_quant
+    return judge(predictions, request.settings, into_other_weights=into_other_weights, base_difference=base_difference)
 
 
-def _followed(
-    module: str, request: jobs.Message, title: str, notes: list[str], on_progress: OnProgress
-) -> Iterator[jobs.Message]:
-    """A job's messages, apart from its notes and its progress."""
-    on_progress({"title": f"{title} is starting", "done": 0, "total": 0, "seconds_left": None})
+def phase_of(progress: Progressed) -> Phase:
+    return Phase(title=progress.title, done=progress.done, total=progress.total, seconds_left=progress.seconds_left)
+
+
+def _followed(job: jobs.Job[_Request, _Value], request: _Request, notes: list[str], on_progress: OnProgress) -> _Value:
+    """Run a job, collect its notes, and pass on its progress with the time that is left."""
     beginnings: dict[str, tuple[float, int]] = {}
-    with closing(jobs.messages(module, request, title=title)) as messages:
-        for message in messages:
-            if "note" in message:
-                notes.append(message["note"])
-            elif "title" in message:
-                done, total, now = message["done"], message["total"], time.monotonic()
-                began, done_then = beginnings.setdefault(message["title"], (now, done))
-                left = (now - began) * (total - done) / (done - done_then) if done > done_then else None
-                on_progress({"title": message["title"], "done": done, "total": total, "seconds_left": left})
-            else:
-                yield message
+
+    def notify(message: Progressed | Notice) -> None:
+        if isinstance(message, Notice):
+            notes.append(message.text)
+            return
+        done, total, now = message.done, message.total, time.monotonic()
+        began, done_then = beginnings.setdefault(message.title, (now, done))
+        left = (now - began) * (total - done) / (done - done_then) if done > done_then else None
+        on_progress({**phase_of(message), "seconds_left": left})
+
+    notify(Progressed(f"{job.title} is starting"))
+    return job.result(request, notify)

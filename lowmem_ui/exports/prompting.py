@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from lowmem_ui.data.template import with_default_system
-from lowmem_ui.data.tokenizer import tokenizer_from
+from lowmem_ui.data.tokens.template import with_default_system
+from lowmem_ui.models.tokenizer import tokenizer_from
 from lowmem_ui.runs.trained import Trained
 
 

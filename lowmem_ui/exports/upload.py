@@ -10,29 +10,30 @@ import huggingface_hub as hf
 from lowmem_ui import jobs, proxies
 from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.exports.contents import RECORD, shareable
-from lowmem_ui.plan import outages
-from lowmem_ui.plan.base import SYSTEM_PROMPT
-from lowmem_ui.plan.hub import COMPANION_PATTERNS
+from lowmem_ui.exports.request import UPLOAD, UploadRequest
+from lowmem_ui.models import outages
+from lowmem_ui.models.base import SYSTEM_PROMPT
+from lowmem_ui.models.hub import COMPANION_PATTERNS
+from lowmem_ui.protocol import Progressed, Result
 from lowmem_ui.runs.checkpoints import PROGRESS
 
 _COMPANIONS = (*COMPANION_PATTERNS, SYSTEM_PROMPT, PROGRESS, "Modelfile")
 
 
-def _job(request: jobs.Message, send: jobs.Send) -> None:
-    """With no folder it only makes sure of the repository, so that a refusal comes before a long export."""
-    token = (request["token"] or "").strip() or hf.get_token()
+def _job(request: UploadRequest, send: jobs.Send[str]) -> None:
+    token = (request.token or "").strip() or hf.get_token()
     if not token:
         raise InputError("Uploading needs a Hugging Face token that may write. Set HF_TOKEN, or run `hf auth login`.")
-    files = shareable(Path(request["folder"])) if request["folder"] else {}
+    files = shareable(request.folder) if request.folder else {}
     proxies.prepare()
     waiting = outages.transferring_in_job(send)
-    with _explained(request["repo"], token), waiting if files else contextlib.nullcontext():
-        send({"url": outages.patiently(lambda: _upload(hf.HfApi(token=token), request, files, send))})
+    with _explained(request.repo, token), waiting if files else contextlib.nullcontext():
+        send(Result(outages.patiently(lambda: _upload(hf.HfApi(token=token), request, files, send))))
 
 
-def _upload(hub: hf.HfApi, request: jobs.Message, files: dict[str, Path | bytes], send: jobs.Send) -> str:
+def _upload(hub: hf.HfApi, request: UploadRequest, files: dict[str, Path | bytes], send: jobs.Send[str]) -> str:
     """It can be repeated: the Hub does not take a file twice."""
-    repo = hub.create_repo(request["repo"], private=not request["public"], exist_ok=True)
+    repo = hub.create_repo(request.repo, private=not request.public, exist_ok=True)
     info = hub.model_info(repo.repo_id)
     there = [file.rfilename for file in info.siblings or []]
     # Left beside the new files, an old adapter or an old single shard is what transformers would load.
@@ -41,15 +42,15 @@ def _upload(hub: hf.HfApi, request: jobs.Message, files: dict[str, Path | bytes]
         raise InputError(f"{repo.repo_id} holds another model already. Choose another name.")
     if RECORD in there:  # Or an old chat template would go on overruling the new one.
         stale += [name for name in there if name not in stale and any(fnmatch(name, each) for each in _COMPANIONS)]
-    if not request["public"] and info.private is False:
+    if not request.public and info.private is False:
         raise InputError(f"{repo.repo_id} exists and is public. Allow that with --public, or choose another name.")
-    if request["public"] and info.private:
+    if request.public and info.private:
         raise InputError(f"{repo.repo_id} exists and is private. Make it public on the Hub, or leave --public out.")
     if files:
         sizes = [len(source) if isinstance(source, bytes) else source.stat().st_size for source in files.values()]
         additions = [hf.CommitOperationAdd(name, source) for name, source in files.items()]
         for number, addition in enumerate(additions):
-            send({"title": "Uploading", "done": sum(sizes[:number]), "total": sum(sizes)})
+            send(Progressed("Uploading", sum(sizes[:number]), sum(sizes)))
             hub.preupload_lfs_files(repo.repo_id, [addition])
         # One commit, so that the repository too has the model whole or not at all.
         deletions = [hf.CommitOperationDelete(name) for name in stale if name not in files]
@@ -77,4 +78,4 @@ def _explained(repo: str, token: str) -> Iterator[None]:
 
 
 if __name__ == "__main__":
-    jobs.serve(_job)
+    jobs.serve(UPLOAD.done_by(_job))

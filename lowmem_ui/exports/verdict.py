@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal, NotRequired, TypedDict
 
-from lowmem_ui.plan.settings import Export
+from lowmem_ui.settings.schema import Export
 
 Verdict = Literal["same", "close", "weakened", "lost", "unchecked", "other_base"]
 _Finding = Literal["faithful", "too weak", "too strong", "costly", "astray", "another model"]

@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import itertools
-import json
 import os
 import queue
 import subprocess
@@ -13,9 +12,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lowmem_ui.errors import InputError, JobError, NeedsConsent
+from lowmem_ui import protocol
+from lowmem_ui.errors import JobError
+from lowmem_ui.extension.messages import Bytes, Call, Iteration
+from lowmem_ui.protocol import Done, Failure, Message, Result
 
-_GONE = {"error": "JobError", "text": "lowmem_ui's backend ended. Runs are not affected; try again."}
+_GONE = Failure("lowmem_ui's backend ended. Runs are not affected; try again.", "died")
 # They describe the host's Python, and would mislead ours.
 _NOT_INHERITED = (
     "PYTHONHOME",
@@ -29,8 +31,6 @@ _NOT_INHERITED = (
 
 
 class Client:
-    InputError, JobError = InputError, JobError
-
     def __init__(self, python: str, package: str, home: str) -> None:
         self._python = python
         self._environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
@@ -50,18 +50,23 @@ class Client:
             if self._connection is None or not self._connection.is_open:
                 self._connection = _Connection(self._python, self._environment)
             connection = self._connection
-        reply = connection.ask({"call": name, "args": args, "kwargs": kwargs})
-        return _items(connection, reply["iterator"]) if "iterator" in reply else reply["result"]
+        reply = connection.ask(Call(name, list(args), kwargs))
+        return _items(connection, reply) if isinstance(reply, Iteration) else _value_of(reply)
 
 
-def _items(connection: "_Connection", iterator: int) -> Iterator[Any]:
+def _items(connection: "_Connection", iteration: Iteration) -> Iterator[Any]:
     """Each is fetched when it is wanted, so that a slow download holds one piece and no more."""
     try:
-        while "ended" not in (reply := connection.ask({"next": iterator})):
-            yield base64.b64decode(reply["bytes"]) if "bytes" in reply else reply["result"]
+        while reply := connection.ask(iteration):
+            yield _value_of(reply)
     finally:
         # The garbage collector may run this on any thread, also one that holds the connection's lock.
-        threading.Thread(target=connection.close_iterator, args=[iterator], daemon=True).start()
+        threading.Thread(target=connection.close_iterator, args=[iteration.handle], daemon=True).start()
+
+
+def _value_of(reply: Message | None) -> Any:
+    assert isinstance(reply, Bytes | Result)
+    return base64.b64decode(reply.base64) if isinstance(reply, Bytes) else reply.value
 
 
 class _Connection:
@@ -82,32 +87,36 @@ class _Connection:
             ) from None
         self.is_open = True
         self._numbers = itertools.count()
-        self._waiting: dict[int, queue.SimpleQueue[dict[str, Any]]] = {}
+        self._waiting: dict[int, queue.SimpleQueue[Message]] = {}
         self._lock = threading.Lock()
         threading.Thread(target=self._read, daemon=True).start()
 
-    def ask(self, request: dict[str, Any]) -> dict[str, Any]:
-        inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+    def ask(self, request: Message) -> Message | None:
+        """The backend answers each request with one message at most."""
+        inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         with self._lock, contextlib.suppress(OSError):  # If it has died, the reader answers for it.
             if not self.is_open:
-                raise JobError(_GONE["text"])
+                raise _GONE.error()
             self._waiting[number := next(self._numbers)] = inbox
-            print(json.dumps({**request, "number": number}), file=self._process.stdin, flush=True)
-        if (reply := inbox.get()).get("consent"):
-            raise NeedsConsent(*reply["consent"])
-        if "error" in reply:
-            raise (InputError if reply["error"] == "InputError" else JobError)(reply["text"])
+            print(request.line(number=number), end="", file=self._process.stdin, flush=True)
+        reply = None
+        while not isinstance(message := inbox.get(), Done | Failure):
+            reply = message
+        if isinstance(message, Failure):
+            raise message.error()
         return reply
 
-    def close_iterator(self, iterator: int) -> None:
+    def close_iterator(self, handle: int) -> None:
         with contextlib.suppress(JobError):
-            self.ask({"close": iterator})
+            self.ask(Iteration(handle, close=True))
 
     def _read(self) -> None:
         assert self._process.stdout
         with contextlib.suppress(ValueError):
-            for reply in map(json.loads, self._process.stdout):
-                self._waiting.pop(reply["number"]).put(reply)
+            for message, number in protocol.read(self._process.stdout):
+                self._waiting[number].put(message)
+                if isinstance(message, Done | Failure):
+                    del self._waiting[number]
         with self._lock:
             self.is_open = False
             for inbox in self._waiting.values():

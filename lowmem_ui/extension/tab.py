@@ -4,11 +4,10 @@ import functools
 import importlib.util
 from pathlib import Path
 
-from gradio.context import Context
 from modules import shared
 
 from lowmem_ui.extension.client import Client
-from lowmem_ui.ui import page
+from lowmem_ui.ui import compat, page
 
 CSS = page.CSS
 
@@ -44,7 +43,7 @@ def build(place: dict[str, str]) -> None:
     api, host = _client(place["python"], place["package"], place["home"]), Textgen()
     folders = {"models": str(host.model_folder), "loras": str(host.lora_folder), "runs_only_gguf": host.runs_only_gguf}
     api.remember("textgen", folders)
-    page.build(api, Context.root_block, host)
+    page.build(api, compat.enclosing_blocks(), host)
 
 
 @functools.cache

@@ -1,1 +1,1 @@
-"""What will be trained and where it will fit: settings, facts, readings and decisions. No torch."""
+"""Decisions: what fits where, on which device, and when a run moves or saves."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lowmem_ui.plan.facts import ModelFacts
+from lowmem_ui.models.facts import ModelFacts
 
 _LONGEST_PACKED_ROW = 2048  # A longer row is a micro-batch's worth by itself.
 _LEAST_SAVING = 0.05  # Of tokens, for which packing, or the mask that a shared prefix needs, pays.

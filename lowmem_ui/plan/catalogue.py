@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from lowmem_ui.plan.estimate import Work, runtime_footprint
-from lowmem_ui.plan.facts import read_facts
+from lowmem_ui.hardware.libraries import can_quantise
+from lowmem_ui.models.facts import read_facts
+from lowmem_ui.models.headers import Span
+from lowmem_ui.plan.estimate import Workload, runtime_footprint
 from lowmem_ui.plan.forecast import Machine
-from lowmem_ui.plan.headers import Span
-from lowmem_ui.plan.libraries import can_quantise
-from lowmem_ui.plan.settings import Budget, Quant
 from lowmem_ui.plan.split import layout_for, room_on_machine
+from lowmem_ui.settings.schema import Budget, Quant
 
 _TYPICAL_STEP = (256,) * 8
 
@@ -40,20 +40,19 @@ ENTRIES = [
 
 def fit_in_words(entry: Entry, machine: Machine) -> str:
     """For eight rows of 256 tokens. The plan gives the answer for the user's own data."""
-    room, on_card = room_on_machine(Budget(), machine.ram, machine.vram), machine.vram is not None
+    room = room_on_machine(Budget(), machine.ram, machine.vram)
     manners: dict[Quant, str] = {"none": "", "nf4": " in 4 bits"} if can_quantise() else {"none": ""}
     for quant, manner in manners.items():
-        work = _work(entry, quant, machine)
-        layout = layout_for(work, room, Budget())
-        if layout and layout.split()[work.device_home] == entry.num_layers:
-            return f"fits{manner}" if on_card or entry.download_bytes < 1.6e9 else f"fits{manner}, slow on a CPU"
+        workload = _workload(entry, quant, machine)
+        layout = layout_for(workload, room, Budget())
+        if layout and layout.split()[workload.device_home] == entry.num_layers:
+            return f"fits{manner}" + ", slow on a CPU" * (machine.kind.is_cpu and entry.download_bytes >= 1.6e9)
     if layout is None:
         return "does not fit"
     return f"fits{manner}, with layers {'on disk' if layout.split()['disk'] else 'in RAM'}"
 
 
-def _work(entry: Entry, quant: Quant, machine: Machine) -> Work:
-    on_card = machine.vram is not None
+def _workload(entry: Entry, quant: Quant, machine: Machine) -> Workload:
     hidden, inner, (num_heads, num_key_heads, head_size) = entry.hidden_size, entry.inner_size, entry.heads
     widths = [num_heads * head_size] * 2 + [num_key_heads * head_size] * 2 + [inner] * 3
     shapes = [(width, hidden) for width in widths] + [(hidden,)] * 2
@@ -64,6 +63,6 @@ def _work(entry: Entry, quant: Quant, machine: Machine) -> Work:
     }
     tensors["embedding.weight"] = Span(Path(), 0, "BF16", (entry.vocab_size, hidden))
     config = {"num_attention_heads": num_heads, "num_key_value_heads": num_key_heads, "head_dim": head_size}
-    runtime = runtime_footprint(on_card=on_card, quantised=quant != "none")
+    runtime = runtime_footprint(machine.kind, quantised=quant != "none")
     facts = read_facts(config, tensors, quant)
-    return Work(facts, 16, False, machine.compute, on_card, runtime, max(_TYPICAL_STEP), (_TYPICAL_STEP,))
+    return Workload(facts, 16, False, machine.compute, machine.kind, runtime, max(_TYPICAL_STEP), (_TYPICAL_STEP,))

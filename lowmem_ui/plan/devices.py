@@ -1,42 +1,81 @@
-"""Which device each rank of a run computes on."""
+"""Which device computes. The plan, a run, a chat and an export all ask here, and so agree."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.readings import CardReading, usable_cards
-from lowmem_ui.plan.settings import Budget, Compute
+from lowmem_ui.hardware.card_trials import read_trial
+from lowmem_ui.hardware.devices import ACCELERATORS, usable_accelerators
+from lowmem_ui.hardware.devices.cpu import CPU
+from lowmem_ui.hardware.devices.kind import Compute, DeviceReading
+from lowmem_ui.settings.schema import Budget
+from lowmem_ui.words import in_words
 
 _MOST_COMMON_FIRST: tuple[Compute, ...] = ("fp32", "fp16", "bf16")  # A device that has one has those before it.
 
 
-def rank_devices(budget: Budget) -> list[str | None]:
-    """cpu or cuda:N for each rank. None leaves the choice to the rank, and cards that are not here are left out."""
-    num_cards = len(usable_cards()) if budget.vram != 0 else 0
-    here = ["cpu", *(f"cuda:{index}" for index in range(num_cards))]
-    names = here[1:] if budget.devices == "all" else (budget.devices or "").split(",")
-    return [name for name in names if name in here] or [None]
+@dataclass(frozen=True)
+class Choice:
+    reason: str
+    # The accelerators to try in turn, before the CPU. Those that have failed before come last, and may work again.
+    candidates: Sequence[DeviceReading] = ()
+    device: DeviceReading = CPU  # The one that is expected to work.
+    warning: str | None = None  # Set if the CPU is chosen only because an accelerator does not work.
 
 
-def card_preference(budget: Budget, cards: Sequence[CardReading]) -> list[int]:
-    """The cards that a single process may take, the emptiest first. With none, it computes on the CPU."""
+def choose_device(
+    budget: Budget, found: Sequence[DeviceReading], *, in_use: Collection[str | None] = (), needed_bytes: int = 0
+) -> Choice:
+    """The device for one process: the emptiest of `found` that the budget allows, and otherwise the CPU.
+
+    Work that gives way to runs passes the UUIDs of the devices `in_use`, with None for a run that may take any, and
+    the bytes that it needs beyond the driver's own.
+    """
     names = (budget.devices or "").split(",")
-    if budget.vram == 0 or "cpu" in names:
-        return []
-    named = [index for index in range(len(cards)) if f"cuda:{index}" in names]
-    return sorted(named or range(len(cards)), key=lambda index: -cards[index].memory.free_bytes)
+    if "cpu" in names:
+        return Choice("The CPU was asked for.")
+    if not found:
+        warnings = (
+            kind.unusable_warning(why) for kind in ACCELERATORS if budget.vram != 0 and (why := kind.why_unusable())
+        )
+        return Choice("The CPU does the work: there is no card that torch can use.", warning=next(warnings, None))
+    if budget.vram == 0:
+        return Choice("The CPU does the work: this run's budget allows no card.")
+    allowed = [each for each in found if each.setting in names] or found
+    idle = [each for each in allowed if each.uuid not in in_use and None not in in_use]
+    if not idle:
+        return Choice("The CPU does the work: a run needs the card.")
+    candidates = sorted(idle, key=lambda each: (bool(read_trial(each).problem), -each.free_bytes))
+    best = candidates[0]
+    if problem := read_trial(best).problem:
+        warning = best.kind.unusable_warning(problem)
+        return Choice(warning, candidates, warning=warning)
+    if len(names) == 1 and best.setting in names and not needed_bytes:
+        return Choice(f"{best.name} was asked for.", candidates, best)
+    state = f"{best.name} has {in_words(best.free_bytes)} free" if best.memory else f"{best.name} shares the RAM"
+    if needed_bytes and best.memory and best.free_bytes < (wanted := needed_bytes + best.kind.context_bytes):
+        return Choice(f"The CPU does the work: {state}, and this wants {in_words(wanted)}.")
+    return Choice(f"The card does the work: {state}, and no run needs it.", candidates, best)
+
+
+def named_devices(budget: Budget, found: Sequence[DeviceReading] | None = None) -> list[DeviceReading]:
+    """The device of each rank, if the budget names any. Those that are not here are left out."""
+    cards = [] if budget.vram == 0 or not budget.devices else usable_accelerators() if found is None else found
+    here = {each.setting: each for each in (CPU, *cards)}
+    names = [each.setting for each in cards] if budget.devices == "all" else (budget.devices or "").split(",")
+    return [here[name] for name in names if name in here]
+
+
+def require_devices(budget: Budget, setting: str = "devices") -> None:
+    if budget.devices in (None, "all") or budget.vram == 0:
+        return
+    here = [each.setting for each in (CPU, *usable_accelerators())]
+    if missing := [name for name in (budget.devices or "").split(",") if name not in here]:
+        raise InputError(
+            f"There is no card {missing[0]} that torch can use. Set the {setting} to auto, {', '.join(here)}.",
+            setting=setting,
+        )
 
 
 def common_compute(each_devices_best: Iterable[Compute]) -> Compute:
     return min(each_devices_best, key=_MOST_COMMON_FIRST.index)
-
-
-def card_index(name: str) -> int:
-    return int(name.removeprefix("cuda:"))
-
-
-def require_devices(budget: Budget) -> None:
-    if budget.devices in (None, "all") or budget.vram == 0:
-        return
-    present = rank_devices(budget)
-    if missing := [name for name in (budget.devices or "").split(",") if name not in present]:
-        raise InputError(f"There is no card {missing[0]} that torch can use. `lowmem doctor` lists the cards.")

@@ -7,17 +7,15 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from lowmem_ui import system
+from lowmem_ui.hardware.devices.kind import Compute, DeviceKind
+from lowmem_ui.models.facts import ModelFacts
 from lowmem_ui.plan.batching import Batching, shares
-from lowmem_ui.plan.facts import ModelFacts
 from lowmem_ui.plan.layout import Home, Layout, Pool
-from lowmem_ui.plan.readings import torch_has_cuda
 from lowmem_ui.plan.schedule import Schedule
-from lowmem_ui.plan.settings import Compute, Recipe
+from lowmem_ui.settings.schema import Recipe
 
 Lengths = Sequence[int] | np.ndarray  # Of all the training examples, in tokens. A preference has two.
 STAGING_BYTES = 2**24  # The buffer between a file and a card.
-CUDA_CONTEXT_BYTES = 600_000_000  # Until a worker has measured it.
 HEAD_TOKENS_AT_ONCE = 2048
 _MARGIN = 1.04  # On whatever varies with the tokens.
 _STEPS_EXAMINED = 2000
@@ -37,14 +35,14 @@ class Footprint:
 
 
 @dataclass(frozen=True)
-class Work:
+class Workload:
     """All that memory depends on, apart from the layout."""
 
     facts: ModelFacts
     rank: int
     has_dropout: bool
     compute: Compute
-    on_card: bool
+    device: DeviceKind
     runtime: Footprint  # Python, the libraries and CUDA.
     longest_row: int
     heavy_steps: tuple[tuple[int, ...], ...]  # The lengths of a rank's rows in the steps with the most tokens.
@@ -53,7 +51,12 @@ class Work:
 
     @property
     def device_home(self) -> Pool:
-        return "vram" if self.on_card else "ram"
+        return self.device.home
+
+    @property
+    def pools(self) -> list[Pool]:
+        """The kinds of memory that the work can use, the device's first."""
+        return ["vram", "ram"] if self.device.home == "vram" else ["ram"]
 
     @property
     def value_bytes(self) -> int:
@@ -85,7 +88,7 @@ class Work:
             num_tokens += tokens
             if (prefix := self.batching.prefix(own)) is not None:
                 keys = 2 * facts.attention_width - facts.shared_head_width
-                repeats = not can_share_key_heads(self.on_card, self.compute, with_mask=bool(prefix))
+                repeats = not self.device.can_share_key_heads(self.compute, with_mask=bool(prefix))
                 total += len(own) * max(own) * (keys + repeats * facts.shared_head_width) - tokens * keys
                 total += (2 * (len(own) * (max(own) - prefix) + prefix) - tokens) * facts.attention_width
         return total // num_tokens
@@ -106,123 +109,130 @@ def heavy_steps(recipe: Recipe, lengths: Lengths, num_ranks: int) -> tuple[tuple
     return tuple(heapq.nlargest(8, of_ranks, key=sum))
 
 
-def runtime_footprint(*, on_card: bool, quantised: bool) -> Footprint:
+def runtime_footprint(device: DeviceKind, *, quantised: bool) -> Footprint:
     """What a worker holds before any weight, as measured with the tested versions."""
-    if on_card:
-        return Footprint(1_900_000_000, CUDA_CONTEXT_BYTES)
-    return Footprint((800_000_000 if torch_has_cuda() else 474_000_000) + 10_000_000 * quantised)
+    return Footprint(device.runtime_ram_bytes + 10_000_000 * (quantised and device.is_cpu), device.context_bytes)
 
 
-def can_share_key_heads(on_card: bool, compute: Compute, *, with_mask: bool = False) -> bool:
-    """On a card only flash attention lets heads share keys; without it torch would hold every score of every head.
-
-    Flash needs 16 bits, no mask and a card with bf16, and torch's Windows builds lack it.
-    """
-    return not on_card or (compute == "bf16" and not with_mask and not system.IS_WINDOWS)
-
-
-def peak(work: Work, layout: Layout) -> Footprint:
-    facts, device = work.facts, work.device_home
-    held: dict[Home, float] = {"vram": work.runtime.vram_bytes, "ram": work.runtime.ram_bytes, "disk": 0}
+def peak(workload: Workload, layout: Layout) -> Footprint:
+    facts, device = workload.facts, workload.device_home
+    held: dict[Home, float] = {"vram": workload.runtime.vram_bytes, "ram": workload.runtime.ram_bytes, "disk": 0}
     for home, count in layout.split().items():
         held[home] += count * facts.layer_bytes
     held[layout.head_home] += facts.head_bytes
     if layout.head_home != device or layout.homes.count(device) < facts.num_layers:
         held[device] += (1 + layout.read_ahead) * facts.layer_bytes
     shared_bytes = layout.homes.count("ram") * facts.layer_bytes + (layout.head_home == "ram") * facts.head_bytes
-    held["ram"] += work.on_card * STAGING_BYTES
-    held[layout.adapter_home] += 16 * facts.adapter_weights(work.rank)
+    held["ram"] += (not workload.device.is_cpu) * STAGING_BYTES
+    held[layout.adapter_home] += 16 * facts.adapter_weights(workload.rank)
 
-    hidden_bytes = layout.wave_tokens * facts.hidden_size * work.value_bytes
-    held[layout.inputs_home] += shelved_bytes(work, layout)
+    hidden_bytes = layout.wave_tokens * facts.hidden_size * workload.value_bytes
+    held[layout.inputs_home] += stored_input_bytes(workload, layout)
     if layout.inputs_home == "disk":  # The input in use has been read back.
-        held[device] += layout.micro_batch_tokens * facts.hidden_size * work.value_bytes
-    working = hidden_bytes + _recorded_bytes(work, layout) + max(_head_bytes(work, layout), _layer_bytes(work, layout))
-    held[device] += _MARGIN * (working + layout.kept_layers * kept_layer_bytes(work, layout))
-    ram_bytes = shared_bytes + work.num_ranks * (held["ram"] - shared_bytes) + layout.snapshot * work.state_bytes
+        held[device] += layout.micro_batch_tokens * facts.hidden_size * workload.value_bytes
+    working = (
+        hidden_bytes
+        + _recorded_bytes(workload, layout)
+        + max(_head_bytes(workload, layout), _layer_bytes(workload, layout))
+    )
+    held[device] += _MARGIN * (working + layout.kept_layers * kept_layer_bytes(workload, layout))
+    ram_bytes = (
+        shared_bytes + workload.num_ranks * (held["ram"] - shared_bytes) + layout.snapshot * workload.state_bytes
+    )
     return Footprint(round(ram_bytes), round(held["vram"]))
 
 
-def cacheable_tokens(work: Work, layout: Layout, spare_bytes: int) -> int:
+def cacheable_tokens(workload: Workload, layout: Layout, spare_bytes: int) -> int:
     """How many tokens generation can hold between two steps, in what a step's work takes and what is spare."""
-    facts = work.facts
-    of_step = _layer_bytes(work, layout) + layout.kept_layers * kept_layer_bytes(work, layout)
-    of_step += (layout.inputs_home == work.device_home) * shelved_bytes(work, layout)
-    decoded = 2 * _decoded_bytes(work, min(layout.block_weights, facts.largest_matrix_weights), facts.is_quantised)
-    each = facts.cached_width * work.value_bytes + _graph_bytes_per_token(work, layout)
+    facts = workload.facts
+    of_step = _layer_bytes(workload, layout) + layout.kept_layers * kept_layer_bytes(workload, layout)
+    of_step += (layout.inputs_home == workload.device_home) * stored_input_bytes(workload, layout)
+    decoded = 2 * _decoded_bytes(workload, min(layout.block_weights, facts.largest_matrix_weights), facts.is_quantised)
+    each = facts.cached_width * workload.value_bytes + _graph_bytes_per_token(workload, layout)
     return max(of_step + spare_bytes - decoded, 0) // each
 
 
-def shelved_bytes(work: Work, layout: Layout) -> int:
+def stored_input_bytes(workload: Workload, layout: Layout) -> int:
     """Of the layers' inputs, which wait for the backward pass."""
-    return (work.facts.num_layers - layout.kept_layers) * layout.wave_tokens * work.facts.hidden_size * work.value_bytes
+    return (
+        (workload.facts.num_layers - layout.kept_layers)
+        * layout.wave_tokens
+        * workload.facts.hidden_size
+        * workload.value_bytes
+    )
 
 
-def kept_layer_bytes(work: Work, layout: Layout) -> int:
-    copied = layout.adapter_home != work.device_home or work.compute != "fp32"
-    adapter_bytes = copied * work.value_bytes * work.facts.adapter_weights(work.rank) // work.facts.num_layers
-    return layout.wave_tokens * _graph_bytes_per_token(work, layout) + adapter_bytes
+def kept_layer_bytes(workload: Workload, layout: Layout) -> int:
+    copied = layout.adapter_home != workload.device_home or workload.compute != "fp32"
+    adapter_bytes = (
+        copied * workload.value_bytes * workload.facts.adapter_weights(workload.rank) // workload.facts.num_layers
+    )
+    return layout.wave_tokens * _graph_bytes_per_token(workload, layout) + adapter_bytes
 
 
-def _graph_bytes_per_token(work: Work, layout: Layout) -> int:
+def _graph_bytes_per_token(workload: Workload, layout: Layout) -> int:
     """What autograd keeps of one layer: each product's input or output, and each norm's input in fp32."""
-    facts, size = work.facts, work.value_bytes
-    values = sum(facts.widths) + (2 + (size < 4)) * facts.hidden_size + len(facts.widths) * work.rank
+    facts, size = workload.facts, workload.value_bytes
+    values = sum(facts.widths) + (2 + (size < 4)) * facts.hidden_size + len(facts.widths) * workload.rank
     values += facts.inner_size * (facts.is_gated + 3 * facts.spelled_out_activation)
-    is_repeated = facts.eager_attention or not can_share_key_heads(
-        work.on_card, work.compute, with_mask=_is_masked(work)
+    is_repeated = facts.eager_attention or not workload.device.can_share_key_heads(
+        workload.compute, with_mask=_is_masked(workload)
     )
     values += 2 * facts.experts_per_token * facts.hidden_size
     values += is_repeated * facts.shared_head_width
-    values += work.gathered_values(layout.micro_batch_tokens)
-    dropped = work.has_dropout * ((len(facts.widths) - 2) * facts.hidden_size + facts.inner_size) * (size + 1)
-    scores = facts.eager_attention * facts.num_heads * work.longest_row * 8
-    mask = (_is_masked(work) and not facts.eager_attention) * work.longest_row * size
+    values += workload.gathered_values(layout.micro_batch_tokens)
+    dropped = workload.has_dropout * ((len(facts.widths) - 2) * facts.hidden_size + facts.inner_size) * (size + 1)
+    scores = facts.eager_attention * facts.num_heads * workload.longest_row * 8
+    mask = (_is_masked(workload) and not facts.eager_attention) * workload.longest_row * size
     return values * size + 4 * facts.norm_width + _RECURRENT_BYTES * facts.recurrent_width + dropped + scores + mask
 
 
-def _layer_bytes(work: Work, layout: Layout) -> int:
+def _layer_bytes(workload: Workload, layout: Layout) -> int:
     """One micro-batch's way back through one layer: its graph, and the largest gradients that pass by."""
-    facts, tokens, size = work.facts, layout.micro_batch_tokens, work.value_bytes
+    facts, tokens, size = workload.facts, layout.micro_batch_tokens, workload.value_bytes
     # The layers that kept their graph have given it up by the time that one is recomputed.
-    recomputed = 0 if layout.kept_layers else tokens * (_graph_bytes_per_token(work, layout) - facts.hidden_size * size)
+    recomputed = (
+        0 if layout.kept_layers else tokens * (_graph_bytes_per_token(workload, layout) - facts.hidden_size * size)
+    )
     widest = tokens * max(facts.widths) * size
     block_weights = min(layout.block_weights, facts.largest_matrix_weights)
-    decoded = _decoded_bytes(work, block_weights, facts.is_quantised) * (
+    decoded = _decoded_bytes(workload, block_weights, facts.is_quantised) * (
         1 + (block_weights < facts.largest_matrix_weights)
     )
-    scores = facts.eager_attention * facts.num_heads * work.longest_row * tokens * (8 if size == 4 else 10)
+    scores = facts.eager_attention * facts.num_heads * workload.longest_row * tokens * (8 if size == 4 else 10)
     passing = max(2 * widest, widest + decoded, scores - 4 * widest) + 2 * tokens * facts.hidden_size * size
-    passing += tokens * work.gathered_values(tokens) * size
-    return recomputed + passing + (4 + size) * facts.adapter_weights(work.rank) // facts.num_layers
+    passing += tokens * workload.gathered_values(tokens) * size
+    return recomputed + passing + (4 + size) * facts.adapter_weights(workload.rank) // facts.num_layers
 
 
-def _head_bytes(work: Work, layout: Layout) -> int:
+def _head_bytes(workload: Workload, layout: Layout) -> int:
     """The final norm's graph and the loss's tallies for a whole wave, and one block of logits."""
-    facts, size = work.facts, work.value_bytes
+    facts, size = workload.facts, workload.value_bytes
     at_once = min(layout.wave_tokens, HEAD_TOKENS_AT_ONCE)
     slice_rows = facts.layer_bytes * facts.vocab_size // facts.head_bytes
     rows = min(slice_rows, facts.vocab_size, layout.block_weights // facts.hidden_size, layout.logit_block // at_once)
     logit_bytes = (20 if size == 4 else 12) if facts.changes_logits else (4 if size == 4 else 8)
-    block = _decoded_bytes(work, rows * facts.hidden_size, quantised=False)
+    block = _decoded_bytes(workload, rows * facts.hidden_size, quantised=False)
     scoring = block + max(block * (rows < facts.vocab_size), at_once * (rows * logit_bytes + facts.hidden_size * size))
     tallies = layout.wave_tokens * facts.hidden_size * (2 * size + 4 + (size < 4) * 4)
     norm_gradient = layout.micro_batch_tokens * facts.hidden_size * 12
     return tallies + max(scoring, norm_gradient)
 
 
-def _decoded_bytes(work: Work, num_weights: int, quantised: bool) -> int:
-    decoded_type = work.facts.decoded_type if quantised else work.facts.float_type
+def _decoded_bytes(workload: Workload, num_weights: int, quantised: bool) -> int:
+    decoded_type = workload.facts.decoded_type if quantised else workload.facts.float_type
     own_bytes = quantised * (4 if decoded_type == "fp32" else 2)
-    return num_weights * (own_bytes + (decoded_type != work.compute) * work.value_bytes)
+    return num_weights * (own_bytes + (decoded_type != workload.compute) * workload.value_bytes)
 
 
-def _recorded_bytes(work: Work, layout: Layout) -> int:
+def _recorded_bytes(workload: Workload, layout: Layout) -> int:
     """Masks, position encodings and side inputs, which each micro-batch keeps for all its layers."""
-    positions = (2 * work.facts.hidden_size // work.facts.num_heads + work.facts.side_width) * work.value_bytes
-    mask = work.longest_row * (2 * work.value_bytes if work.facts.eager_attention else _is_masked(work))
+    positions = (
+        2 * workload.facts.hidden_size // workload.facts.num_heads + workload.facts.side_width
+    ) * workload.value_bytes
+    mask = workload.longest_row * (2 * workload.value_bytes if workload.facts.eager_attention else _is_masked(workload))
     return layout.wave_tokens * (positions + mask)
 
 
-def _is_masked(work: Work) -> bool:
-    return work.facts.sliding_window is not None and work.longest_row >= work.facts.sliding_window
+def _is_masked(workload: Workload) -> bool:
+    return workload.facts.sliding_window is not None and workload.longest_row >= workload.facts.sliding_window

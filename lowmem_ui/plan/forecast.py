@@ -8,27 +8,30 @@ from typing import TypedDict
 import numpy as np
 
 from lowmem_ui import folders
-from lowmem_ui.plan.base import Base
+from lowmem_ui.hardware.card_trials import expected_compute, read_trial
+from lowmem_ui.hardware.devices import ACCELERATORS, usable_accelerators
+from lowmem_ui.hardware.devices.cpu import CPU
+from lowmem_ui.hardware.devices.kind import Compute, DeviceKind, DeviceReading
+from lowmem_ui.hardware.libraries import can_quantise
+from lowmem_ui.hardware.readings import Memory, commit_warning, first_full_drive, read_ram
+from lowmem_ui.models.base import Base
+from lowmem_ui.models.facts import read_facts
+from lowmem_ui.models.formats import stored_quantisation
 from lowmem_ui.plan.batching import Batching
-from lowmem_ui.plan.card_trials import expected_compute, read_trial
-from lowmem_ui.plan.devices import card_index, card_preference, common_compute, rank_devices, require_devices
-from lowmem_ui.plan.estimate import Footprint, Lengths, Work, heavy_steps, peak, runtime_footprint, shelved_bytes
-from lowmem_ui.plan.facts import read_facts, stored_quantisation
-from lowmem_ui.plan.layout import Pool
-from lowmem_ui.plan.libraries import can_quantise
-from lowmem_ui.plan.readings import (
-    CardReading,
-    Memory,
-    commit_warning,
-    first_full_drive,
-    read_ram,
-    unmeasured_card_warning,
-    unusable_card_warning,
-    usable_cards,
+from lowmem_ui.plan.devices import choose_device, common_compute, named_devices, require_devices
+from lowmem_ui.plan.estimate import (
+    Footprint,
+    Lengths,
+    Workload,
+    heavy_steps,
+    peak,
+    runtime_footprint,
+    stored_input_bytes,
 )
+from lowmem_ui.plan.layout import Pool
 from lowmem_ui.plan.schedule import Schedule
-from lowmem_ui.plan.settings import Budget, Compute, Recipe
 from lowmem_ui.plan.split import layout_for, leanest, room_on_machine, steady, within_budget
+from lowmem_ui.settings.schema import Budget, Recipe
 from lowmem_ui.words import in_words, rounded_up
 
 _SYSTEM_RAM_SHARE = 0.2  # What the system and a browser are taken to hold on a machine that is only described.
@@ -61,6 +64,7 @@ class Machine:
     num_ranks: int = 1
     card: str = ""  # The UUID of rank 0's card.
     warnings: tuple[str, ...] = ()
+    kind: DeviceKind = CPU.kind
 
 
 @dataclass(frozen=True)
@@ -91,81 +95,75 @@ def this_machine(
     """The machine as the gauge shows it, except for what the user has described and what the runs `ahead` hold."""
     ram = read_ram([each.pid for each in ahead])
     ram = Memory(assume_ram, round(assume_ram * (1 - _SYSTEM_RAM_SHARE)), 0) if assume_ram else ram
-    is_real, devices = assume_ram is None and assume_vram is None, rank_devices(budget)
-    warnings: list[str | None] = []
+    is_real, warnings = assume_ram is None and assume_vram is None, list[str | None]()
     if assume_vram is None:
         require_devices(budget)
-        cards = _cards_for(budget, [_given_back(card, ahead) for card in usable_cards()])
-        if problem := next(filter(None, (read_trial(card.uuid).problem for card in cards)), None):
-            cards, warnings = [], [*warnings, unusable_card_warning(problem)]
-        warnings += [unmeasured_card_warning(card) for card in cards if not card.is_measured]
+        found = [_given_back(each, ahead) for each in usable_accelerators()]
+        choice = choose_device(budget, found)
+        devices = named_devices(budget, found) or [choice.device]
+        if failing := [choose_device(budget, [each]) for each in devices if read_trial(each).problem]:
+            choice, devices = failing[0], [CPU] * len(devices)
+        warnings += [choice.warning if found else None, *(each.warning for each in devices)]
     else:
-        cards = [
-            CardReading(f"a card with {in_words(size)}", "", True, Memory(size, size, 0))
-            for size in assume_vram
-            if size and budget.vram != 0 and "cpu" not in devices
+        sizes = [size for size in assume_vram if size and budget.vram != 0 and "cpu" not in (budget.devices or "")]
+        devices = [
+            DeviceReading(ACCELERATORS[0], 0, f"a card with {in_words(size)}", "", True, Memory(size, size, 0))
+            for size in sizes
         ]
-    warnings.append(commit_warning(ram, cards))
-    machine = Machine(ram, None, is_real=is_real, num_ranks=len(devices), warnings=tuple(filter(None, warnings)))
-    if not cards:
-        return machine
-    least, *others = sorted((card.memory for card in cards), key=lambda memory: memory.free_bytes)
-    return replace(
-        machine,
-        vram=least,
-        device_name=" and ".join(card.name for card in cards),
-        compute=common_compute(map(expected_compute, cards)),
-        other_vram=tuple(others),
-        num_ranks=len(cards),
-        card=cards[0].uuid,
+        devices = devices or [CPU] * max(len(named_devices(budget)), 1)
+    first, vram = devices[0], sorted((each.memory for each in devices if each.memory), key=lambda each: each.free_bytes)
+    return Machine(
+        ram,
+        vram[0] if vram else None,
+        device_name=first.name if first.kind.is_cpu else " and ".join(each.name for each in devices),
+        compute=common_compute(map(expected_compute, devices)),
+        is_real=is_real,
+        other_vram=tuple(vram[1:]),
+        num_ranks=len(devices),
+        card=first.uuid,
+        warnings=tuple(filter(None, [*warnings, commit_warning(ram, vram)])),
+        kind=first.kind,
     )
 
 
-def _cards_for(budget: Budget, cards: list[CardReading]) -> list[CardReading]:
-    """Those that the budget names, or else the one that a worker would take."""
-    allowed = [cards[index] for index in card_preference(budget, cards)]
-    if budget.devices is None:
-        return sorted(allowed, key=lambda card: bool(read_trial(card.uuid).problem))[:1]
-    return [cards[card_index(name)] for name in rank_devices(budget) if name and allowed]
-
-
-def _given_back(card: CardReading, ahead: Sequence[Holding]) -> CardReading:
+def _given_back(card: DeviceReading, ahead: Sequence[Holding]) -> DeviceReading:
     held = sum(each.vram_bytes for each in ahead if each.card == card.uuid)
-    return replace(card, memory=replace(card.memory, free_bytes=card.memory.free_bytes + held))
+    return replace(card, memory=card.memory and replace(card.memory, free_bytes=card.free_bytes + held))
 
 
-def work_of(
-    base: Base, recipe: Recipe, rows: Rows, compute: Compute, on_card: bool, ranks: tuple[int, int] = (1, 1)
-) -> Work:
+def workload_of(
+    base: Base, recipe: Recipe, rows: Rows, compute: Compute, device: DeviceKind, ranks: tuple[int, int] = (1, 1)
+) -> Workload:
     """`ranks` is how many there are in all, and how many on this machine."""
     facts, has_dropout = read_facts(base.config, base.tensors(), recipe.quant, recipe.modules), recipe.dropout > 0
-    runtime = runtime_footprint(on_card=on_card, quantised=facts.is_quantised)
+    runtime = runtime_footprint(device, quantised=facts.is_quantised)
     steps = heavy_steps(recipe, rows.lengths, ranks[0])
     batching = Batching.of(facts, may_pack=rows.may_pack, shared_prefix=rows.shared_prefix, has_dropout=has_dropout)
-    return Work(facts, recipe.rank, has_dropout, compute, on_card, runtime, rows.longest, steps, batching, ranks[1])
+    return Workload(facts, recipe.rank, has_dropout, compute, device, runtime, rows.longest, steps, batching, ranks[1])
 
 
 def forecast(base: Base, recipe: Recipe, budget: Budget, machine: Machine, rows: Rows, run_path: Path) -> Plan:
     """With several cards, the layers are those of the smallest, and the VRAM that of the fullest."""
-    on_card = machine.vram is not None
     compute = recipe.compute or machine.compute
     room = room_on_machine(budget, machine.ram, machine.vram)
 
-    def work_with(**changes: object) -> Work:
+    def workload_with(**changes: object) -> Workload:
         changed = recipe.model_copy(update=changes)
         most = changed.max_length or rows.longest
         cut = replace(rows, lengths=np.minimum(rows.lengths, most), longest=min(rows.longest, most))
-        return work_of(base, changed, cut, compute, on_card, (machine.num_ranks,) * 2)
+        return workload_of(base, changed, cut, compute, machine.kind, (machine.num_ranks,) * 2)
 
-    work = work_with()
-    layout = layout_for(work, room, budget)
-    advice = "" if layout else _advice(work_with, base, recipe, room, budget)
-    shown = layout or leanest(work, work.device_home)
-    others = (layout_for(work, room_on_machine(budget, machine.ram, vram), budget) for vram in machine.other_vram)
-    peaks = [peak(work, each) for each in (shown, *others) if each]
+    workload = workload_with()
+    layout = layout_for(workload, room, budget)
+    advice = "" if layout else _advice(workload_with, base, recipe, room, budget)
+    shown = layout or leanest(workload, workload.device_home)
+    others = (layout_for(workload, room_on_machine(budget, machine.ram, vram), budget) for vram in machine.other_vram)
+    peaks = [peak(workload, each) for each in (shown, *others) if each]
     schedule = Schedule(recipe, len(rows.lengths))
-    writes = _writes(base, recipe, work, schedule.total_steps, run_path)
-    writes.append((folders.cache(), machine.num_ranks * shelved_bytes(work, shown) * (shown.inputs_home == "disk")))
+    writes = _writes(base, recipe, workload, schedule.total_steps, run_path)
+    writes.append(
+        (folders.cache(), machine.num_ranks * stored_input_bytes(workload, shown) * (shown.inputs_home == "disk"))
+    )
     if machine.is_real:
         advice = advice or _disk_advice(writes)
     return {
@@ -185,14 +183,14 @@ def forecast(base: Base, recipe: Recipe, budget: Budget, machine: Machine, rows:
     }
 
 
-def shortage(work: Work, room: Footprint, budget: Budget) -> str:
+def shortage(workload: Workload, room: Footprint, budget: Budget) -> str:
     """Which memory is too small for even the leanest layout, and how to get enough."""
     room = steady(room)
     limits = within_budget(room, budget)
-    least = peak(work, leanest(work, "vram"))
+    least = peak(workload, leanest(workload, "vram"))
     pool: Pool = "vram" if least.vram_bytes > limits.vram_bytes else "ram"
     if pool == "ram":
-        least = peak(work, leanest(work, "ram", limits))
+        least = peak(workload, leanest(workload, "ram", limits))
     needed, name = least.of(pool), pool.upper()
     text = f"At its leanest this run needs {rounded_up(needed)} of {name}"
     if needed <= room.of(pool):
@@ -204,19 +202,19 @@ def shortage(work: Work, room: Footprint, budget: Budget) -> str:
     )
 
 
-def _advice(work_with: Callable[..., Work], base: Base, recipe: Recipe, room: Footprint, budget: Budget) -> str:
+def _advice(workload_with: Callable[..., Workload], base: Base, recipe: Recipe, room: Footprint, budget: Budget) -> str:
     """Each single change to the recipe that would fit, at its smallest; failing that, all of them together."""
-    work = work_with()
+    workload = workload_with()
     options: dict[str, Sequence[object]] = {
         "quant": []
         if stored_quantisation(base.config) or not can_quantise()
         else {"none": ["int8", "nf4"], "int8": ["nf4"], "nf4": []}[recipe.quant],
-        "max_length": [length for length in (2**power for power in range(17, 5, -1)) if length < work.longest_row],
+        "max_length": [length for length in (2**power for power in range(17, 5, -1)) if length < workload.longest_row],
         "rank": [rank for rank in (2**power for power in range(9, 1, -1)) if rank < recipe.rank],
     }
 
     def first_that_fits(candidates: list[dict[str, object]]) -> str:
-        changes = next((each for each in candidates if layout_for(work_with(**each), room, budget)), None)
+        changes = next((each for each in candidates if layout_for(workload_with(**each), room, budget)), None)
         return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in (changes or {}).items())
 
     fixes = [first_that_fits([{name: value} for value in values]) for name, values in options.items()]
@@ -224,23 +222,23 @@ def _advice(work_with: Callable[..., Work], base: Base, recipe: Recipe, room: Fo
         lightest = {name: values[-1] for name, values in options.items() if values}
         fixes = [first_that_fits([{**lightest, "max_length": value} for value in options["max_length"]] or [lightest])]
     ways = " or with ".join(filter(None, fixes))
-    return f"{shortage(work, room, budget)} " + (
+    return f"{shortage(workload, room, budget)} " + (
         f"It would also fit with {ways}." if ways else "Or choose a smaller model."
     )
 
 
-def _writes(base: Base, recipe: Recipe, work: Work, total_steps: int, run_path: Path) -> list[tuple[Path, int]]:
+def _writes(base: Base, recipe: Recipe, workload: Workload, total_steps: int, run_path: Path) -> list[tuple[Path, int]]:
     """The download first, then what else is still to be written, each with its folder."""
     cache, quantised = base.quantised_folder(recipe.quant), 0
     if recipe.quant != "none" and not stored_quantisation(base.config):
         done = sum(path.stat().st_size for path in cache.glob("*.safetensors"))
-        quantised = max(work.facts.num_layers * work.facts.layer_bytes - done, 0)
+        quantised = max(workload.facts.num_layers * workload.facts.layer_bytes - done, 0)
     # Two checkpoints and a third on its way in. An adapter alone is a third of one: the last, the best and a better.
     num_adapters = 3 + (total_steps // recipe.keep_every if recipe.keep_every else 0)
     return [
         (base.folder, base.download_bytes()),
         (cache, quantised),
-        (run_path, 3 * work.state_bytes + num_adapters * work.state_bytes // 3),
+        (run_path, 3 * workload.state_bytes + num_adapters * workload.state_bytes // 3),
     ]
 
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from lowmem_ui.plan.settings import Recipe
+from lowmem_ui.settings.schema import Recipe
 
 
 class Schedule:

@@ -3,8 +3,8 @@
 from collections import defaultdict, deque
 from statistics import median
 
+from lowmem_ui.hardware.readings import Memory
 from lowmem_ui.plan.layout import Layout
-from lowmem_ui.plan.readings import Memory
 
 _SLOWDOWN = 3
 _SLOW_STEPS_IN_A_ROW, _STEPS_TO_COMPARE = 2, 2

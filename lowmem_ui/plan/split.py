@@ -6,22 +6,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from lowmem_ui import system
-from lowmem_ui.plan.estimate import Footprint, Work, kept_layer_bytes, peak
+from lowmem_ui.hardware.readings import Memory
+from lowmem_ui.plan.estimate import Footprint, Workload, kept_layer_bytes, peak
 from lowmem_ui.plan.layout import Home, Layout, Pool, spread_homes
-from lowmem_ui.plan.readings import Memory
-from lowmem_ui.plan.settings import Budget
+from lowmem_ui.settings.schema import Budget
 
 # Rates of an ordinary gaming PC. They only rank layouts, and are never shown as times.
-_FLOPS = {"vram": 30e12, "ram": 100e9}
 _PCIE_BYTES_PER_SECOND = 10e9
 _DISK_BYTES_PER_SECOND = 1e9
 # Writing is rated far below its speed, since at every step it also wears the drive.
-_SHELF_BYTES_PER_SECOND = {"ram": _PCIE_BYTES_PER_SECOND, "disk": 2e7}
+_STORE_BYTES_PER_SECOND = {"ram": _PCIE_BYTES_PER_SECOND, "disk": 2e7}
 _CALL_SECONDS = 1e-3  # One micro-batch through one layer, however few its tokens.
-_DECODE_SECONDS_PER_WEIGHT = {"vram": 1e-11, "ram": 1.5e-9}
 
-_LARGEST_MICRO_BATCH = {"vram": 8192, "ram": 1024}
-_SMALL_BLOCK_WEIGHTS = {"vram": 2**23, "ram": 2**20}
 _VRAM_LEFT_FREE_BYTES = 200_000_000  # For the desktop, which draws on the same card.
 _VRAM_LEFT_FREE_ON_WINDOWS_BYTES = 800_000_000  # Its driver moves VRAM into RAM well before a card is full.
 _RAM_BESIDE_A_CARD_BYTES = 3_000_000_000  # What a worker on a card needs for its libraries and buffers.
@@ -52,8 +48,8 @@ def within_budget(room: Footprint, budget: Budget) -> Footprint:
     )
 
 
-def layout_for(work: Work, machine_room: Footprint, budget: Budget) -> Layout | None:
-    return choose(work, within_budget(steady(machine_room), budget))
+def layout_for(workload: Workload, machine_room: Footprint, budget: Budget) -> Layout | None:
+    return choose(workload, within_budget(steady(machine_room), budget))
 
 
 def steady(machine_room: Footprint) -> Footprint:
@@ -61,32 +57,34 @@ def steady(machine_room: Footprint) -> Footprint:
     return Footprint(round(machine_room.ram_bytes * 0.96), round(machine_room.vram_bytes * 0.98))
 
 
-def choose(work: Work, room: Footprint) -> Layout | None:
-    layouts = (_filled(work, bare, room) for bare in _bare_layouts(work))
-    best = min(filter(None, layouts), key=lambda layout: step_cost(work, layout), default=None)
-    return best and _with_luxuries(work, best, room)
+def choose(workload: Workload, room: Footprint) -> Layout | None:
+    layouts = (_filled(workload, bare, room) for bare in _bare_layouts(workload))
+    best = min(filter(None, layouts), key=lambda layout: step_cost(workload, layout), default=None)
+    return best and _with_extras(workload, best, room)
 
 
-def leanest(work: Work, short_of: Pool, room: Footprint | None = None) -> Layout:
+def leanest(workload: Workload, short_of: Pool, room: Footprint | None = None) -> Layout:
     """The layout that takes the least of one memory, among those whose share of the other fits `room` if any does."""
     other: Pool = "ram" if short_of == "vram" else "vram"
 
     def size(layout: Layout) -> tuple[int, int, int]:
-        needs = peak(work, layout)
+        needs = peak(workload, layout)
         return max(needs.of(other) - room.of(other), 0) if room else 0, needs.of(short_of), needs.of(other)
 
-    return min(_bare_layouts(work), key=size)
+    return min(_bare_layouts(workload), key=size)
 
 
-def step_cost(work: Work, layout: Layout) -> float:
+def step_cost(workload: Workload, layout: Layout) -> float:
     """Seconds for the heaviest step on an ordinary machine."""
-    facts, device = work.facts, work.device_home
-    tokens = sum(work.heavy_steps[0])
+    facts, device = workload.facts, workload.device_home
+    tokens = sum(workload.heavy_steps[0])
     num_waves = max(tokens / layout.wave_tokens, 1)
     layer_passes = 3 * facts.num_layers - layout.kept_layers
     blocks_per_matrix = max(facts.largest_matrix_weights / layout.block_weights, 1)
-    per_call = _CALL_SECONDS * math.sqrt(blocks_per_matrix) + facts.layer_weights * _DECODE_SECONDS_PER_WEIGHT[device]
-    arithmetic = 2 * tokens * facts.layer_weights / _FLOPS[device]
+    per_call = (
+        _CALL_SECONDS * math.sqrt(blocks_per_matrix) + facts.layer_weights * workload.device.decode_seconds_per_weight
+    )
+    arithmetic = 2 * tokens * facts.layer_weights / workload.device.flops
     computing = layer_passes * (arithmetic + max(tokens / layout.micro_batch_tokens, 1) * per_call)
 
     rates = {"ram": _PCIE_BYTES_PER_SECOND, "disk": _DISK_BYTES_PER_SECOND}
@@ -95,28 +93,24 @@ def step_cost(work: Work, layout: Layout) -> float:
     fetching = num_waves * sum(size / rates[home] for home, size in away.items() if size and home != device)
     hidden = min(computing, fetching) * 0.8 * layout.read_ahead
 
-    inputs_bytes = 2 * tokens * facts.hidden_size * work.value_bytes * facts.num_layers
-    shelving = 0 if layout.inputs_home == device else inputs_bytes / _SHELF_BYTES_PER_SECOND[layout.inputs_home]
-    carried = (layout.adapter_home != device) * num_waves * 2 * work.state_bytes
-    return computing + fetching - hidden + shelving + carried / _PCIE_BYTES_PER_SECOND
+    inputs_bytes = 2 * tokens * facts.hidden_size * workload.value_bytes * facts.num_layers
+    storing = 0 if layout.inputs_home == device else inputs_bytes / _STORE_BYTES_PER_SECOND[layout.inputs_home]
+    carried = (layout.adapter_home != device) * num_waves * 2 * workload.state_bytes
+    return computing + fetching - hidden + storing + carried / _PCIE_BYTES_PER_SECOND
 
 
-def _bare_layouts(work: Work) -> Iterator[Layout]:
+def _bare_layouts(workload: Workload) -> Iterator[Layout]:
     """Every way of working that is considered, each with all frozen weights still on disk."""
-    device = work.device_home
-    places: list[Pool] = ["vram", "ram"] if work.on_card else ["ram"]
-    shelves: list[Home] = [*places, "disk"]
-    small = _SMALL_BLOCK_WEIGHTS[device]
-    # A card is quickest on whole matrices, and a CPU on blocks that stay in its cache.
-    blocks = [(2**31, 2**25) if work.on_card else (4 * small, 2 * small), (small, small // 2)]
+    places, blocks = workload.pools, workload.device.block_sizes
+    input_homes: list[Home] = [*places, "disk"]
     sizes: dict[tuple[int, int], None] = {}
-    for limit in _halvings(_LARGEST_MICRO_BATCH[device], work.longest_row):
-        micro_batch, step = work.most_tokens(limit)
+    for limit in _halvings(workload.device.largest_micro_batch, workload.longest_row):
+        micro_batch, step = workload.most_tokens(limit)
         sizes |= dict.fromkeys((micro_batch, wave) for wave in _halvings(step, micro_batch))
     for (micro_batch, wave), adapter, inputs, (block, logits), ahead in itertools.product(
-        sizes, places, shelves, blocks, (True, False)
+        sizes, places, input_homes, blocks, (True, False)
     ):
-        on_disk = spread_homes(work.facts.num_layers, 0, 0)
+        on_disk = spread_homes(workload.facts.num_layers, 0, 0)
         yield Layout(on_disk, "disk", adapter, inputs, wave, micro_batch, 0, block, logits, ahead, snapshot=False)
 
 
@@ -127,15 +121,15 @@ def _halvings(start: int, floor: int) -> Iterator[int]:
     yield floor
 
 
-def _filled(work: Work, bare: Layout, room: Footprint) -> Layout | None:
+def _filled(workload: Workload, bare: Layout, room: Footprint) -> Layout | None:
     """`bare`, with as many weights as fit moved to VRAM and then to RAM."""
-    facts, device = work.facts, work.device_home
+    facts, device = workload.facts, workload.device_home
     # With nothing streamed there are no transfer buffers, so this can fit where one layer fewer would not.
     everywhere: tuple[Home, ...] = (device,) * facts.num_layers
     resident = replace(bare, homes=everywhere, head_home=device)
-    if peak(work, resident).fits(room):
+    if peak(workload, resident).fits(room):
         return resident
-    needs = peak(work, bare)
+    needs = peak(workload, bare)
     if not needs.fits(room):
         return None
     spare: dict[Home, int] = {"vram": room.vram_bytes - needs.vram_bytes, "ram": room.ram_bytes - needs.ram_bytes}
@@ -149,14 +143,14 @@ def _filled(work: Work, bare: Layout, room: Footprint) -> Layout | None:
     return replace(bare, homes=spread_homes(facts.num_layers, counts["vram"], counts["ram"]), head_home=head_home)
 
 
-def _with_luxuries(work: Work, layout: Layout, room: Footprint) -> Layout:
+def _with_extras(workload: Workload, layout: Layout, room: Footprint) -> Layout:
     """Spend half of what is left on speed. The other half stays free for other programs."""
-    needs = peak(work, layout)
-    if room.ram_bytes - needs.ram_bytes >= 2 * work.state_bytes:
+    needs = peak(workload, layout)
+    if room.ram_bytes - needs.ram_bytes >= 2 * workload.state_bytes:
         layout = replace(layout, snapshot=True)
-        needs = peak(work, layout)
-    spare = room.of(work.device_home) - needs.of(work.device_home)
-    sharers = 1 if work.on_card else work.num_ranks
+        needs = peak(workload, layout)
+    spare = room.of(workload.device_home) - needs.of(workload.device_home)
+    sharers = 1 if workload.device_home == "vram" else workload.num_ranks
     return replace(
-        layout, kept_layers=min(spare // 2 // sharers // kept_layer_bytes(work, layout), work.facts.num_layers)
+        layout, kept_layers=min(spare // 2 // sharers // kept_layer_bytes(workload, layout), workload.facts.num_layers)
     )

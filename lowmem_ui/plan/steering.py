@@ -6,10 +6,10 @@ Nothing here reads a clock or a gauge, so any sequence of readings can be played
 import math
 from dataclasses import dataclass
 
-from lowmem_ui.plan.estimate import Footprint, Work, peak
+from lowmem_ui.plan.estimate import Footprint, Workload, peak
 from lowmem_ui.plan.layout import Layout, Pool
-from lowmem_ui.plan.settings import Budget
 from lowmem_ui.plan.split import layout_for, leanest, steady, within_budget
+from lowmem_ui.settings.schema import Budget
 from lowmem_ui.words import counted, in_words, split_in_words
 
 _NAMES = {"vram": "VRAM", "ram": "RAM", "disk": "disk"}
@@ -26,8 +26,8 @@ class Move:
 
 
 class Steering:
-    def __init__(self, work: Work) -> None:
-        self.work = work
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
         self.layout: Layout | None = None
         self._budget: Budget | None = None
         self._room = Footprint(0)  # What other programs left when the layout was chosen.
@@ -41,15 +41,14 @@ class Steering:
         self._ran_out_of: Pool | None = None
 
     def fits(self, room: Footprint, budget: Budget) -> bool:
-        return self.layout is not None and peak(self.work, self.layout).fits(within_budget(room, budget))
+        return self.layout is not None and peak(self.workload, self.layout).fits(within_budget(room, budget))
 
     def headroom_bytes(self, room: Footprint) -> int:
-        pools: list[Pool] = ["ram", "vram"] if self.work.on_card else ["ram"]
-        return min(room.of(pool) - self._wanted.of(pool) for pool in pools)
+        return min(room.of(pool) - self._wanted.of(pool) for pool in self.workload.pools)
 
     def observe(self, now: float, room: Footprint) -> None:
         """Note a reading. A dip between two decisions restarts the calm spell."""
-        step = max(self.work.facts.layer_bytes, 0.05 * self._room.of(self.work.device_home))
+        step = max(self.workload.facts.layer_bytes, 0.05 * self._room.of(self.workload.device_home))
         if room.ram_bytes < self._room.ram_bytes + step and room.vram_bytes < self._room.vram_bytes + step:
             self._roomier_since = None
         elif self._roomier_since is None:
@@ -57,7 +56,7 @@ class Steering:
 
     def ran_out(self, pool: Pool, failures_in_a_row: int) -> bool:
         """Aim lower for a while, after an allocation failed. False if there is no lower to aim."""
-        used = peak(self.work, self.layout).of(pool) if self.layout else 0
+        used = peak(self.workload, self.layout).of(pool) if self.layout else 0
         self._ceilings_end = None
         return self._aim_below(used, pool, failures_in_a_row)
 
@@ -78,11 +77,11 @@ class Steering:
         return used_bytes > least
 
     def can_shrink(self, pool: Pool) -> bool:
-        return self.layout is not None and peak(self.work, self.layout).of(pool) > self._least_bytes(pool)
+        return self.layout is not None and peak(self.workload, self.layout).of(pool) > self._least_bytes(pool)
 
     def _least_bytes(self, pool: Pool) -> int:
         limits = within_budget(steady(self._room), self._budget) if self._budget else None
-        return peak(self.work, leanest(self.work, pool, limits)).of(pool)
+        return peak(self.workload, leanest(self.workload, pool, limits)).of(pool)
 
     def decide(self, now: float, room: Footprint, budget: Budget) -> Move | None:
         """`room` is what other programs leave. Returns None while the layout should stay."""
@@ -94,14 +93,14 @@ class Steering:
             self._wanted = Footprint(0)
         limits = within_budget(room, budget)
         capped: dict[str, int] = {pool: min(ceiling, limits.of(pool)) for pool, ceiling in self._ceilings.items()}
-        layout = layout_for(self.work, room, budget.model_copy(update=capped))
+        layout = layout_for(self.workload, room, budget.model_copy(update=capped))
         if layout is None and capped:  # The other memory is too small to aim that low.
-            lowest = leanest(self.work, list(self._ceilings)[-1], within_budget(steady(room), budget))
-            layout = lowest if peak(self.work, lowest).fits(limits) else None
+            lowest = leanest(self.workload, list(self._ceilings)[-1], within_budget(steady(room), budget))
+            layout = lowest if peak(self.workload, lowest).fits(limits) else None
         is_new = layout != self.layout or self._budget is None
         self.layout, self._budget, self._room, self._roomier_since, self._ran_out_of = layout, budget, room, None, None
         if layout:
-            needs = peak(self.work, layout)
+            needs = peak(self.workload, layout)
             self._wanted = Footprint(*(max(needs.of(pool), self._wanted.of(pool)) for pool in ("ram", "vram")))
         return Move(layout, reason, is_forced) if is_new else None
 
@@ -117,13 +116,13 @@ class Steering:
             if self._grew_at is not None and now - self._grew_at < 10 * self._hold_seconds:
                 self._hold_seconds = min(2 * self._hold_seconds, _LONGEST_HOLD_SECONDS)
             self._grew_at = None
-            pool: Pool = "vram" if peak(self.work, self.layout).vram_bytes > room.vram_bytes else "ram"
+            pool: Pool = "vram" if peak(self.workload, self.layout).vram_bytes > room.vram_bytes else "ram"
             return f"Another program took {in_words(self._room.of(pool) - room.of(pool))} of {pool.upper()}.", True
         if self._ceilings and self._ceilings_end is not None and now >= self._ceilings_end:
             self._ceilings, self._ceiling_seconds = {}, 2 * self._ceiling_seconds
             return "Memory has not run short for a while.", False
         is_calm = self._roomier_since is not None and now - self._roomier_since >= self._hold_seconds
-        if is_calm or (self.layout is None and layout_for(self.work, room, budget)):
+        if is_calm or (self.layout is None and layout_for(self.workload, room, budget)):
             self._grew_at, self._ceilings = now, {}
             pool = "vram" if room.vram_bytes - self._room.vram_bytes > room.ram_bytes - self._room.ram_bytes else "ram"
             return f"{in_words(room.of(pool) - self._room.of(pool))} of {pool.upper()} came free.", False

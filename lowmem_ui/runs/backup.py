@@ -16,12 +16,13 @@ from pathlib import Path
 from typing import NotRequired, TypedDict
 
 from lowmem_ui import drives, folders, system
-from lowmem_ui.data.tokens import data_hash
+from lowmem_ui.data.tokens.rows import data_hash
 from lowmem_ui.errors import InputError
+from lowmem_ui.protocol import Notice
 from lowmem_ui.runs import backup_owner, checkpoints, milestones
 from lowmem_ui.runs.backup_owner import Claim, Taken
 from lowmem_ui.runs.checkpoints import EVENTS
-from lowmem_ui.runs.events import EventLog
+from lowmem_ui.runs.event_log import EventLog
 from lowmem_ui.runs.folder import BACKUP, OWNER, RunFolder, RunRecord, creating, is_run
 from lowmem_ui.runs.following import FollowedRun
 
@@ -129,7 +130,7 @@ def note_any_warning(run: RunFolder) -> None:
     if (backup := read_backup(run)) and (warning_of(backup) or backup["problem"]):
         text = warning_of(backup) or f"Warning: there is no backup yet, because {backup['problem']}."
         with contextlib.closing(EventLog(run.events)) as log:
-            log.report("note", text=text)
+            log.report(Notice(text))
 
 
 def _given_up(backup: Backup, reason: object) -> Backup:
@@ -190,9 +191,9 @@ def restore(source: RunFolder, target: Path, record: RunRecord) -> RunFolder:
         draft.write_record(record)
         draft.adopt_events()
         with contextlib.closing(EventLog(draft.events)) as log:
-            log.report("note", text="The run was restored from its backup.")
+            log.report(Notice("The run was restored from its backup."))
             if (last := checkpoints.listed(source.checkpoints)[-1:]) and last != saved[:1]:
-                log.report("note", text=f"The backup's {last[0].name} is incomplete, so an earlier state was restored.")
+                log.report(Notice(f"The backup's {last[0].name} is incomplete, so an earlier state was restored."))
     return RunFolder(target)
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.base import read_json
-from lowmem_ui.plan.headers import Span, read_header
+from lowmem_ui.models.base import read_json
+from lowmem_ui.models.headers import Span, read_header
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 KEY_PREFIX = "base_model.model."

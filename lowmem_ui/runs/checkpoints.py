@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from lowmem_ui import checksums, folders, system
-from lowmem_ui.plan.base import CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT
+from lowmem_ui.models.base import CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT
 
 MANIFEST = "manifest.json"
 ADAPTER_CONFIG = "adapter_config.json"

@@ -2,21 +2,17 @@
 
 import platform
 from pathlib import Path
-from typing import TypedDict
 
-from lowmem_ui import folders, jobs, proxies
+from lowmem_ui import folders, proxies
 from lowmem_ui.errors import JobError
-from lowmem_ui.plan import readings
-from lowmem_ui.plan.libraries import library_versions, version_problems
+from lowmem_ui.hardware import readings
+from lowmem_ui.hardware.devices import ACCELERATORS, usable_accelerators
+from lowmem_ui.hardware.libraries import library_versions, version_problems
 from lowmem_ui.privacy import redacted
+from lowmem_ui.runs.checks import PROBE, Diagnosis, ProbeRequest
 from lowmem_ui.words import in_words
 
 _LOW_DISK_BYTES = 5e9
-
-
-class Diagnosis(TypedDict):
-    facts: dict[str, str]
-    problems: list[str]
 
 
 def diagnose(tiny_model: Path | None = None) -> Diagnosis:
@@ -31,19 +27,21 @@ def diagnose(tiny_model: Path | None = None) -> Diagnosis:
         "RAM": f"{in_words(ram.free_bytes)} free of {in_words(ram.total_bytes)}",
         **({} if ram.free_commit_bytes is None else {"Commit limit": f"{in_words(ram.free_commit_bytes)} free"}),
         "Disk": f"{in_words(disk.free_bytes)} free of {in_words(disk.total_bytes)}",
-        "NVIDIA driver": readings.driver_version() or "none",
+        **{title: version for kind in ACCELERATORS for title, version in kind.driver().items()},
     }
-    for index, card in enumerate([*readings.read_cards(), *readings.unmeasured_cards()]):
-        free = f"{in_words(card.memory.free_bytes)} free" if card.is_measured else "an unknown part free"
-        facts[f"Card {index}"] = f"{card.name}, {free} of {in_words(card.memory.total_bytes)}"
-    problems = [*version_problems(), readings.commit_warning(ram, readings.usable_cards()), _network_problem()]
+    for index, card in enumerate(each for kind in ACCELERATORS for each in kind.present()):
+        free = f"{in_words(card.free_bytes)} free" if card.is_measured else "an unknown part free"
+        facts[f"Card {index}"] = (
+            f"{card.name}, {free} of {in_words(card.memory.total_bytes)}" if card.memory else card.name
+        )
+    vram = [card.memory for card in usable_accelerators()]
+    problems = [*version_problems(), readings.commit_warning(ram, vram), _network_problem()]
     if disk.free_bytes < _LOW_DISK_BYTES:
         problems.append("The disk that holds the runs is nearly full. Free some space, or move them with LOWMEM_HOME.")
-    request = {"tiny_model": tiny_model and str(tiny_model)}
     try:
-        for message in jobs.messages("lowmem_ui.worker.probe", request, title="The test of the libraries"):
-            facts |= message.get("facts", {})
-            problems.append(message.get("problem"))
+        for found in PROBE.results(ProbeRequest(tiny_model=tiny_model)):
+            facts |= found["facts"]
+            problems += found["problems"]
     except JobError as error:
         problems.append(str(error))
     return {"facts": facts | library_versions(), "problems": [redacted(problem) for problem in problems if problem]}

@@ -1,80 +1,87 @@
-"""events.jsonl: all that happened to a run, one JSON object a line. Its state is derived from these."""
+"""Everything that can happen to a run. Its state is derived from these, so their kinds and fields are stored forms."""
 
-import contextlib
-import json
-import os
-import threading
-import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, Protocol
+from collections.abc import Callable
+from dataclasses import field
+from typing import Any, Literal, Self
 
-from lowmem_ui import system
+from lowmem_ui.plan.layout import Home
+from lowmem_ui.protocol import Message
 
-Event = dict[str, Any]
-_RESERVE_BYTES = 2**20
-_SYNCED_KINDS = ("saved", "ended")
+State = Literal["queued", "starting", "running", "waiting", "stopped", "interrupted", "failed", "finished"]
+Report = Callable[[Message], None]  # A run also reports the `Notice`, `Progressed` and `Result` of any job.
 
 
-class Report(Protocol):
-    def __call__(self, kind: str, **fields: Any) -> None: ...
+class ActivityChanged(Message, kind="activity"):
+    state: Literal["queued", "starting", "running", "waiting"]
+    text: str
+    is_downloading: bool = False
 
 
-def event_line(kind: str, **fields: Any) -> str:
-    return json.dumps({"kind": kind, "time": round(time.time(), 3), **fields}) + "\n"
+class Ended(Message, kind="ended"):
+    state: Literal["stopped", "failed", "finished"]
+    text: str = ""
 
 
-class EventLog:
-    """Appends events, and never fails: what cannot be written waits in memory for the next try."""
-
-    def __init__(self, path: Path | Callable[[], Path]) -> None:
-        """A function gives the path of a log that may move."""
-        self._locate, self._lock = path if callable(path) else lambda: path, threading.Lock()
-        self._unwritten = b"\n"  # Ends a line that a power cut may have torn.
-        with contextlib.suppress(OSError):
-            self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))
-
-    @property
-    def _reserve(self) -> Path:
-        """Space to give up when the disk fills, so that the run can still say that it has."""
-        return self._locate().with_name("reserve.bin")
-
-    def report(self, kind: str, **fields: Any) -> None:
-        self.append(event_line(kind, **fields), kind=kind)
-
-    def append(self, line: str, *, kind: str) -> None:
-        with self._lock:
-            self._unwritten += line.encode()
-            sync = kind in _SYNCED_KINDS
-            if not self._write(sync):
-                self.close()
-                self._write(sync)
-
-    def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._reserve.unlink()
-
-    def _write(self, sync: bool) -> bool:
-        try:
-            with self._locate().open("ab", buffering=0) as file:
-                while self._unwritten:
-                    self._unwritten = self._unwritten[file.write(self._unwritten) :]
-                if sync:
-                    system.sync_file(file)
-        except OSError:
-            return False
-        return True
+class WorkerChanged(Message, kind="worker"):
+    pid: int | None
 
 
-def read_events(path: Path, offset: int = 0) -> Iterator[tuple[Event, int]]:
-    """Each whole event after `offset`, with the offset of its end. Torn lines are passed over."""
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        file.seek(offset)
-        for line in file:
-            offset += len(line)
-            with contextlib.suppress(ValueError):
-                event = json.loads(line)
-                if line.endswith(b"\n") and isinstance(event, dict) and "kind" in event:
-                    yield event, offset
+class DeviceChosen(Message, kind="device"):
+    card: str  # Its UUID, or empty for the CPU.
+    ranks: int = 1
+
+
+class LayoutChosen(Message, kind="layout"):
+    layers: dict[Home, int]
+    ram_bytes: int
+    vram_bytes: int = 0
+
+
+class MemoryRead(Message, kind="reading"):
+    ram_bytes: int
+    vram_bytes: int
+
+
+class Resumed(Message, kind="resumed"):
+    step: int
+
+
+class Saved(Message, kind="saved"):
+    step: int
+
+
+class SaveIntervalSet(Message, kind="save_interval"):
+    seconds: float | None
+
+
+class _Measured(Message):
+    step: int
+    loss: float
+    seconds: float
+    metrics: dict[str, float] = field(
+        default_factory=dict, kw_only=True
+    )  # The objective's own, stored beside the loss.
+
+    def to_record(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "metrics"} | self.metrics
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        known = {"kind", "time", *cls.__dataclass_fields__}
+        return super().from_record({**record, "metrics": {name: record[name] for name in record if name not in known}})
+
+
+class StepTaken(_Measured, kind="step"):
+    tokens: int
+    peak_ram_bytes: int
+
+
+class Evaluated(_Measured, kind="evaluated"):
+    pass
+
+
+class Sampled(Message, kind="sampled"):
+    step: int
+    side: Literal["base", "tuned"]
+    prompts: list[str]
+    answers: list[str]

@@ -13,22 +13,28 @@ from pydantic import BaseModel, ValidationError
 
 from lowmem_ui import drives, folders, system
 from lowmem_ui.errors import InputError, NeedsConsent
-from lowmem_ui.plan.base import Base
-from lowmem_ui.plan.settings import Budget, Recipe
+from lowmem_ui.models.base import Base
 from lowmem_ui.runs import checkpoints
 from lowmem_ui.runs.checkpoints import EVENTS
 from lowmem_ui.runs.formats import FORMAT, NewerFormat, read_stored
 from lowmem_ui.runs.progress import Progress
+from lowmem_ui.settings.schema import Budget, Recipe
 
 MILESTONES = "milestones"
 BACKUP, OWNER = "backup.json", "owner.json"  # The first lies in a run that has a backup, and the second in that backup.
 
 
-class RunRecord(BaseModel):
-    """run.json. Only its base ever changes: when that has moved, or when the user accepts that it has changed."""
+class RunHeader(BaseModel):
+    """What the run.json of every kind of run holds."""
 
     format: int = FORMAT
+    kind: str = "training"
     created: float
+
+
+class RunRecord(RunHeader):
+    """A training's run.json. Only its base ever changes: when that has moved, or a change to it is accepted."""
+
     base: Base
     recipe: Recipe
     data_name: str
@@ -59,7 +65,30 @@ class RunRecord(BaseModel):
         return self.model_copy(update={"base": base, "earlier_revisions": earlier})
 
 
+class _Inside:
+    """A path in a run's folder. It is worked out at each use, since the folder may have moved."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, run: "RunFolder", owner: object) -> Path:
+        return run.path / self._name
+
+
 class RunFolder:
+    data = _Inside("data")
+    checkpoints = _Inside("checkpoints")
+    milestones = _Inside(MILESTONES)
+    adapter = _Inside("adapter")
+    events = _Inside(EVENTS)
+    log = _Inside("worker.log")
+    supervisor_lock = _Inside("supervisor.lock")
+    worker_lock = _Inside("worker.lock")  # A lock of its own, since a worker goes on when its supervisor is killed.
+    stop_request = _Inside("stop")
+    force_request = _Inside("stop-unsaved")  # Beside a stop request: stop even if the last steps cannot be saved.
+    pause_request = _Inside("pause")
+    keep_request = _Inside("keep")
+
     def __init__(self, path: Path) -> None:
         self._path = path
 
@@ -83,56 +112,6 @@ class RunFolder:
         """The same, and for good."""
         return False
 
-    @property
-    def data(self) -> Path:
-        return self.path / "data"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def milestones(self) -> Path:
-        return self.path / MILESTONES
-
-    @property
-    def adapter(self) -> Path:
-        return self.path / "adapter"
-
-    @property
-    def events(self) -> Path:
-        return self.path / EVENTS
-
-    @property
-    def log(self) -> Path:
-        return self.path / "worker.log"
-
-    @property
-    def supervisor_lock(self) -> Path:
-        return self.path / "supervisor.lock"
-
-    @property
-    def worker_lock(self) -> Path:
-        """A lock of its own, since a worker goes on when its supervisor is killed."""
-        return self.path / "worker.lock"
-
-    @property
-    def stop_request(self) -> Path:
-        return self.path / "stop"
-
-    @property
-    def force_request(self) -> Path:
-        """Beside a stop request: stop even if the last steps cannot be saved."""
-        return self.path / "stop-unsaved"
-
-    @property
-    def pause_request(self) -> Path:
-        return self.path / "pause"
-
-    @property
-    def keep_request(self) -> Path:
-        return self.path / "keep"
-
     def clear_requests(self) -> None:
         for request in (self.stop_request, self.force_request, self.pause_request, self.keep_request):
             system.remove_file(request)
@@ -150,6 +129,10 @@ class RunFolder:
             shutil.copyfile(source, self.events)
 
     @cached_property
+    def header(self) -> RunHeader:
+        return read_stored(RunHeader, self.path / "run.json", "The run's checkpoints can still be exported.")
+
+    @cached_property
     def record(self) -> RunRecord:
         record = read_stored(RunRecord, self.path / "run.json", "The run's checkpoints can still be exported.")
         if not record.base.has_pinned_weights:  # It is of format 1, or was written before the download.
@@ -158,7 +141,7 @@ class RunFolder:
                     return record.model_copy(update={"base": record.base.completed_by(Progress.of(checkpoint).base)})
         return record
 
-    def write_record(self, record: RunRecord) -> None:
+    def write_record(self, record: RunHeader) -> None:
         system.write_file(self.path / "run.json", record.model_dump_json(indent=2).encode())
 
     def read_budget(self, otherwise: Budget | None = None) -> Budget:
@@ -188,7 +171,9 @@ class RunFolder:
 
     def remember(self) -> None:
         """Have a run that lies outside the runs folder listed with the others."""
-        if self.path.parent != folders.runs() and not self.path.is_relative_to(folders.trials()):
+        if self.path.parent not in (folders.runs(), folders.other_runs()) and not self.path.is_relative_to(
+            folders.trials()
+        ):
             with contextlib.suppress(OSError):
                 _elsewhere().mkdir(parents=True, exist_ok=True)
                 location = os.fsencode(self.path)

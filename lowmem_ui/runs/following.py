@@ -105,7 +105,7 @@ class FollowedRun(RunFolder):
 
 def _created(path: Path) -> float | None:
     with contextlib.suppress(InputError, OSError):
-        return RunFolder(path).record.created
+        return RunFolder(path).header.created
     return None
 
 

@@ -10,14 +10,14 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.base import read_json
+from lowmem_ui.models.base import read_json
 
 FORMAT = 2
 _Stored = TypeVar("_Stored", bound=BaseModel)
 
 
 class NewerFormat(InputError):
-    pass
+    code = "newer_format"
 
 
 def read_stored(kind: type[_Stored], path: Path, remedy: str) -> _Stored:

@@ -8,13 +8,15 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any, Literal, NotRequired, TypedDict, cast
+from typing import Any, NotRequired, TypedDict, cast
 
-from lowmem_ui.runs.events import Event, read_events
+from lowmem_ui.protocol import Message, Notice, Progressed, Result
+from lowmem_ui.runs import events
+from lowmem_ui.runs.event_log import read_events
+from lowmem_ui.runs.events import State
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.series import Series
 
-State = Literal["queued", "starting", "running", "waiting", "stopped", "interrupted", "failed", "finished"]
 _RECENT_STEPS, _MOST_MARKS = 20, 100
 _LONGEST_GAP_SECONDS = 60  # The time for which a run stood still is left out of its clock.
 
@@ -25,9 +27,11 @@ class Note(TypedDict):
 
 
 class Evaluation(TypedDict):
+    """It also holds each of the objective's metrics by name, of which the public API lists two."""
+
     step: int
     loss: float
-    reward_accuracy: NotRequired[float]  # In dpo, the share of pairs in which the chosen answer has gained more.
+    reward_accuracy: NotRequired[float]
     reward_margin: NotRequired[float]
 
 
@@ -47,8 +51,9 @@ class Mark(TypedDict):
 class History:
     state: State = "interrupted"
     activity: str = ""
+    is_downloading: bool = False
     step: int = 0
-    steps: deque[Event] = field(default_factory=lambda: deque(maxlen=_RECENT_STEPS))
+    steps: deque[events.StepTaken] = field(default_factory=lambda: deque(maxlen=_RECENT_STEPS))
     losses: dict[int, float] = field(default_factory=dict)  # A killed supervisor can take a few steps' events with it.
     evaluations: dict[int, Evaluation] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
@@ -57,49 +62,81 @@ class History:
     memory: Series = field(default_factory=Series)  # Seconds, RAM and VRAM.
     saves: deque[Mark] = field(default_factory=lambda: deque(maxlen=_MOST_MARKS))
     decisions: deque[Mark] = field(default_factory=lambda: deque(maxlen=_MOST_MARKS))
-    _latest: dict[str, Event] = field(default_factory=dict)
+    device: events.DeviceChosen | None = None
+    worker_pid: int | None = None
+    layers: dict[str, int] | None = None
+    vram_bytes: int = 0
+    save_interval_seconds: float | None = None
+    saved_at: float | None = None
+    evaluation_seconds: float = 0
+    has_lacked_memory: bool = False
+    progress: Progressed | None = None  # A run that is not training reports these two in place of steps.
+    result: Any = None
+    _sampled: dict[str, events.Sampled] = field(default_factory=dict)
     _seconds: float = 0
     _time: float | None = None
     _offset: int = 0
-    _lock: threading.Lock = field(default_factory=threading.Lock)
-
-    def last(self, kind: str, name: str) -> Any:
-        return self._latest.get(kind, {}).get(name)
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
     def samples(self) -> list[Sample]:
-        base, tuned = self._latest.get("sampled base"), self._latest.get("sampled tuned", {})
-        answers = zip_longest(base["prompts"], base["answers"], tuned.get("answers", [])) if base else []
-        return [{"prompt": p, "base": b, "latest": latest, "step": tuned.get("step")} for p, b, latest in answers]
+        base, tuned = self._sampled.get("base"), self._sampled.get("tuned")
+        answers = zip_longest(base.prompts, base.answers, tuned.answers if tuned else []) if base else []
+        step = tuned.step if tuned else None
+        return [{"prompt": prompt, "base": first, "latest": latest, "step": step} for prompt, first, latest in answers]
 
-    def _add(self, event: Event) -> None:
-        earlier, self._latest[event["kind"]] = self._latest.get(event["kind"], event), event
-        self._seconds += min(max(event["time"] - (self._time or event["time"]), 0), _LONGEST_GAP_SECONDS)
-        self._time = event["time"]
-        match event["kind"]:
-            case "activity" | "ended":
-                self.state, self.activity = event["state"], event["text"]
-            case "device" if (earlier["card"], earlier.get("ranks", 1)) != (event["card"], event.get("ranks", 1)):
-                self.steps.clear()  # Their speed was another device's.
-            case "resumed":
-                self._rewind(event["step"])
-            case "step":
-                self.step = event["step"]
-                self.losses[self.step] = event["loss"]
-                self.curve.add(self.step, event["loss"])
+    def catch_up(self, log: Path) -> None:
+        """Fold in what has been written since the last call."""
+        if self._offset > (log.stat().st_size if log.exists() else 0):  # An older copy has been restored.
+            vars(self).update(vars(History(lock=self.lock)))
+        for event, moment, end in read_events(log, self._offset):
+            self._add(event, moment)
+            self._offset = end
+
+    def _add(self, event: Message, moment: float) -> None:
+        self._seconds += min(max(moment - (self._time or moment), 0), _LONGEST_GAP_SECONDS)
+        self._time = moment
+        match event:
+            case events.ActivityChanged() | events.Ended():
+                self.state, self.activity = event.state, event.text
+                self.is_downloading = isinstance(event, events.ActivityChanged) and event.is_downloading
+            case events.WorkerChanged():
+                self.worker_pid = event.pid
+            case events.DeviceChosen():
+                if self.device not in (None, event):
+                    self.steps.clear()  # Their speed was another device's.
+                self.device = event
+            case events.LayoutChosen():
+                self.layers = {str(home): count for home, count in event.layers.items()}
+            case events.Resumed():
+                self._rewind(event.step)
+            case events.StepTaken():
+                self.step, self.losses[event.step] = event.step, event.loss
+                self.curve.add(event.step, event.loss)
                 self.steps.append(event)
-                self.peak_ram_bytes = max(self.peak_ram_bytes, event["peak_ram_bytes"])
-            case "evaluated":
-                measures = {name: event[name] for name in Evaluation.__annotations__ if name in event}
-                self.evaluations[event["step"]] = cast(Evaluation, measures)
-            case "sampled":
-                self._latest[f"sampled {event['side']}"] = event
-            case "reading":
-                self.memory.add(self._seconds, event["ram_bytes"], event["vram_bytes"])
-            case "saved":
-                self.saves.append({"seconds": self._seconds, "text": f"Saved step {event['step']}"})
-            case "note":
-                self.notes.append({"step": event.get("step", self.step), "text": event["text"]})
-                self.decisions.append({"seconds": self._seconds, "text": event["text"]})
+                self.peak_ram_bytes = max(self.peak_ram_bytes, event.peak_ram_bytes)
+            case events.Evaluated():
+                self.evaluations[event.step] = cast(
+                    Evaluation, {"step": event.step, "loss": event.loss, **event.metrics}
+                )
+                self.evaluation_seconds = event.seconds
+            case events.Sampled():
+                self._sampled[event.side] = event
+            case events.MemoryRead():
+                self.memory.add(self._seconds, event.ram_bytes, event.vram_bytes)
+                self.vram_bytes = event.vram_bytes
+            case events.SaveIntervalSet():
+                self.save_interval_seconds = event.seconds
+            case events.Saved():
+                self.saves.append({"seconds": self._seconds, "text": f"Saved step {event.step}"})
+                self.saved_at = moment
+            case Notice():
+                self.notes.append({"step": self.step if event.step is None else event.step, "text": event.text})
+                self.decisions.append({"seconds": self._seconds, "text": event.text})
+                self.has_lacked_memory |= event.lacked_memory
+            case Progressed():
+                self.progress = event
+            case Result():
+                self.result = event.value
 
     def _rewind(self, step: int) -> None:
         """The steps after a checkpoint are about to be taken again."""
@@ -113,16 +150,13 @@ class History:
 
 @contextlib.contextmanager
 def history_of(run: RunFolder) -> Iterator[History]:
-    events = run.events_so_far()
-    history = _cached(events, run.record.created, events.stat().st_ino if events.exists() else 0)
-    with history._lock:
-        if history._offset > (events.stat().st_size if events.exists() else 0):  # An older copy has been restored.
-            vars(history).update(vars(History(_lock=history._lock)))
-        for event, history._offset in read_events(events, history._offset):  # noqa: B020
-            history._add(event)
+    log = run.events_so_far()
+    history = _cached(log, run.header.created, log.stat().st_ino if log.exists() else 0)
+    with history.lock:
+        history.catch_up(log)
         yield history
 
 
 @lru_cache(maxsize=64)
-def _cached(events: Path, created: float, identity: int) -> History:
+def _cached(log: Path, created: float, identity: int) -> History:
     return History()

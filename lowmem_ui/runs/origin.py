@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from lowmem_ui.data.tokens import TRAINING, RowFile
+from lowmem_ui.data.tokens.rows import TRAINING, RowFile
 from lowmem_ui.errors import InputError
 from lowmem_ui.folders import PathLike
-from lowmem_ui.plan.base import Base, read_json
-from lowmem_ui.plan.headers import Span
-from lowmem_ui.plan.layers import is_adapted, is_beside_the_text, place_in_a_stack
-from lowmem_ui.plan.settings import DATA_SETTINGS
+from lowmem_ui.models.base import Base, read_json
+from lowmem_ui.models.headers import Span
+from lowmem_ui.models.layers import is_adapted, is_beside_the_text, place_in_a_stack
 from lowmem_ui.runs.changes import Change, read_changes
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from lowmem_ui.runs.folder import RunFolder, RunRecord
 from lowmem_ui.runs.trained import Trained, find_trained
+from lowmem_ui.settings.schema import DATA_SETTINGS
 
 _FOR_ITS_DATA = {*DATA_SETTINGS, "max_steps"} - {"seed", "system_prompt", "learn", "eval_fraction"}
 
@@ -78,7 +78,7 @@ class Origin:
         weights = {place_in_a_stack(key): span for key, span in base.tensors().items() if not is_beside_the_text(key)}
         for (layer, name, side), span in self.matrices.items():
             weight = weights.get((layer, f"{name}.weight"))
-            if weight is None or (weight.dtype != "U8" and span.shape[side == "A"] not in weight.shape):
+            if weight is None or (weight.is_float and span.shape[side == "A"] not in weight.shape):
                 raise InputError(f"The adapter's {name} does not fit {base.name}. Name its own model with --model.")
 
     def copy_into(self, folder: Path) -> None:

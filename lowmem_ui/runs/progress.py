@@ -4,10 +4,11 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from lowmem_ui.plan.base import Base
-from lowmem_ui.plan.settings import Compute, Quant
+from lowmem_ui.hardware.devices.kind import Compute
+from lowmem_ui.models.base import Base
 from lowmem_ui.runs.checkpoints import PROGRESS
 from lowmem_ui.runs.formats import FORMAT, read_stored
+from lowmem_ui.settings.schema import Quant
 
 _SMOOTHING = 0.1
 
@@ -41,7 +42,7 @@ class Progress(BaseModel):
         smoothed = self.smoothed_loss or loss
         self.step, self.smoothed_loss = self.step + 1, smoothed + _SMOOTHING * (loss - smoothed)
 
-    def is_new_low(self, kind: str, loss: float) -> bool:
+    def record_loss(self, kind: str, loss: float) -> bool:
         """Note a loss of this step."""
         is_lower = kind not in self.lowest or loss < self.lowest[kind].loss
         if is_lower:

@@ -12,10 +12,11 @@ import filelock
 
 from lowmem_ui import folders, system
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.devices import card_index, rank_devices
-from lowmem_ui.plan.readings import usable_cards
+from lowmem_ui.hardware.devices import usable_accelerators
+from lowmem_ui.plan.devices import named_devices
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.history import history_of
+from lowmem_ui.runs.kinds import KINDS
 
 
 class Turn:
@@ -23,6 +24,8 @@ class Turn:
 
     def __init__(self, run: RunFolder) -> None:
         self._run, self._number, self._lock = run, 0, None
+        if not KINDS[run.header.kind].waits_for_turn:
+            return
         with contextlib.suppress(OSError):
             _folder().mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(_folder() / "joining.lock"):
@@ -75,16 +78,16 @@ def _rival_among(ahead: list[RunFolder], run: RunFolder) -> RunFolder | None:
 def _devices(run: RunFolder) -> tuple[set[str], bool]:
     """The CPU or some cards' UUIDs, and whether the run needs them all or any one."""
     budget = run.read_budget()
-    cards = [card.uuid for card in usable_cards()] if budget.vram != 0 else []
-    named = {name if name == "cpu" else cards[card_index(name)] for name in rank_devices(budget) if name}
+    cards = [card.uuid for card in usable_accelerators()] if budget.vram != 0 else []
+    named = {each.uuid or "cpu" for each in named_devices(budget)}
     return named or set(cards) or {"cpu"}, bool(named)
 
 
 def _taken_by(run: RunFolder) -> set[str]:
     devices, needs_all = _devices(run)
     with contextlib.suppress(InputError, OSError), history_of(run) as history:
-        if not needs_all and history.state == "running" and (card := history.last("device", "card")):
-            return {card}
+        if not needs_all and history.state == "running" and history.device and history.device.card:
+            return {history.device.card}
     return devices
 
 

@@ -9,13 +9,12 @@ import threading
 from pathlib import Path
 from typing import IO, TypedDict
 
-from lowmem_ui import system
-from lowmem_ui.runs.events import Report
+from lowmem_ui import protocol, system
+from lowmem_ui.protocol import Notice
+from lowmem_ui.runs.events import ActivityChanged, Report
 
-WORKER = "lowmem_ui.worker.train"
 
-
-class Briefing(TypedDict, total=False):
+class WorkerOptions(TypedDict, total=False):
     """What a worker is told as it starts."""
 
     run: str
@@ -34,15 +33,17 @@ class Briefing(TypedDict, total=False):
 class Ranks(contextlib.ExitStack):
     """Starts every rank. `leader` is rank 0's process."""
 
-    def __init__(self, briefing: Briefing, devices: list[str | None], log: IO[bytes] | int, report: Report) -> None:
+    def __init__(
+        self, module: str, options: WorkerOptions, devices: list[str | None], log: IO[bytes] | int, report: Report
+    ) -> None:
         super().__init__()
         self.lost: tuple[int, int] | None = None  # The rank and the exit code of the first to fail.
-        self._report, self.have_met = report, False
+        self._module, self._report, self.have_met = module, report, False
         self._dismissed: list[subprocess.Popen[str]] = []
         if len(devices) > 1:
-            briefing = {**briefing, "store": str(Path(self.enter_context(tempfile.TemporaryDirectory()), "store"))}
+            options = {**options, "store": str(Path(self.enter_context(tempfile.TemporaryDirectory()), "store"))}
         self.leader, *others = (
-            self._start({**briefing, "device": name}, rank, len(devices), log) for rank, name in enumerate(devices)
+            self._start({**options, "device": name}, rank, len(devices), log) for rank, name in enumerate(devices)
         )
         for rank, process in enumerate(others, 1):
             watcher = threading.Thread(target=self._watch, args=[rank, process], daemon=True)
@@ -50,7 +51,7 @@ class Ranks(contextlib.ExitStack):
             self.callback(watcher.join)
             self.callback(self._end, process)
 
-    def _start(self, briefing: Briefing, rank: int, size: int, log: IO[bytes] | int) -> subprocess.Popen[str]:
+    def _start(self, options: WorkerOptions, rank: int, size: int, log: IO[bytes] | int) -> subprocess.Popen[str]:
         place = {
             "RANK": rank,
             "LOCAL_RANK": rank,
@@ -63,20 +64,20 @@ class Ranks(contextlib.ExitStack):
             place |= system.loopback_only_gloo()
         environment = {name: str(value) for name, value in place.items()}
         process = self.enter_context(
-            system.start_process(system.python_command(WORKER), errors_to=log, environment=environment)
+            system.start_process(system.python_command(self._module), errors_to=log, environment=environment)
         )
         assert process.stdin
         with contextlib.suppress(OSError), process.stdin:
-            json.dump(briefing, process.stdin)
+            json.dump(options, process.stdin)
         return process
 
     def _watch(self, rank: int, process: subprocess.Popen[str]) -> None:
         assert process.stdout
-        for event in (json.loads(line) for line in process.stdout if line.endswith("\n")):
-            if event["kind"] == "note":
-                self._report("note", text=f"Rank {rank}: {event['text']}")
-            elif event["kind"] == "activity" and event["state"] != "starting":
-                self._report("activity", state=event["state"], text=f"Rank {rank}: {event['text']}")
+        for event, _ in protocol.read(process.stdout, "time"):
+            if isinstance(event, Notice):
+                self._report(Notice(f"Rank {rank}: {event.text}"))
+            elif isinstance(event, ActivityChanged) and event.state != "starting":
+                self._report(ActivityChanged(event.state, f"Rank {rank}: {event.text}"))
         if process.wait() and not self.lost and process not in self._dismissed:
             self.lost = (rank, process.returncode)
             # Once they have met, rank 0 notices by itself, and saves. Before, it would wait for ever.

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.base import read_json
-from lowmem_ui.plan.exporting import has_several_parts
-from lowmem_ui.plan.headers import Span, read_header
+from lowmem_ui.models.base import read_json
+from lowmem_ui.models.facts import has_several_parts
+from lowmem_ui.models.headers import Span, read_header
 from lowmem_ui.runs.changes import KEY_PREFIX, rank_and_alpha, read_changes
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from lowmem_ui.runs.trained import Trained

@@ -4,11 +4,12 @@ from contextlib import suppress
 
 from lowmem_ui import remembered
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.base import Base
-from lowmem_ui.plan.settings import Quant
+from lowmem_ui.models.base import Base
+from lowmem_ui.runs.events import DeviceChosen
 from lowmem_ui.runs.folder import RunFolder, all_runs
 from lowmem_ui.runs.history import history_of
 from lowmem_ui.runs.status import read_brief_status
+from lowmem_ui.settings.schema import Quant
 
 
 def note(run: RunFolder, tokens_per_second: float) -> None:
@@ -30,8 +31,8 @@ def measured(base: Base, quant: Quant, card: str, num_ranks: int) -> float | Non
 
 def _key_of(run: RunFolder) -> str:
     with history_of(run) as history:
-        card, num_ranks = history.last("device", "card"), history.last("device", "ranks")
-    return _key(run.record.base, run.record.recipe.quant, card or "", num_ranks or 1)
+        device = history.device or DeviceChosen(card="")
+    return _key(run.record.base, run.record.recipe.quant, device.card, device.ranks)
 
 
 def _key(base: Base, quant: Quant, card: str, num_ranks: int) -> str:

@@ -10,8 +10,9 @@ from lowmem_ui.errors import InputError
 from lowmem_ui.plan.schedule import steps_between_evaluations
 from lowmem_ui.runs import checkpoints, milestones
 from lowmem_ui.runs.backup import read_backup, warning_of
+from lowmem_ui.runs.events import State
 from lowmem_ui.runs.folder import RunFolder, all_runs
-from lowmem_ui.runs.history import Evaluation, History, Mark, Note, Sample, State, history_of
+from lowmem_ui.runs.history import Evaluation, History, Mark, Note, Sample, history_of
 from lowmem_ui.runs.progress import Progress
 
 _LIVE_STATES = ("queued", "starting", "running", "waiting")
@@ -23,6 +24,16 @@ class Reward(TypedDict):
     accuracy: float
     margin: float
     is_held_out: bool  # Or else it is of the latest training steps.
+
+
+class MetricValue(TypedDict):
+    """One of the objective's own measures: of the latest evaluation, or else of the latest training steps."""
+
+    name: str
+    label: str
+    value: float
+    text: str
+    is_held_out: bool
 
 
 class BackupStatus(TypedDict):
@@ -46,7 +57,7 @@ class Status(TypedDict):
     seconds_left: float | None
     losses: list[float | None]  # Of each step. None where a kill took the record of one.
     eval_losses: list[Evaluation]
-    reward: Reward | None  # Of a dpo run.
+    reward: Reward | None  # Two of the `metrics` under their first names, if the objective has them.
     tokens_per_second: float | None
     layers: dict[str, int]
     adapter: str | None
@@ -64,12 +75,32 @@ class Status(TypedDict):
     peak_ram_bytes: int
     vram_bytes: int
     notes: list[Note]
+    metrics: list[MetricValue]
+
+
+class RunSummary(TypedDict):
+    """The part of a status that a list of runs needs."""
+
+    name: str
+    folder: str
+    model: str
+    state: State
+    is_live: bool
+    is_paused: bool
+    step: int
+    total_steps: int
+    adapter: str | None
+    best_adapter: str | None
+    advice: str
+    checkpoints: list[str]
+    milestones: list[str]
 
 
 class Overview(TypedDict):
     """What the page draws. Its size does not grow with the run."""
 
     status: Status  # With only the latest loss and notes.
+    is_downloading: bool
     curve: list[list[float]]
     memory: list[list[float]]
     saves: list[Mark]
@@ -97,6 +128,7 @@ def read_overview(run: RunFolder) -> Overview:
     with history_of(run) as history:
         return {
             "status": status,
+            "is_downloading": status["is_live"] and history.is_downloading,
             "curve": history.curve.points(),
             "memory": history.memory.points(),
             "saves": list(history.saves),
@@ -133,8 +165,8 @@ def _status(run: RunFolder, history: History, is_live: bool) -> Status:
         adapters = {step: str(run.adapter)}
     best = milestones.best(kept)
     is_last_best = best and has_result and checkpoints.step_of(best[0]) == step
-    state = _state(history.state, is_live, has_result)
-    seconds = sum(step["seconds"] for step in history.steps)
+    state, metrics = _state(history.state, is_live, has_result), _metrics(run, history)
+    seconds = sum(step.seconds for step in history.steps)
     return {
         "name": run.path.name,
         "folder": str(run.path),
@@ -148,24 +180,25 @@ def _status(run: RunFolder, history: History, is_live: bool) -> Status:
         "seconds_left": 0 if has_result else _seconds_left(run, history),
         "losses": [history.losses[history.step]] if history.step in history.losses else [],
         "eval_losses": [history.evaluations[step] for step in sorted(history.evaluations)],
-        "reward": _reward(history),
-        "tokens_per_second": sum(step["tokens"] for step in history.steps) / seconds if seconds else None,
-        "layers": history.last("layout", "layers") or {"vram": 0, "ram": 0, "disk": 0},
+        "reward": _reward(metrics),
+        "tokens_per_second": sum(step.tokens for step in history.steps) / seconds if seconds else None,
+        "layers": history.layers or {"vram": 0, "ram": 0, "disk": 0},
         "adapter": adapters[max(adapters)] if adapters else None,
         "best_adapter": str(run.adapter if is_last_best else best[0]) if best else None,
         "advice": _advice(history, checkpoints.step_of(best[0]), best[1]) if best else "",
         "checkpoints": [str(path) for path in saved],
         "milestones": [str(path) for path in kept],
         "samples": history.samples(),
-        "save_interval_seconds": history.last("save_interval", "seconds"),
-        "saved_at": history.last("saved", "time"),
+        "save_interval_seconds": history.save_interval_seconds,
+        "saved_at": history.saved_at,
         "backup": _backup(run),
         "budget": run.read_budget().model_dump(),
-        "worker_pid": history.last("worker", "pid") if is_live else None,
-        "card": history.last("device", "card") if is_live else None,
+        "worker_pid": history.worker_pid if is_live else None,
+        "card": history.device.card if history.device and is_live else None,
         "peak_ram_bytes": history.peak_ram_bytes,
-        "vram_bytes": (history.last("reading", "vram_bytes") or 0) if history.last("worker", "pid") and is_live else 0,
+        "vram_bytes": history.vram_bytes if history.worker_pid and is_live else 0,
         "notes": history.notes[-_RECENT_NOTES:],
+        "metrics": metrics,
     }
 
 
@@ -205,19 +238,37 @@ def _advice(history: History, best_step: int, best_loss: float) -> str:
     )
 
 
-def _reward(history: History) -> Reward | None:
-    is_held_out = any(history.evaluations)  # That of step 0 is a tie by definition.
-    latest: Sequence[Mapping[str, Any]] = list(history.evaluations.values())[-1:] if is_held_out else history.steps
-    if not latest or "reward_accuracy" not in latest[0]:
-        return None
-    accuracy, margin = (fmean(each[name] for each in latest) for name in ("reward_accuracy", "reward_margin"))
-    return {"accuracy": accuracy, "margin": margin, "is_held_out": is_held_out}
+def _metrics(run: RunFolder, history: History) -> list[MetricValue]:
+    is_held_out = any(history.evaluations)  # That of step 0 says nothing of the training.
+    latest: Sequence[Mapping[str, Any]] = (
+        list(history.evaluations.values())[-1:] if is_held_out else [step.metrics for step in history.steps]
+    )
+    found: list[MetricValue] = []
+    for metric in run.record.recipe.objective.metrics if latest else ():
+        value = fmean(each[metric.name] for each in latest)
+        label = f"Held-out {metric.label[0].lower()}{metric.label[1:]}" if is_held_out else metric.label
+        found.append(
+            MetricValue(
+                name=metric.name, label=label, value=value, text=format(value, metric.format), is_held_out=is_held_out
+            )
+        )
+    return found
+
+
+def _reward(metrics: list[MetricValue]) -> Reward | None:
+    by_name = {each["name"]: each for each in metrics}
+    accuracy, margin = by_name.get("reward_accuracy"), by_name.get("reward_margin")
+    return (
+        accuracy
+        and margin
+        and Reward(accuracy=accuracy["value"], margin=margin["value"], is_held_out=margin["is_held_out"])
+    )
 
 
 def _seconds_left(run: RunFolder, history: History) -> float | None:
     if not history.steps:
         return None
     steps_left = run.record.total_steps - history.step
-    step_seconds: float = sum(step["seconds"] for step in history.steps) / len(history.steps)
+    step_seconds: float = sum(step.seconds for step in history.steps) / len(history.steps)
     evaluations_left = math.ceil(steps_left / steps_between_evaluations(run.record.recipe, run.record.total_steps))
-    return steps_left * step_seconds + evaluations_left * float(history.last("evaluated", "seconds") or 0)
+    return steps_left * step_seconds + evaluations_left * history.evaluation_seconds

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TypedDict
 
 from lowmem_ui import folders, system
-from lowmem_ui.data.tokens import TRAINING
+from lowmem_ui.data.tokens.rows import TRAINING
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan import downloads
+from lowmem_ui.models import downloads
 from lowmem_ui.runs import backup, checkpoints
 from lowmem_ui.runs.checkpoints import ADAPTER_NAMES, EVENTS
 from lowmem_ui.runs.folder import BACKUP, OWNER, RunFolder, all_runs

@@ -4,7 +4,6 @@ The worker reports through a pipe, so a run can still say what is wrong when the
 """
 
 import contextlib
-import json
 import signal
 import subprocess
 import sys
@@ -15,15 +14,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from lowmem_ui import failures, system
+from lowmem_ui import failures, protocol, system
 from lowmem_ui.errors import InputError, JobError
-from lowmem_ui.plan.devices import rank_devices
+from lowmem_ui.plan.devices import named_devices
 from lowmem_ui.plan.estimate import Footprint
+from lowmem_ui.protocol import Message, Notice
 from lowmem_ui.runs import backup, backup_owner, checkpoints, queue
-from lowmem_ui.runs.events import EventLog
+from lowmem_ui.runs.event_log import EventLog
+from lowmem_ui.runs.events import ActivityChanged, Ended, LayoutChosen, Resumed, Saved, StepTaken, WorkerChanged
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.following import FollowedRun
-from lowmem_ui.runs.ranks import Briefing, Ranks
+from lowmem_ui.runs.kinds import KINDS
+from lowmem_ui.runs.ranks import Ranks, WorkerOptions
 
 # A worker's ways of asking for a fresh process: for a heap without holes, or for a reason that it has given itself.
 OUT_OF_MEMORY_EXIT, RESTART_EXIT = 75, 76
@@ -32,13 +34,13 @@ _MAX_FRUITLESS_STARTS = 5
 _POLL_SECONDS, _QUEUE_POLL_SECONDS = 0.2, 1
 
 
-def launch(run: RunFolder) -> None:
-    """Start a supervisor, and return once it holds the run."""
+def launch(run: RunFolder, environment: dict[str, str] | None = None) -> None:
+    """Start a supervisor with these further environment variables, and return once it holds the run."""
     command = [*system.python_command("lowmem_ui.runs.supervisor"), str(run.path)]
     run.remember()
     backup_owner.take_for_itself(run)
     with _opened_log(run) as log:
-        process = system.start_process(command, errors_to=log, detach=True)
+        process = system.start_process(command, errors_to=log, detach=True, environment=environment)
     assert process.stdin and process.stdout
     with process.stdin, process.stdout:
         answer = process.stdout.readline().strip()
@@ -65,12 +67,13 @@ class _Outcome:
 
 class Supervisor:
     def __init__(self, run: RunFolder, log: EventLog) -> None:
-        self._run, self._log, self._turn = run, log, queue.Turn(run)
+        self._run, self._log, self._kind = run, log, KINDS[run.header.kind]
+        self._turn = queue.Turn(run)
         self._worker_pid: int | None = None
         self._shutting_down = False
 
     def keep_going(self) -> None:
-        briefing: Briefing = {}
+        options: WorkerOptions = {}
         fruitless_starts, has_guessed = 0, False
         while True:
             while self._run.is_away and not self._must_end():
@@ -80,13 +83,13 @@ class Supervisor:
                 self._wait_for_turn()
                 if self._run.pause_request.exists() and not self._must_end():
                     continue
-                outcome = _Outcome() if self._must_end() else self._run_worker(briefing)
+                outcome = _Outcome() if self._must_end() else self._run_worker(options)
             if outcome.ended or self._shutting_down or self._run.is_lost:
                 return None
             if self._run.stop_request.exists():
-                return self._log.report("ended", state="stopped", text="")
+                return self._log.report(Ended("stopped"))
             if (death := outcome.death) is None:
-                briefing = {}  # What an earlier fault taught may be long out of date.
+                options = {}  # What an earlier fault taught may be long out of date.
                 continue
             fruitless_starts, has_guessed = (1, False) if outcome.saved else (fruitless_starts + 1, has_guessed)
             what = f"The worker {f'of rank {outcome.rank} ' * bool(outcome.rank)}{death}"
@@ -95,16 +98,16 @@ class Supervisor:
                     f"{what}, {fruitless_starts} times with no progress in between. The checkpoints are safe. "
                     f"{death.remedy} See {self._run.log}, and resume the run once the cause is gone."
                 ).replace(".  ", ". ")
-                self._log.report("note", step=outcome.step, text=text)
-                return self._log.report("ended", state="failed", text=text)
-            briefing["restarted"], briefing["was_out_of_memory"] = True, outcome.exit_code == OUT_OF_MEMORY_EXIT
+                self._log.report(Notice(text, outcome.step))
+                return self._log.report(Ended("failed", text))
+            options["restarted"], options["was_out_of_memory"] = True, outcome.exit_code == OUT_OF_MEMORY_EXIT
             leaner = _leaner(outcome, death, is_repeated=fruitless_starts > 1, has_guessed=has_guessed)
-            briefing |= leaner
+            options |= leaner
             has_guessed |= bool(leaner) and death.is_unexplained
             place = "the newest checkpoint" if checkpoints.listed(self._run.checkpoints) else "the beginning"
             text = f"{what}. Restarting from {place}{', with less memory' * bool(leaner)}."
-            self._log.report("note", step=outcome.step, text=text)
-            self._log.report("activity", state="starting", text="Restarting")
+            self._log.report(Notice(text, outcome.step))
+            self._log.report(ActivityChanged("starting", "Restarting"))
 
     def shut_down(self, *_: object) -> None:
         """The machine is going down: the worker saves and leaves, and the run shows as interrupted."""
@@ -119,7 +122,7 @@ class Supervisor:
             time.sleep(_POLL_SECONDS)
             if (path := self._run.path) != known and not self._run.is_away:
                 self._turn.write_ticket()
-                self._log.report("note", text=f"The run's folder has moved to {path}, and the run goes on there.")
+                self._log.report(Notice(f"The run's folder has moved to {path}, and the run goes on there."))
                 known = path
 
     def _must_end(self) -> bool:
@@ -128,47 +131,46 @@ class Supervisor:
     def _sit_out_pause(self) -> None:
         if self._run.pause_request.exists():
             self._turn.leave()
-            self._log.report(
-                "activity", state="waiting", text="Paused. It is saved, and holds no VRAM and next to no RAM."
-            )
+            self._log.report(ActivityChanged("waiting", "Paused. It is saved, and holds no VRAM and next to no RAM."))
             while self._run.pause_request.exists() and not self._must_end():
                 time.sleep(_POLL_SECONDS)
             self._turn = queue.Turn(self._run)
-            self._log.report("activity", state="starting", text=_LOADING)
+            self._log.report(ActivityChanged("starting", _LOADING))
 
     def _wait_for_turn(self) -> None:
         announced = None
         while not (self._must_end() or self._run.pause_request.exists()) and (ahead := self._turn.waits_for()):
             if ahead != announced:
                 text = f"It starts by itself once {ahead.path.name} has ended or is paused."
-                self._log.report("activity", state="queued", text=text)
+                self._log.report(ActivityChanged("queued", text))
             announced = ahead
             time.sleep(_QUEUE_POLL_SECONDS)
         if announced:
-            self._log.report("activity", state="starting", text=_LOADING)
+            self._log.report(ActivityChanged("starting", _LOADING))
 
-    def _run_worker(self, briefing: Briefing) -> _Outcome:
+    def _run_worker(self, options: WorkerOptions) -> _Outcome:
         outcome, earlier_kills = _Outcome(), system.count_memory_kills()
         log_start, budget = _size_of_log(self._run), self._run.read_budget()
-        briefing = {
-            **briefing,
+        options = {
+            **options,
             "run": str(self._run.path),
-            "created": self._run.record.created,
+            "created": self._run.header.created,
             "devices": budget.devices,
         }
-        devices = rank_devices(budget)
+        named = named_devices(budget) if self._kind.has_ranks else []
+        devices: list[str | None] = [each.setting for each in named] or [None]
         with (
             _opened_log(self._run) as log,
-            Ranks(briefing, devices, log, self._log.report) as ranks,
+            Ranks(self._kind.worker, options, devices, log, self._log.report) as ranks,
         ):
             assert ranks.leader.stdout
             self._worker_pid = ranks.leader.pid
-            self._log.report("worker", pid=self._worker_pid)
-            for line in ranks.leader.stdout:
-                if line.endswith("\n"):
-                    ranks.have_met |= self._pass_on(line, outcome) == "resumed"
+            self._log.report(WorkerChanged(self._worker_pid))
+            for event, _ in protocol.read(ranks.leader.stdout, "time"):
+                self._pass_on(event, outcome)
+                ranks.have_met |= isinstance(event, Resumed)
         self._worker_pid, (outcome.rank, outcome.exit_code) = None, ranks.first_failure()
-        self._log.report("worker", pid=None)
+        self._log.report(WorkerChanged(None))
         if outcome.exit_code == OUT_OF_MEMORY_EXIT:
             outcome.death = failures.out_of("ram")
         elif outcome.exit_code != RESTART_EXIT:
@@ -179,21 +181,22 @@ class Supervisor:
             )
         return outcome
 
-    def _pass_on(self, line: str, outcome: _Outcome) -> str:
-        event = json.loads(line)
-        self._log.append(line, kind=event["kind"])
-        outcome.step = event.get("step", outcome.step)
-        outcome.ended |= event["kind"] == "ended"
-        outcome.saved |= event["kind"] == "saved"
-        if event["kind"] == "saved":
-            with contextlib.suppress(OSError):
-                backup.start(self._run)  # In case its process was killed, or ended while the run's drive was away.
-        if event["kind"] == "layout":
-            outcome.planned = Footprint(event["ram_bytes"], event.get("vram_bytes", 0))
-        return str(event["kind"])
+    def _pass_on(self, event: Message, outcome: _Outcome) -> None:
+        self._log.report(event)
+        match event:
+            case Resumed() | StepTaken():
+                outcome.step = event.step
+            case Ended():
+                outcome.ended = True
+            case Saved():
+                outcome.saved = True
+                with contextlib.suppress(OSError):
+                    backup.start(self._run)  # In case its process was killed, or ended while the run's drive was away.
+            case LayoutChosen():
+                outcome.planned = Footprint(event.ram_bytes, event.vram_bytes)
 
 
-def _leaner(outcome: _Outcome, death: failures.Death, *, is_repeated: bool, has_guessed: bool) -> Briefing:
+def _leaner(outcome: _Outcome, death: failures.Death, *, is_repeated: bool, has_guessed: bool) -> WorkerOptions:
     """What the next worker is told to stay below, if anything.
 
     Lack of memory also shows as a crash in some library, so an unexplained death is tried leaner once. And a kill can
@@ -236,15 +239,15 @@ def main(run: FollowedRun) -> None:
     if not run.hold(run.supervisor_lock) or system.is_locked(run.worker_lock):
         print("busy", flush=True)
         return
-    _ = run.record  # While it can be read: the run's drive may go away.
+    _ = run.header  # While it can be read: the run's drive may go away.
     run.clear_requests()
     run.adopt_events()
     with contextlib.closing(run), contextlib.closing(EventLog(lambda: run.events)) as log:
         supervisor = Supervisor(run, log)
         signal.signal(signal.SIGTERM, supervisor.shut_down)
         threading.Thread(target=supervisor.follow_moves, daemon=True).start()
-        log.report("worker", pid=None)  # After a power cut, the last one that was reported is still on record.
-        log.report("activity", state="starting", text=_LOADING)
+        log.report(WorkerChanged(None))  # After a power cut, the last one that was reported is still on record.
+        log.report(ActivityChanged("starting", _LOADING))
         with contextlib.suppress(OSError):  # Whoever started the run may be gone already.
             print("started", flush=True)
         supervisor.keep_going()

@@ -12,13 +12,14 @@ from pydantic import BaseModel
 
 from lowmem_ui import folders, system
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.base import CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT, Base, find_base, read_json
-from lowmem_ui.plan.hub import COMPANION_PATTERNS
-from lowmem_ui.plan.settings import Compute, Quant
+from lowmem_ui.hardware.devices.kind import Compute
+from lowmem_ui.models.base import CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT, Base, find_base, read_json
+from lowmem_ui.models.hub import COMPANION_PATTERNS
 from lowmem_ui.runs import checkpoints
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER, PROGRESS
 from lowmem_ui.runs.folder import MILESTONES, RunFolder, find_run, is_run, require_no_namesake
 from lowmem_ui.runs.progress import Progress
+from lowmem_ui.settings.schema import Quant
 
 
 class Trained(BaseModel):

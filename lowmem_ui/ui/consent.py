@@ -34,7 +34,7 @@ class Consent:
                 # A yes does not carry over to a name or a run that was chosen after the question.
                 yield from action(values, {argument: True} if is_answer and argument and asked_about == subject else {})
             except NeedsConsent as error:
-                question = {self._question: message(error.reason, "warning"), self._asked: (error.argument, subject)}
+                question = {self._question: message(error.reason, "warning"), self._asked: (error.setting, subject)}
                 yield {self._row: hidden_unless(True), problem: "", **question}
 
         def answer(values: Values) -> Iterator[Values]:

@@ -1,14 +1,20 @@
 """Choosing data, and saying which of its columns is which."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gradio as gr
 
+from lowmem_ui.errors import InputError
 from lowmem_ui.ui.drawing.html import heading
 from lowmem_ui.ui.drawing.labels import label_of
 from lowmem_ui.ui.wiring import Page, Values, edits_of, filled, lines_of, setting_input
+
+if TYPE_CHECKING:
+    from lowmem_ui.api.page_protocol import SettingField
 
 COLUMNS = ("prompt_column", "answer_column", "context_column", "text_column", "chosen_column", "rejected_column")
 _OTHERS = ("system_prompt", "learn", "sheet", "encoding", "read_as")
@@ -18,7 +24,7 @@ _BY_NAME = "(by its name)"
 
 
 class DataForm:
-    def __init__(self, page: Page, fields: dict[str, Any]) -> None:
+    def __init__(self, page: Page, fields: dict[str, SettingField]) -> None:
         self._page = page
         gr.HTML(heading("Data", 2))
         with gr.Group():
@@ -101,7 +107,7 @@ class DataForm:
                 speakers = (
                     {} if names and len(sources) == 1 else page.api.speakers(sources, **filled(values, self._others))
                 )
-            except page.api.InputError:  # The preview says why.
+            except InputError:  # The preview says why.
                 names, speakers = [], {}
             offers = {each: gr.update(choices=[_BY_NAME, *names], value=values[each]) for each in columns}
             offers[self._speaker] = gr.update(

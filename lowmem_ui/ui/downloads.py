@@ -8,6 +8,8 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
 
+from lowmem_ui.errors import InputError
+from lowmem_ui.ui import compat
 from lowmem_ui.ui.wiring import Page
 
 
@@ -20,9 +22,7 @@ class Downloads:
         self._route = Route("/lowmem-download/{secret}", self._send)
 
     def link(self, folder: str) -> str:
-        routes = self._page.blocks.app.router.routes  # The app exists only once its owner has launched it.
-        if self._route not in routes:
-            routes.insert(0, self._route)
+        compat.add_route(self._page.blocks, self._route)
         return f"lowmem-download/{self._secrets.setdefault(folder, secrets.token_urlsafe())}"
 
     def _send(self, request: Request) -> Response:
@@ -33,6 +33,6 @@ class Downloads:
                     return StreamingResponse(
                         self._page.api.archive(folder), headers=headers, media_type="application/zip"
                     )
-                except self._page.api.InputError as error:
+                except InputError as error:
                     return PlainTextResponse(str(error), 409)
         return PlainTextResponse("This link is out of date. Reload the page.", 404)

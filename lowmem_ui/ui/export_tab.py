@@ -1,7 +1,9 @@
 """Exporting: the user says where the model will be used, and the format and the folder follow."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gradio as gr
 
@@ -11,6 +13,9 @@ from lowmem_ui.ui.drawing import results
 from lowmem_ui.ui.drawing.html import heading, message
 from lowmem_ui.ui.source_picker import NOTHING_CHOSEN, SourcePicker
 from lowmem_ui.ui.wiring import Page, Values, edits_of, filled, hidden_unless, setting_input
+
+if TYPE_CHECKING:
+    from lowmem_ui.exports.background import ExportStatus
 
 
 class ExportTab:
@@ -126,5 +131,5 @@ class ExportTab:
         }
 
 
-def _ggufs(exports: list[dict[str, Any]]) -> list[str]:
+def _ggufs(exports: list[ExportStatus]) -> list[str]:
     return [export["folder"] for export in exports if export["result"] and export["result"]["to"] == "gguf"]

@@ -1,6 +1,5 @@
 """Keeps other web sites, open in the same browser, from driving the app, and keeps it from serving files."""
 
-import re
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -8,8 +7,9 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from lowmem_ui.ui import compat
+
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
-_FILE_ROUTE = re.compile(r"/gradio_api/(file|proxy)[=/]")
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Guard:
     def _allows(self, scope: Scope) -> bool:
         headers = Headers(scope=scope)
         host = headers.get("host", "")
-        if _FILE_ROUTE.search(scope["path"]) or not (self.any_host or urlsplit(f"//{host}").hostname in LOOPBACK):
+        if compat.FILE_ROUTE.search(scope["path"]) or not (self.any_host or urlsplit(f"//{host}").hostname in LOOPBACK):
             return False
         if scope.get("method") == "GET" and headers.get("sec-fetch-mode") == "navigate":
             return True

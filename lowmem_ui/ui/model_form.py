@@ -1,14 +1,19 @@
 """Choosing a model: from a short list, from what is on this machine, or by any name or folder."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from pathlib import PurePath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gradio as gr
 
 from lowmem_ui.ui.drawing.html import heading, message
 from lowmem_ui.ui.wiring import Page, Values
 from lowmem_ui.words import in_words
+
+if TYPE_CHECKING:
+    from lowmem_ui.api.page_protocol import ListedModel
 
 FIRST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _OTHER = ("Another: type its name or folder below", "")
@@ -79,6 +84,6 @@ class ModelForm:
         ]
 
 
-def _label(model: dict[str, Any]) -> str:
+def _label(model: ListedModel) -> str:
     size = f"{in_words(model['download_bytes'])} download" if model["download_bytes"] else "downloaded"
     return " · ".join([model["name"].partition("/")[2] or model["name"], size, *model["notes"]])

@@ -1,7 +1,9 @@
 """The whole page: the machine and any unfinished run, above four tabs."""
 
+from __future__ import annotations
+
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gradio as gr
 
@@ -14,11 +16,15 @@ from lowmem_ui.ui.runs_tab import RunsTab
 from lowmem_ui.ui.train_tab import TrainTab
 from lowmem_ui.ui.wiring import Host, Page, Values, hidden_unless
 
+if TYPE_CHECKING:
+    from lowmem_ui.api.page_protocol import PageApi
+    from lowmem_ui.runs.status import RunSummary
+
 CSS, _SCRIPT = (Path(__file__).with_name(name).read_text(encoding="utf-8") for name in ("style.css", "page.js"))
 _AWAY = "The app is not answering. Runs go on without it, and this page comes back by itself when it does."
 
 
-def build(api: Any, blocks: Any, host: Host | None = None) -> None:
+def build(api: PageApi, blocks: Any, host: Host | None = None) -> None:
     with gr.Column(elem_id="lowmem"):
         page = Page(api, blocks, host)
         gr.HTML(
@@ -72,10 +78,10 @@ class _Top:
         page.live(draw, [self._banner, self._text, self._button], self._gauge)
         page.on(self._button.click, go_on, [], outputs, self._message)
 
-    def _unfinished(self) -> dict[str, Any] | None:
+    def _unfinished(self) -> RunSummary | None:
         runs = [run for run in self._page.api.summaries() if run["state"] != "finished"]
         return max(runs, key=lambda run: (run["is_live"], run["state"] != "queued"), default=None)
 
 
-def _is_working(run: dict[str, Any]) -> bool:
+def _is_working(run: RunSummary) -> bool:
     return bool(run["is_live"] and not run["is_paused"])

@@ -1,6 +1,6 @@
 """Watching runs and steering them. All that is shown comes from the runs' folders."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,6 @@ from lowmem_ui.ui.wiring import Page, Values, hidden_unless
 from lowmem_ui.words import in_words
 
 _NONE = [("None", "")]
-_DOING = {"pause": "Saving and pausing...", "stop": "Saving and stopping..."}
 _FINISH_QUESTION = "Make the present step this run's result? It can then be trained further, but not resumed."
 
 
@@ -91,7 +90,9 @@ class RunsTab:
             self._message: "",
             self._confirming: hidden_unless(False),
             **{
-                each: min(round((1e15 if budget.get(pool) is None else budget[pool]) / 1e9, 1), self._most_gb[pool])
+                each: min(round(size / 1e9, 1), self._most_gb[pool])
+                if isinstance(size := budget.get(pool), int)
+                else self._most_gb[pool]
                 for pool, each in self._sliders.items()
             },
         }
@@ -103,8 +104,8 @@ class RunsTab:
         on(self._choice.input, lambda values: self.choose(values[self._choice]), [self._choice], self.chosen_parts)
         self._compare.wire([page.blocks.load, self._tab.select])
         on(buttons["keep"].click, self._keep_step, [], [])
-        for name, doing in _DOING.items():
-            on(buttons[name].click, partial(self._act, name, doing), [], [])
+        on(buttons["pause"].click, partial(self._act, page.api.pause, "Saving and pausing..."), [], [])
+        on(buttons["stop"].click, partial(self._act, page.api.stop, "Saving and stopping..."), [], [])
         for name, source in sources.items():
             on(buttons[name].click, partial(_go_to, tabs, name, source), [], [tabs, *source.parts])
         for pool, slider in self._sliders.items():
@@ -113,7 +114,10 @@ class RunsTab:
         on(buttons["delete"].click, self._ask_to_delete, [], asking)
         on(buttons["finish"].click, lambda _: self._ask(_FINISH_QUESTION, self._finish), [], asking)
         on([self._cancel.click, self._finish.click], lambda _: {self._confirming: hidden_unless(False)}, [], asking)
-        finish, resume = partial(self._act, "finish", "Saving and finishing..."), partial(self._act, "resume", "")
+        finish, resume = (
+            partial(self._act, page.api.finish, "Saving and finishing..."),
+            partial(self._act, page.api.resume, ""),
+        )
         self._losing_steps.guard(self._finish.click, finish, [], [], self._message)
         self._changed_base.guard(buttons["resume"].click, resume, [], [], self._message)
         on(self._delete.click, self._delete_run, [], self.chosen_parts)
@@ -145,9 +149,7 @@ class RunsTab:
             "delete": not run["is_live"],
         }
         updates |= {self._buttons[name]: gr.update(interactive=bool(each)) for name, each in enabled.items()}
-        updates[self._buttons["stop"]]["value"] = (
-            "Cancel the download" if run["activity"].startswith("Download") else "Stop"
-        )
+        updates[self._buttons["stop"]]["value"] = "Cancel the download" if overview["is_downloading"] else "Stop"
         return updates | {
             self._status: drawing.status(run),
             self._charts: drawing.charts(overview),
@@ -156,9 +158,11 @@ class RunsTab:
             self._log: drawing.log(api.log(folder)),
         }
 
-    def _act(self, action: str, doing: str, values: Values, consent: dict[str, bool] | None = None) -> Iterator[Values]:
+    def _act(
+        self, action: Callable[..., object], doing: str, values: Values, consent: dict[str, bool] | None = None
+    ) -> Iterator[Values]:
         yield {self._message: message(doing)}
-        getattr(self._page.api, action)(values[self._page.run], **consent or {})
+        action(values[self._page.run], **consent or {})
         yield {self._message: ""}
 
     def _keep_step(self, values: Values) -> Iterator[Values]:

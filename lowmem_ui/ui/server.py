@@ -1,24 +1,30 @@
 """The page as a program of its own."""
 
+from __future__ import annotations
+
 import os
 import secrets
 import socket
 import sys
 import urllib.request
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gradio as gr
 from starlette.middleware import Middleware
 
+from lowmem_ui.errors import InputError
 from lowmem_ui.ui import page
 from lowmem_ui.ui.guard import LOOPBACK, Guard
+
+if TYPE_CHECKING:
+    from lowmem_ui.api.page_protocol import PageApi
 
 _FIRST_PORT, _PORTS_TRIED = 7860, 100
 _LET_PARTS_STICK = ".gradio-container { overflow: clip !important; }"
 
 
 def start(
-    api: Any,
+    api: PageApi,
     *,
     port: int | None = None,
     listen: str | None = None,
@@ -30,7 +36,7 @@ def start(
     address = listen or LOOPBACK[0]
     is_exposed = share or address not in LOOPBACK
     if is_exposed and not password:
-        raise api.InputError(
+        raise InputError(
             "Whoever reaches the page can read and delete files as you, so sharing it or listening on another "
             "address needs a password. Give --password, or set LOWMEM_PASSWORD."
         )
@@ -45,7 +51,7 @@ def start(
     guard = Middleware(Guard, any_host=is_exposed or "google.colab" in sys.modules, may_be_framed=bool(inline_height))
     _, url, public_url = blocks.launch(
         server_name=address,
-        server_port=_free_port(api, address, port or _FIRST_PORT),
+        server_port=_free_port(address, port or _FIRST_PORT),
         share=share,
         auth=(lambda _, given: secrets.compare_digest(given.encode(), password.encode())) if password else None,
         auth_message="Give any user name, and the password that the app was started with.",
@@ -73,11 +79,11 @@ def _bypass_proxy(address: str) -> None:
         os.environ["no_proxy"] = ",".join(filter(None, [exceptions, *LOOPBACK, address]))
 
 
-def _free_port(api: Any, address: str, first: int) -> int:
+def _free_port(address: str, first: int) -> int:
     for port in range(first, min(first + _PORTS_TRIED, 2**16)):
         try:
             socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET).close()
         except OSError:
             continue
         return port
-    raise api.InputError(f"No port from {first} on is free at {address}. Check --listen, or give another --port.")
+    raise InputError(f"No port from {first} on is free at {address}. Check --listen, or give another --port.")

@@ -1,7 +1,9 @@
 """The goal, and folded away below it every other setting, drawn from the settings models."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gradio as gr
 
@@ -11,13 +13,16 @@ from lowmem_ui.ui.drawing.html import heading, message, quiet
 from lowmem_ui.ui.drawing.labels import label_of
 from lowmem_ui.ui.wiring import Page, Values, choices_of, edits_of, filled, lines_of, placeholder_of, setting_input
 
+if TYPE_CHECKING:
+    from lowmem_ui.api.page_protocol import SettingField
+
 FIRST_GOAL = "talk-like-someone"
 _MEMORY, _TRAINING, _JUDGING = "Memory", "Training settings", "Held-out loss and samples"
 _OF_JUDGING = ("eval_fraction", "eval_every", "early_stop", "patience", "keep_every", "samples", "sample_prompts")
 
 
 class SettingsForm:
-    def __init__(self, page: Page, fields: dict[str, Any]) -> None:
+    def __init__(self, page: Page, fields: dict[str, SettingField]) -> None:
         self._page, self._fields = page, fields
         gr.HTML(heading("Goal", 3))
         self.goal = gr.Radio(self._goals(), value=FIRST_GOAL, label="Goal", show_label=False, container=False)
@@ -113,7 +118,7 @@ class SettingsForm:
         return hints
 
 
-def _section_of(name: str, field: dict[str, Any]) -> str | None:
+def _section_of(name: str, field: SettingField) -> str | None:
     if field["group"] == "Export" or name in data_form.SETTINGS:
         return None
     return _MEMORY if field["group"] == "Budget" or name == "quant" else _JUDGING if name in _OF_JUDGING else _TRAINING

@@ -1,17 +1,23 @@
 """Choosing something trained: a run, one of its checkpoints, or another tool's adapter."""
 
+from __future__ import annotations
+
 from pathlib import PurePath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gradio as gr
 
+from lowmem_ui.errors import InputError
 from lowmem_ui.ui.wiring import Page, Values
+
+if TYPE_CHECKING:
+    from lowmem_ui.runs.status import RunSummary
 
 NOTHING_CHOSEN = "Nothing is chosen. A run is listed here once it has saved; or give another adapter's folder."
 _OTHER = ("An adapter from another tool", "")
 
 
-def adapter_choices(runs: list[dict[str, Any]]) -> list[tuple[str, str]]:
+def adapter_choices(runs: list[RunSummary]) -> list[tuple[str, str]]:
     choices = []
     for run in (run for run in runs if run["adapter"]):
         choices.append((run["name"] + ("" if run["state"] == "finished" else " · latest save"), run["folder"]))
@@ -44,7 +50,7 @@ class SourcePicker:
         if values[self.choice]:
             return values[self.choice], {}
         if self.is_empty(values):
-            raise self._page.api.InputError(NOTHING_CHOSEN)
+            raise InputError(NOTHING_CHOSEN)
         return values[self._folder], {"base": values[self._base].strip() or None}
 
     def offer(self, values: Values, *, keep: bool = True) -> Values:
@@ -61,7 +67,7 @@ class SourcePicker:
             self._other: gr.update(visible=not value),
         }
 
-    def take_from(self, other: "SourcePicker", values: Values) -> Values:
+    def take_from(self, other: SourcePicker, values: Values) -> Values:
         """Choose what is chosen there."""
         copied = {own: values[theirs] for own, theirs in zip(self.inputs, other.inputs, strict=True)}
         copied[self._picked_at] = values[self._page.run]

@@ -5,6 +5,7 @@ from typing import Any
 
 import gradio as gr
 
+from lowmem_ui.errors import InputError
 from lowmem_ui.ui.consent import Consent
 from lowmem_ui.ui.drawing.html import message
 from lowmem_ui.ui.wiring import Page, Values
@@ -51,7 +52,7 @@ class StoragePanel:
 
         def back_up(values: Values) -> Iterator[Values]:
             if not (values[page.run] and values[self._new_backup].strip()):
-                raise page.api.InputError("Choose a run above, and give a folder for its copy.")
+                raise InputError("Choose a run above, and give a folder for its copy.")
             page.api.back_up(values[page.run], values[self._new_backup])
             yield {self._new_backup_message: message("The run's status above now shows its backup.", "good")}
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import gradio as gr
 
+from lowmem_ui.errors import InputError
 from lowmem_ui.ui.data_form import DataForm
 from lowmem_ui.ui.drawing import planning
 from lowmem_ui.ui.drawing.html import heading, message
@@ -107,11 +108,11 @@ class TrainTab:
         try:
             plan = api.plan(model, sources, start_from=origin, **settings)
             preview = api.preview(sources, model, **settings)
-        except api.InputError as error:
-            needs_columns = {self._data.mapping: gr.update(open=True)} if "-column" in str(error) else {}
-            gate = hidden_unless("token" in str(error).lower() and "hf auth login" in str(error))
+        except InputError as error:
+            needs_columns = {self._data.mapping: gr.update(open=True)} if error.code == "unclear_columns" else {}
+            gate = hidden_unless(error.code == "needs_token")
             problem = self._page.explained(error)
-            if "--speaker" in str(error) and "speaker" not in settings:
+            if error.code == "needs_speaker" and "speaker" not in settings:
                 problem = message("This is a chat history. Choose whose messages to learn, below the data.")
             yield {self._plan: problem, self._preview: "", self._model.gate: gate, **needs_columns}
             return

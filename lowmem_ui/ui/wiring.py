@@ -1,17 +1,24 @@
 """How the page's events are wired: privately, with errors shown in place, and with one poll for all that is live."""
 
+from __future__ import annotations
+
 import contextlib
 import inspect
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import gradio as gr
 
+from lowmem_ui.errors import InputError, JobError
+from lowmem_ui.ui import compat
 from lowmem_ui.ui.drawing.html import message
 from lowmem_ui.ui.drawing.labels import label_of
+
+if TYPE_CHECKING:
+    from lowmem_ui.api.page_protocol import PageApi, SettingField
 
 Values = dict[Any, Any]  # By component: the inputs that a handler is given, or the updates that it returns.
 # No event is a public route, and none covers its outputs with a spinner.
@@ -37,7 +44,7 @@ class _View:
 class Page:
     """What the tabs share."""
 
-    def __init__(self, api: Any, blocks: Any, host: Host | None) -> None:
+    def __init__(self, api: PageApi, blocks: Any, host: Host | None) -> None:
         self.api, self.blocks, self.host = api, blocks, host
         self.run = gr.State(None)  # The folder of the run that is being looked at.
         self._views: list[_View] = []
@@ -82,7 +89,7 @@ class Page:
         return self.on(revision.change, handler, inputs, outputs, problem, trigger_mode="always_last")
 
     def explained(self, error: Exception) -> str:
-        if isinstance(error, self.api.InputError | self.api.JobError | OSError):
+        if isinstance(error, InputError | JobError | OSError):
             return message(str(error), "problem")
         logging.getLogger(__name__).error("An unexpected error in the page", exc_info=error)
         return message(
@@ -117,8 +124,7 @@ class Page:
 
 
 def _tidied(values: Values) -> Values:
-    """An untouched text box is None in one Gradio and empty in the other."""
-    return {each: "" if value is None and isinstance(each, gr.Textbox) else value for each, value in values.items()}
+    return {each: compat.as_typed(each, value) for each, value in values.items()}
 
 
 def filled(values: Values, components: dict[str, Any]) -> dict[str, Any]:
@@ -130,7 +136,7 @@ def lines_of(text: str) -> list[str]:
     return [line.strip() for line in text.splitlines() if line.strip()]
 
 
-def setting_input(name: str, field: dict[str, Any]) -> Any:
+def setting_input(name: str, field: SettingField) -> Any:
     """Empty means the default, so that a form holds only what its user has changed."""
     shared = {"label": label_of(name), "info": field["help"], "min_width": 230}
     if field["choices"]:
@@ -144,7 +150,7 @@ def setting_input(name: str, field: dict[str, Any]) -> Any:
     )
 
 
-def choices_of(field: dict[str, Any], default: Any) -> list[Any]:
+def choices_of(field: SettingField, default: Any) -> list[Any]:
     return [("Auto" if default is None else f"Default ({default})", ""), *field["choices"]]
 
 

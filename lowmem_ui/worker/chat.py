@@ -3,37 +3,41 @@
 import contextlib
 import os
 import time
+from functools import partial
 from typing import Any
 
 import torch
-from peft import PeftModel
-from peft.tuners.lora import LoraLayer
-from transformers import GenerationConfig
 
 from lowmem_ui import jobs
 from lowmem_ui.data.findings import Findings, Unusable
-from lowmem_ui.data.template import Template
-from lowmem_ui.data.tokenizer import end_tokens
+from lowmem_ui.data.tokens.template import Template
 from lowmem_ui.errors import InputError
 from lowmem_ui.exports.prompting import tokenizer_of
 from lowmem_ui.failures import lacking_memory
-from lowmem_ui.plan.base import read_json
-from lowmem_ui.plan.facts import context_length
-from lowmem_ui.plan.forecast import Rows, work_of
-from lowmem_ui.plan.readings import read_ram
-from lowmem_ui.plan.settings import Budget, Recipe
+from lowmem_ui.hardware.readings import read_ram
+from lowmem_ui.models.base import read_json
+from lowmem_ui.models.facts import context_length
+from lowmem_ui.models.tokenizer import end_tokens
+from lowmem_ui.plan.forecast import Rows, workload_of
 from lowmem_ui.plan.split import layout_for, leanest, room_on_machine, within_budget
+from lowmem_ui.protocol import Notice, Result
 from lowmem_ui.runs.changes import read_changes
+from lowmem_ui.runs.chat_requests import ANSWER, LOAD, Answers, ChatModels, Question
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG
 from lowmem_ui.runs.trained import Trained
-from lowmem_ui.worker.device import DTYPES, Device, choose_device
-from lowmem_ui.worker.export.fitting import folder_for_text
+from lowmem_ui.settings.schema import Budget, Recipe
+from lowmem_ui.worker import compat
+from lowmem_ui.worker.device import DTYPES, Device, open_device
+from lowmem_ui.worker.generate import generate
+from lowmem_ui.worker.model.attaching import attach, config_of
+from lowmem_ui.worker.model.fitting import for_chat
 from lowmem_ui.worker.model.streamed import StreamedModel
+from lowmem_ui.worker.weights import files
 
 
 class Chat:
     def __init__(
-        self, trained: Trained, device: Device, budget: Budget, send: jobs.Send, beside: Trained | None = None
+        self, trained: Trained, device: Device, budget: Budget, send: jobs.Notify, beside: Trained | None = None
     ) -> None:
         adapters = {"tuned": trained, **({"beside": beside} if beside else {})}
         changes = [change for each in adapters.values() for change in read_changes(each.adapter).values()]
@@ -61,70 +65,58 @@ class Chat:
             trained.base, trained.quant, device, DTYPES[self._compute], jobs.progress(send, "Quantising")
         )
         self._arrange(1, is_lean=True)  # DoRA reads the weights as it loads.
-        with contextlib.ExitStack() as stack:  # Both are fitted first, since PEFT renames the modules that it wraps.
-            first, *others = (
-                str(stack.enter_context(folder_for_text(self._model.module, each))) for each in adapters.values()
-            )
-            self._tuned = PeftModel.from_pretrained(self._model.module, first, "tuned", torch_device="cpu")
-            for folder in others:
-                self._tuned.load_adapter(folder, "beside", torch_device="cpu")
+        # Both are fitted first, since PEFT renames the modules that it wraps.
+        fitted = {side: for_chat(self._model.module, each) for side, each in adapters.items()}
+        self._tuned = self._model.module
+        for side, adapter in fitted.items():
+            tensors = {key: files.read(span) for key, span in adapter.tensors.items()}
+            self._tuned = attach(self._tuned, config_of(adapter), tensors, side)
 
-    def answer(self, request: jobs.Message, send: jobs.Send) -> None:
-        self._set_strength(request["strength"])
+    def answer(self, request: Question, send: jobs.Send[Answers]) -> None:
+        if request.strength != 1 and not self._shares_a_batch:
+            raise InputError("PEFT cannot run this kind of adapter at another strength. Export it at that strength.")
+        compat.set_strength(self._tuned, "tuned", request.strength)
         # The base gets its own earlier answers, or it would imitate the tuned ones.
         prompts = {
             side: self._prompt_ids(
                 side,
-                [{"role": each["role"], "content": each.get(side) or each["content"]} for each in request["messages"]],
+                [{"role": each["role"], "content": each.get(side) or each["content"]} for each in request.messages],
             )
-            for side in self._sides + ["base"] * request["with_base"]
+            for side in self._sides + ["base"] * request.with_base
         }
         length = max(map(len, prompts.values()))
-        max_tokens = min(request["max_tokens"], (context_length(self._trained.base.config) or 2**31) - length)
+        max_tokens = min(request.max_tokens, (context_length(self._trained.base.config) or 2**31) - length)
         if max_tokens < 1:
             raise InputError(f"The chat is {length} tokens, which leaves no room to answer. Start a new one.")
-        temperature = request["temperature"]
-        config = GenerationConfig(
-            max_new_tokens=max_tokens,
-            eos_token_id=self._end_tokens,
-            pad_token_id=self._end_tokens[0],
-            **({"do_sample": True, "temperature": temperature, "top_p": 0.95} if temperature else {"do_sample": False}),
-            repetition_penalty=1.0,
-        )
         # Every token reads the streamed layers again, so all sides go in one batch where PEFT allows it.
         for batch in [prompts] if self._shares_a_batch else [{side: prompts[side]} for side in prompts]:
+            attempt = partial(self._generate, batch, max_tokens, request.temperature, send)
             try:
-                self._generate(batch, config, send, is_lean=False)
+                attempt(is_lean=False)
                 continue
             except Exception as error:
                 if not lacking_memory(error):
                     raise
-            self._generate(batch, config, send, is_lean=True)
+            attempt(is_lean=True)
 
-    def _set_strength(self, strength: float) -> None:
-        if strength != 1 and not self._shares_a_batch:
-            raise InputError("PEFT cannot run this kind of adapter at another strength. Export it at that strength.")
-        for module in self._tuned.modules():
-            if isinstance(module, LoraLayer):
-                module.set_scale("tuned", strength)
-
-    def _generate(self, prompts: dict[str, list[int]], config: Any, send: jobs.Send, *, is_lean: bool) -> None:
+    def _generate(
+        self,
+        prompts: dict[str, list[int]],
+        max_tokens: int,
+        temperature: float,
+        send: jobs.Send[Answers],
+        *,
+        is_lean: bool,
+    ) -> None:
         sides, length = list(prompts), max(map(len, prompts.values()))
-        is_streamed = self._arrange(len(sides) * (length + config.max_new_tokens), is_lean=is_lean)
-        streamer = _Streamer(self._tokenizer, sides, lambda message: send({**message, "is_streamed": is_streamed}))
-        self._model.expect_generation()
-        inputs = torch.tensor([[-1] * (length - len(ids)) + ids for ids in prompts.values()])
-        inputs = inputs.to(self._model.device.torch_device)
-        names = {"adapter_names": [side.replace("base", "__base__") for side in sides]} if len(sides) > 1 else {}
+        is_streamed = self._arrange(len(sides) * (length + max_tokens), is_lean=is_lean)
+        options: dict[str, Any] = {"streamer": _Streamer(self._tokenizer, sides, send, is_streamed)}
+        if len(sides) > 1:
+            options["adapter_names"] = [side.replace("base", "__base__") for side in sides]
+        options |= {"max_tokens": max_tokens, "temperature": temperature, "wrapper": self._tuned}
         self._tuned.set_adapter("beside" if sides == ["beside"] else "tuned", inference_mode=True)
         with self._tuned.disable_adapter() if sides == ["base"] else contextlib.nullcontext():
-            self._tuned.generate(
-                input_ids=inputs.clamp(min=0),
-                attention_mask=(inputs >= 0).long(),
-                generation_config=config,
-                streamer=streamer,
-                **names,
-            )
+            generate(self._model, list(prompts.values()), self._end_tokens, **options)
 
     def _prompt_ids(self, side: str, messages: list[Any]) -> list[int]:
         """Through the template that was trained on. With none at all, the last message is a text to continue."""
@@ -139,9 +131,9 @@ class Chat:
     def _arrange(self, num_tokens: int, *, is_lean: bool) -> bool:
         """Plans as for training on one row this long, which holds more than a cache of keys and values does."""
         device, recipe = self._model.device, Recipe(quant=self._trained.quant, rank=self._rank)
-        work = work_of(self._trained.base, recipe, Rows([num_tokens], num_tokens), self._compute, device.home == "vram")
+        workload = workload_of(self._trained.base, recipe, Rows([num_tokens], num_tokens), self._compute, device.kind)
         room = room_on_machine(self._budget, read_ram([os.getpid()]), device.memory())
-        layout = (None if is_lean else layout_for(work, room, self._budget)) or leanest(work, device.home)
+        layout = (None if is_lean else layout_for(workload, room, self._budget)) or leanest(workload, device.home)
         self._model.arrange(layout)
         device.cap(within_budget(room, self._budget).vram_bytes)
         return layout.split()[device.home] < len(layout.homes)
@@ -150,8 +142,8 @@ class Chat:
 class _Streamer:
     """Sends each side's whole answer so far, since a later token can change how earlier bytes read."""
 
-    def __init__(self, tokenizer: Any, sides: list[str], send: jobs.Send) -> None:
-        self._tokenizer, self._sides, self._send = tokenizer, sides, send
+    def __init__(self, tokenizer: Any, sides: list[str], send: jobs.Send[Answers], is_streamed: bool) -> None:
+        self._tokenizer, self._sides, self._send, self._is_streamed = tokenizer, sides, send, is_streamed
         self._steps: list[list[int]] = []
         self._first_at = 0.0
 
@@ -162,22 +154,23 @@ class _Streamer:
         self._first_at = self._first_at or time.monotonic()
         texts = self._tokenizer.batch_decode(list(map(list, zip(*self._steps, strict=True))), skip_special_tokens=True)
         speed = (len(self._steps) - 1) / max(time.monotonic() - self._first_at, 1e-6) or None
-        self._send({**dict(zip(self._sides, texts, strict=True)), "tokens_per_second": speed})
+        by_side = dict(zip(self._sides, texts, strict=True))
+        self._send(Result(Answers(texts=by_side, tokens_per_second=speed, is_streamed=self._is_streamed)))
 
     def end(self) -> None:
         pass
 
 
-def _start(request: jobs.Message, send: jobs.Send) -> jobs.Job:
-    budget = Budget.model_validate(request["budget"])
-    try:
-        device, warning = choose_device(budget)
-    except RuntimeError:
-        device, warning = Device(), "The card is too full for CUDA to start, so the CPU answers."
-    trained, *beside = map(Trained.model_validate, request["adapters"])
-    chat = Chat(trained, device, budget, send, *beside)
-    return lambda request, send: chat.answer(request, lambda message: send({**message, "advice": warning or ""}))
+def load(request: ChatModels, notify: jobs.Notify) -> Chat:
+    device, warning = open_device(request.budget, cpu_if_full=True)
+    if warning:
+        notify(Notice(warning))
+    return Chat(request.adapters[0], device, request.budget, notify, *request.adapters[1:])
 
 
 if __name__ == "__main__":
-    jobs.serve_many(_start)
+    _loaded: list[Chat] = []
+    jobs.serve(
+        LOAD.done_by(lambda request, send: _loaded.append(load(request, send))),
+        ANSWER.done_by(lambda request, send: _loaded[-1].answer(request, send)),
+    )

@@ -2,7 +2,6 @@
 
 import contextlib
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
@@ -10,9 +9,14 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from lowmem_ui import jobs
 from lowmem_ui.errors import JobError
-from lowmem_ui.runs.events import EventLog
+from lowmem_ui.protocol import Message, Result
+from lowmem_ui.runs.checks import REHEARSAL, RehearsalRequest
+from lowmem_ui.runs.event_log import EventLog
+from lowmem_ui.runs.events import ActivityChanged, StepTaken
 from lowmem_ui.runs.folder import RunFolder
-from lowmem_ui.worker.device import Device, choose_device
+from lowmem_ui.runs.worker_process import WorkerContext
+from lowmem_ui.worker.device import Device, open_device
+from lowmem_ui.worker.memory import WAITS_FOR_ROOM
 from lowmem_ui.worker.train.worker import work_on
 
 _TEMPLATE = (
@@ -46,26 +50,27 @@ def _train(run: RunFolder, device: Device, starve_after: int | None = None, stop
         cleanup.close()
         torch.empty(_IMPOSSIBLE_BYTES, dtype=torch.uint8, device=device.torch_device)
 
-    def report(kind: str, **fields: Any) -> None:
-        log.report(kind, **fields)
-        if kind == "activity" and fields["state"] == "waiting":  # A real run would wait for as long as it takes.
-            raise JobError(fields["text"].partition(" The run waits")[0])
-        if kind == "step" and fields["step"] == starve_after:
-            cleanup.enter_context(torch.nn.modules.module.register_module_forward_hook(ask_too_much))
-        if kind == "step" and fields["step"] == stop_after:
-            run.stop_request.touch()
+    def report(event: Message) -> None:
+        log.report(event)
+        match event:
+            case ActivityChanged(state="waiting"):  # A real run would wait for as long as it takes.
+                raise JobError(event.text.removesuffix(WAITS_FOR_ROOM))
+            case StepTaken() if event.step == starve_after:
+                cleanup.enter_context(torch.nn.modules.module.register_module_forward_hook(ask_too_much))
+            case StepTaken() if event.step == stop_after:
+                run.stop_request.touch()
 
     with contextlib.closing(EventLog(run.events)) as log, contextlib.ExitStack() as cleanup:
-        work_on(run, device, {}, report, lambda: False)
+        work_on(WorkerContext(run, report), device)
 
 
-def _job(request: jobs.Message, send: jobs.Send) -> None:
-    undisturbed, disturbed = (RunFolder(Path(request[name])) for name in ("undisturbed", "disturbed"))
-    device, _ = choose_device(undisturbed.read_budget())
+def _job(request: RehearsalRequest, send: jobs.Send[None]) -> None:
+    undisturbed, disturbed = RunFolder(request.undisturbed), RunFolder(request.disturbed)
+    device, _ = open_device(undisturbed.read_budget())
     _train(undisturbed, device)
-    send({"finished": "undisturbed"})
-    _train(disturbed, device, request["starve_after"], request["stop_after"])
+    send(Result(None))
+    _train(disturbed, device, request.starve_after, request.stop_after)
 
 
 if __name__ == "__main__":
-    jobs.serve(_job)
+    jobs.serve(REHEARSAL.done_by(_job))

@@ -13,14 +13,16 @@ from safetensors import SafetensorError
 from transformers import AutoConfig
 
 from lowmem_ui import failures, jobs, system
-from lowmem_ui.data.tokens import IGNORED, Row
+from lowmem_ui.data.tokens.rows import IGNORED, Row
 from lowmem_ui.errors import InputError, JobError
-from lowmem_ui.plan.base import find_base
+from lowmem_ui.hardware.libraries import version_problems
+from lowmem_ui.models.base import find_base
+from lowmem_ui.models.facts import ModelFacts, read_facts, rope_threshold
 from lowmem_ui.plan.batching import Batching
-from lowmem_ui.plan.facts import ModelFacts, read_facts, rope_threshold
 from lowmem_ui.plan.layout import Layout, spread_homes
-from lowmem_ui.plan.libraries import version_problems
-from lowmem_ui.plan.settings import Recipe
+from lowmem_ui.protocol import Result
+from lowmem_ui.runs.checks import SELF_CHECK, SelfCheck, SelfCheckRequest
+from lowmem_ui.settings.schema import Recipe
 from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.model.adapter import Adapter
 from lowmem_ui.worker.model.shrink import VOCAB_SIZE, WINDOW, tiny_config
@@ -173,5 +175,9 @@ def _gradient(weight: torch.Tensor) -> torch.Tensor:
     return (torch.zeros_like(weight) if weight.grad is None else weight.grad).flatten()
 
 
+def _job(request: SelfCheckRequest, send: jobs.Send[SelfCheck]) -> None:
+    send(Result(SelfCheck(may_pack=check(request.folder, request.keys))))
+
+
 if __name__ == "__main__":
-    jobs.serve(lambda request, send: send({"may_pack": check(Path(request["folder"]), request["keys"])}))
+    jobs.serve(SELF_CHECK.done_by(_job))

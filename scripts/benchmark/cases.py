@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from lowmem_ui import api
-from lowmem_ui.plan.base import find_base
-from lowmem_ui.plan.settings import Quant
+from lowmem_ui.models.base import find_base
+from lowmem_ui.settings.schema import Quant
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
 EIGHT_B = "random weights in Llama-3-8B's shape"

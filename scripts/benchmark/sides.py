@@ -1,7 +1,9 @@
 """One side of a comparison, in a process of its own. All start from the same adapter and take the same steps."""
 
 import dataclasses
+import json
 import os
+import sys
 import tempfile
 import time
 import zlib
@@ -14,14 +16,14 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
-from lowmem_ui import jobs, system
-from lowmem_ui.data.tokens import IGNORED, Row
+from lowmem_ui import protocol, system
+from lowmem_ui.data.tokens.rows import IGNORED, Row
+from lowmem_ui.hardware.readings import read_ram
+from lowmem_ui.models.base import find_base
 from lowmem_ui.plan import forecast
-from lowmem_ui.plan.base import find_base
-from lowmem_ui.plan.readings import read_ram
-from lowmem_ui.plan.settings import Budget, Recipe
 from lowmem_ui.plan.split import layout_for, room_on_machine
-from lowmem_ui.worker.device import DTYPES, Card, Device
+from lowmem_ui.settings.schema import Budget, Recipe
+from lowmem_ui.worker.device import DTYPES, Device, open_device
 from lowmem_ui.worker.model.adapter import Adapter
 from lowmem_ui.worker.model.streamed import StreamedModel
 from lowmem_ui.worker.train import optimizer
@@ -44,7 +46,7 @@ def _ours(case: Case, folder: Path, steps: list[Rows], device: Device, options: 
     base, recipe = find_base(str(folder)), Recipe(quant=case.quant, batch_size=case.batch_size)
     ids = [row["input_ids"] for rows in steps for row in rows]
     shape = forecast.Rows(list(map(len, ids)), max(map(len, ids)), len(os.path.commonprefix(ids)), may_pack=True)  # noqa: RUF071
-    work = forecast.work_of(base, recipe, shape, device.best_compute, case.on_card)
+    work = forecast.workload_of(base, recipe, shape, device.best_compute, device.kind)
     work = dataclasses.replace(work, runtime=device.runtime_footprint(work.runtime))
     budget = Budget(**{pool: f"{options[pool]}GB" for pool in ("ram", "vram") if pool in options})
     layout = layout_for(work, room_on_machine(budget, read_ram([os.getpid()]), device.memory()), budget)
@@ -137,10 +139,11 @@ def _since(started: float) -> float:
     return time.perf_counter() - started
 
 
-def _job(request: jobs.Message, send: jobs.Send) -> None:
+def _measure(request: dict[str, Any]) -> dict[str, float]:
     case, side, folder, rows = CASES[request["case"]], request["side"], Path(request["folder"]), request["rows"]
     steps = [rows[start : start + case.batch_size] for start in range(0, len(rows), case.batch_size)]
-    device = Card() if case.on_card else Device()
+    device = open_device(Budget())[0] if case.on_card else Device()
+    assert device.kind.is_cpu != case.on_card, "This case needs a card."
     if side in case.ours:
         results = list(_ours(case, folder, steps, device, case.ours[side]))
     else:
@@ -148,16 +151,16 @@ def _job(request: jobs.Message, send: jobs.Send) -> None:
         results = list(_trl(model, folder, steps) if side == "TRL" else _peft(model, steps))
     first = int(len(steps) > 2)  # Where steps are short, the first is mostly warming up.
     num_tokens = sum(len(row["input_ids"]) for rows in steps[first:] for row in rows)
-    send(
-        {
-            "speed": num_tokens / sum(seconds for _, seconds in results[first:]),
-            "loss": results[-1][0],
-            "bytes": torch.cuda.max_memory_reserved() + device.context_bytes
-            if case.on_card
-            else system.peak_resident_bytes(),
-        }
-    )
+    return {
+        "speed": num_tokens / sum(seconds for _, seconds in results[first:]),
+        "loss": results[-1][0],
+        "bytes": torch.cuda.max_memory_reserved() + device.context_bytes
+        if case.on_card
+        else system.peak_resident_bytes(),
+    }
 
 
 if __name__ == "__main__":
-    jobs.serve(_job)
+    channel = protocol.claim_output()
+    print(json.dumps(_measure(json.load(sys.stdin))), file=channel, flush=True)
+    protocol.leave(0)

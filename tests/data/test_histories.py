@@ -10,10 +10,10 @@ import transformers
 
 from lowmem_ui import api
 from lowmem_ui.api import for_page
-from lowmem_ui.data.examples import Examples
 from lowmem_ui.data.findings import Findings
-from lowmem_ui.data.tokens import IGNORED, TRAINING, RowFile
-from lowmem_ui.plan.settings import Recipe
+from lowmem_ui.data.shapes.examples import Examples
+from lowmem_ui.data.tokens.rows import IGNORED, TRAINING, RowFile
+from lowmem_ui.settings.schema import Recipe
 from tests.support.runs import prepare_run
 
 START = datetime(2024, 1, 31, 23, 58)

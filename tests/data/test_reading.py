@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 
 from lowmem_ui import api
 from lowmem_ui.data import limits, sources
-from lowmem_ui.data.examples import Examples
 from lowmem_ui.data.findings import Findings
+from lowmem_ui.data.shapes.examples import Examples
 from lowmem_ui.data.sources import find_files
-from lowmem_ui.plan.settings import Recipe
+from lowmem_ui.settings.schema import Recipe
 from tests.support.commands import lowmem
 from tests.support.hub import Hub
 

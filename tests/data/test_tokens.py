@@ -14,10 +14,10 @@ from safetensors.torch import load_file, save_file
 
 from lowmem_ui import api
 from lowmem_ui.data import prepare
-from lowmem_ui.data.encode import Encoder
 from lowmem_ui.data.findings import Findings
-from lowmem_ui.data.tokens import IGNORED
-from lowmem_ui.plan.settings import Recipe
+from lowmem_ui.data.tokens.encode import Encoder
+from lowmem_ui.data.tokens.rows import IGNORED
+from lowmem_ui.settings.schema import Recipe
 from tests.support import templates, vocabularies
 from tests.support.commands import lowmem
 from tests.support.exports import export

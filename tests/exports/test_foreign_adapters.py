@@ -11,10 +11,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.settings import Budget
 from lowmem_ui.runs.changes import unknown_options
+from lowmem_ui.runs.chat_requests import Question
 from lowmem_ui.runs.origin import Origin
 from lowmem_ui.runs.trained import find_trained
+from lowmem_ui.settings.schema import Budget
 from lowmem_ui.worker.chat import Chat
 from lowmem_ui.worker.device import Device
 from tests.support import stock
@@ -38,8 +39,8 @@ def answers(adapter):
     replies, hello = [], [{"role": "user", "content": "Hi"}]
     request = {"messages": hello, "max_tokens": 8, "temperature": 0, "with_base": True, "strength": 1}
     chat = Chat(find_trained(adapter), Device(), Budget(), replies.append)
-    chat.answer(request, replies.append)
-    return chat._tuned, replies[-1]
+    chat.answer(Question(**request), replies.append)
+    return chat._tuned, replies[-1].value["texts"]
 
 
 @pytest.mark.parametrize("to", ["adapter", "merged"])

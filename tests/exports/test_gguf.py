@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from lowmem_ui import api
 from lowmem_ui.api import for_page
-from lowmem_ui.worker.export.gguf import encoding
+from lowmem_ui.worker.gguf import encoding
 from tests.support import programs, stock, vocabularies
 from tests.support.commands import lowmem
 from tests.support.exports import export, foreign_adapter, our_adapter

@@ -9,10 +9,11 @@ import pytest
 import transformers
 
 from lowmem_ui import api
-from lowmem_ui.plan import gguf_config
-from lowmem_ui.plan.exporting import gguf_obstacle
-from lowmem_ui.worker.export.gguf import file, hyperparameters
-from lowmem_ui.worker.export.gguf.header import BrokenFile, Header
+from lowmem_ui.models.gguf import families
+from lowmem_ui.models.gguf.families import gguf_obstacle
+from lowmem_ui.models.gguf.header import BrokenFile, Header
+from lowmem_ui.worker.export import gguf_file
+from lowmem_ui.worker.gguf import hyperparameters
 from lowmem_ui.worker.model.skeleton import Skeleton
 from tests.exports.test_gguf import FACTORS, GEMMA3, LLAMA3, LONG, ROPE, distance_in_llama_cpp
 from tests.support.exports import export, foreign_adapter, our_adapter, vision_model
@@ -20,9 +21,7 @@ from tests.support.models import LARGE_GEMMA4, save_model, tiny_config
 from tests.support.programs import needs_llama_cpp
 from tests.support.runs import write_data
 
-TEXT_FAMILIES = [
-    name for name in gguf_config.GGUF_ARCHITECTURES if f"{name}_text" not in gguf_config.GGUF_ARCHITECTURES
-]
+TEXT_FAMILIES = [name for name in families.GGUF_ARCHITECTURES if f"{name}_text" not in families.GGUF_ARCHITECTURES]
 LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}
 WINDOW = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
 
@@ -179,7 +178,7 @@ def test_the_text_model_of_one_that_also_sees_is_found_in_the_header(family, tmp
     assert checked_gguf(tmp_path)[0]["check"]["verdict"] == "same"
 
 
-@pytest.mark.parametrize("family", gguf_config.GGUF_ARCHITECTURES)
+@pytest.mark.parametrize("family", families.GGUF_ARCHITECTURES)
 def test_a_familys_usual_config_is_accepted(family):
     config = transformers.AutoConfig.for_model(family, **({"norm_topk_prob": True} if family == "qwen3_moe" else {}))
     assert gguf_obstacle(json.loads(config.to_json_string())) is None
@@ -194,12 +193,12 @@ def test_every_key_that_the_installed_transformers_declares_or_reads_is_accounte
     source = "".join(map(inspect.getsource, kinds))
     read = set(re.findall(r"""config(?:\.|, ")([a-z]\w+)\b(?!\()""", source)) - {"kv_sharing_modes"}  # A property.
     assert "hidden_size" in read
-    assert read <= gguf_config.WRITTEN | gguf_config.FIXED | gguf_config.HARMLESS
+    assert read <= families.WRITTEN | families.FIXED | families.HARMLESS
     assert not hyperparameters.unknown_keys(config)
 
 
 def test_a_key_that_a_newer_transformers_adds_is_refused_unless_it_has_its_default(monkeypatch):
-    monkeypatch.setattr(gguf_config, "WRITTEN", gguf_config.WRITTEN - {"mlp_bias"})
+    monkeypatch.setattr(families, "WRITTEN", families.WRITTEN - {"mlp_bias"})
     hyperparameters.require_statable(tiny_config("llama"))
     with pytest.raises(api.InputError, match="mlp_bias = True"):
         hyperparameters.require_statable(tiny_config("llama", mlp_bias=True))
@@ -219,7 +218,7 @@ def test_a_key_that_a_newer_transformers_adds_is_refused_unless_it_has_its_defau
     ],
 )
 def test_the_windows_that_llama_cpp_ignores_are_known(family, changes, window):
-    assert gguf_config.ignored_window(tiny_config(family, **changes).to_dict()) == window
+    assert families.ignored_window(tiny_config(family, **changes).to_dict()) == window
 
 
 @pytest.mark.parametrize(("window", "is_same"), [(250, True), pytest.param(8, False, marks=pytest.mark.slow)])
@@ -257,7 +256,7 @@ def test_a_key_that_was_dropped_from_the_header_gives_a_bad_verdict(family, chan
 
 
 def test_a_tensor_that_the_header_misplaces_gives_a_bad_verdict(tmp_path, monkeypatch):
-    real = file._header
+    real = gguf_file._header
 
     def with_two_names_swapped(writer):
         return (
@@ -267,7 +266,7 @@ def test_a_tensor_that_the_header_misplaces_gives_a_bad_verdict(tmp_path, monkey
             .replace(b"\0" * 9 + b"!", b"0.attn_v.")
         )
 
-    monkeypatch.setattr(file, "_header", with_two_names_swapped)
+    monkeypatch.setattr(gguf_file, "_header", with_two_names_swapped)
     adapter_on(tmp_path, "llama", {})
     result, path = checked_gguf(tmp_path)
     assert result["check"]["verdict"] == "lost"

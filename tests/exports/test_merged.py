@@ -10,7 +10,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.base import find_base
+from lowmem_ui.hardware.devices.cpu import Cpu
+from lowmem_ui.hardware.devices.cuda import Cuda
+from lowmem_ui.models.base import find_base
 from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.export import pipe
 from lowmem_ui.worker.weights import files
@@ -21,7 +23,8 @@ from tests.support.models import FAMILIES, VOCAB_SIZE
 
 @pytest.fixture(autouse=True)
 def several_blocks_a_matrix(monkeypatch):
-    monkeypatch.setattr(pipe, "_BLOCK_WEIGHTS", {"ram": 1500, "vram": 3000})
+    monkeypatch.setattr(Cpu, "export_block_weights", 1500)
+    monkeypatch.setattr(Cuda, "export_block_weights", 3000)
 
 
 @pytest.mark.parametrize("quant", ["none", "nf4", "int8"])

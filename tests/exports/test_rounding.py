@@ -5,7 +5,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from lowmem_ui.worker.export import pipe
+from lowmem_ui.hardware.devices.cpu import Cpu
+from lowmem_ui.hardware.devices.cuda import Cuda
 from lowmem_ui.worker.export.rounding import ExactProduct, StochasticRounding
 from tests.support import stock
 from tests.support.exports import export, foreign_adapter
@@ -54,7 +55,8 @@ def test_the_bytes_are_the_same_on_a_card_and_in_any_blocks(dtype, options, card
         return (export(tmp_path / "adapter", tmp_path / name, strength=0.7, **more) / "model.safetensors").read_bytes()
 
     whole = content("whole")
-    monkeypatch.setattr(pipe, "_BLOCK_WEIGHTS", {"ram": 100, "vram": 3000})
+    monkeypatch.setattr(Cpu, "export_block_weights", 100)
+    monkeypatch.setattr(Cuda, "export_block_weights", 3000)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     assert content("rows") == whole
     assert content("card", on=card) == whole

@@ -17,10 +17,9 @@ from lowmem_ui import api
 from lowmem_ui.api import for_page
 from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.exports import ollama
-from lowmem_ui.exports.draft import Draft
-from lowmem_ui.plan import readings
-from lowmem_ui.plan.exporting import choose_device
-from lowmem_ui.plan.readings import CardReading, Memory
+from lowmem_ui.exports.staging import ExportStaging
+from lowmem_ui.hardware import readings
+from lowmem_ui.hardware.readings import Memory
 from lowmem_ui.runs import checkpoints
 from lowmem_ui.worker.export import merged, writing
 from tests.support import stock
@@ -70,29 +69,6 @@ def test_a_check_that_fills_the_card_runs_on_the_cpu(simulated_card, adapter, tm
     assert "the check ran on the CPU" in result["notes"][-1]
 
 
-def card_with(uuid, free_gb):
-    return CardReading(f"Card {uuid}", uuid, True, Memory(24 * 10**9, int(free_gb * 1e9), 0))
-
-
-@pytest.mark.parametrize(
-    ("asked", "cards", "in_use", "device", "reason"),
-    [
-        (None, [], [], "cpu", "no card"),
-        (None, [card_with("a", 2), card_with("b", 9)], [""], "cuda:1", "Card b has 9.0 GB free"),
-        (None, [card_with("a", 2), card_with("b", 9)], ["b"], "cuda:0", "no run needs it"),
-        (None, [card_with("a", 20)], ["a"], "cpu", "a run needs the card"),
-        (None, [card_with("a", 20)], [None], "cpu", "a run needs the card"),
-        (None, [card_with("a", 0.3)], [], "cpu", "has 300 MB free"),
-        ("cpu", [card_with("a", 20)], [], "cpu", "asked for"),
-        ("cuda:0", [card_with("a", 0.3)], ["a"], "cuda:0", "asked for"),
-    ],
-)
-def test_the_gauge_picks_the_device_and_says_why(asked, cards, in_use, device, reason):
-    chosen, why = choose_device(asked, cards, in_use)
-    assert chosen == device
-    assert reason in why
-
-
 def test_a_card_that_is_not_there_is_refused(adapter, tmp_path):
     with pytest.raises(InputError, match="There is no card cuda:9"):
         export(adapter, tmp_path / "out", device="cuda:9")
@@ -139,7 +115,7 @@ def test_an_interrupted_export_keeps_what_it_finished_but_only_for_the_same_expo
         assert not out.exists()
         assert contents(export(adapter, out, **settings)) == expected
         assert (len(read) - fail_at < 20) == is_kept
-        assert not Draft(out).folder.exists()
+        assert not ExportStaging(out).folder.exists()
 
 
 def test_the_death_of_the_job_harms_nothing_and_the_export_can_be_run_again(
@@ -219,7 +195,7 @@ def test_deleting_a_run_can_take_neither_an_export_nor_another_programs_folder(u
 
 
 def test_two_exports_do_not_share_a_folder(adapter, tmp_path):
-    with Draft(tmp_path / "out").filling("first"), pytest.raises(InputError, match="Another export"):
+    with ExportStaging(tmp_path / "out").filling("first"), pytest.raises(InputError, match="Another export"):
         export(adapter, tmp_path / "out")
 
 
@@ -232,15 +208,6 @@ def test_a_checkpoint_that_is_pruned_during_its_export_is_exported_whole(new_run
     assert not oldest.exists()
     assert stock.distance(logits(load(result["folder"])), expected) < 1e-4
     assert result["check"]["verdict"] == "same"
-
-
-def test_a_cancelled_export_leaves_nothing(adapter, tmp_path):
-    folder = for_page.start_export(adapter, tmp_path / "out")
-    for_page.cancel_export(folder)
-    while (status := next(each for each in for_page.exports() if each["folder"] == folder))["state"] == "running":
-        time.sleep(0.05)
-    assert status["state"] == "cancelled"
-    assert not list(tmp_path.iterdir())
 
 
 def test_the_check_catches_an_adapter_that_was_left_out(undisturbed, adapter, tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lowmem_ui.exports.verdict import judge
-from lowmem_ui.plan.settings import Export
+from lowmem_ui.settings.schema import Export
 from tests.support.exports import export, our_adapter
 
 NUM_TOKENS = 200

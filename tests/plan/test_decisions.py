@@ -7,16 +7,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lowmem_ui.hardware.devices.cpu import CPU
+from lowmem_ui.hardware.devices.cuda import Cuda
+from lowmem_ui.models.facts import read_facts
+from lowmem_ui.models.headers import Span
 from lowmem_ui.plan.batching import Batching
-from lowmem_ui.plan.estimate import Footprint, Work, peak, runtime_footprint
-from lowmem_ui.plan.facts import read_facts
-from lowmem_ui.plan.headers import Span
+from lowmem_ui.plan.estimate import Footprint, Workload, peak, runtime_footprint
 from lowmem_ui.plan.layout import spread_homes
 from lowmem_ui.plan.saving import save_interval_seconds
 from lowmem_ui.plan.schedule import Schedule
-from lowmem_ui.plan.settings import Budget, Recipe
 from lowmem_ui.plan.split import choose, leanest
 from lowmem_ui.plan.steering import Steering
+from lowmem_ui.settings.schema import Budget, Recipe
 
 GB = 10**9
 
@@ -28,8 +30,17 @@ def llama(hidden, inner, num_layers, quant="nf4", on_card=True, lengths=(512,) *
     named["model.embed_tokens.weight"] = (128256, hidden)
     tensors = {key: Span(Path(), 0, "BF16", shape) for key, shape in named.items()}
     facts = read_facts({"num_attention_heads": hidden // 128}, tensors, quant)
-    runtime = Footprint(2 * GB, 600_000_000) if on_card else runtime_footprint(on_card=False, quantised=True)
-    return Work(facts, 16, False, "bf16" if on_card else "fp32", on_card, runtime, max(lengths), (lengths,))
+    runtime = Footprint(2 * GB, 600_000_000) if on_card else runtime_footprint(CPU.kind, quantised=True)
+    return Workload(
+        facts,
+        16,
+        False,
+        "bf16" if on_card else "fp32",
+        Cuda() if on_card else CPU.kind,
+        runtime,
+        max(lengths),
+        (lengths,),
+    )
 
 
 EIGHT_B, SEVENTY_B = llama(4096, 14336, 32), llama(8192, 28672, 80)
@@ -136,7 +147,7 @@ def test_saves_come_sooner_as_headroom_shrinks_and_after_a_fault(save_seconds):
 def test_after_a_kill_the_run_stays_lean_until_memory_comes_free():
     steering, room = Steering(llama(4096, 14336, 32, on_card=False)), Footprint(12 * GB)
     steering.was_killed(6 * GB)
-    assert peak(steering.work, steering.decide(0, room, Budget()).layout).ram_bytes < 5 * GB
+    assert peak(steering.workload, steering.decide(0, room, Budget()).layout).ram_bytes < 5 * GB
     steering.took_step(1)
     assert steering.decide(9999, room, Budget()) is None
     steering.observe(10000, Footprint(20 * GB))

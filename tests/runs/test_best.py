@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 
 from lowmem_ui import api
-from lowmem_ui.data.tokens import HELD_OUT, RowFile
+from lowmem_ui.data.tokens.rows import HELD_OUT, RowFile
 from lowmem_ui.runs import backup
-from lowmem_ui.runs.events import EventLog
+from lowmem_ui.runs.event_log import EventLog
+from lowmem_ui.runs.events import Evaluated
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.words import comparison_in_words
 from tests.support import stock
@@ -171,6 +172,6 @@ def test_an_adapter_that_is_not_plain_is_refused_with_a_way_on(options, tiny_mod
 def test_a_comparison_finds_the_lowest_of_hundreds_of_evaluations(new_run):
     with closing(EventLog((run := new_run()).events)) as log:
         for step in range(250):
-            log.report("evaluated", step=step, loss=1.0 if step == 101 else 2.0, seconds=0)
+            log.report(Evaluated(step=step, loss=1.0 if step == 101 else 2.0, seconds=0))
     compared = comparison_in_words(api.compare([run.path, new_run().path]))
     assert compared["Lowest held-out loss"] == ["1.000 at step 101", ""]

@@ -8,9 +8,10 @@ from dataclasses import replace
 import pytest
 
 from lowmem_ui import api, checksums
-from lowmem_ui.plan.base import Base, find_base
+from lowmem_ui.models.base import Base, find_base
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.supervisor import RESTART_EXIT
+from lowmem_ui.runs.worker_process import WorkerContext
 from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.export import merged
 from lowmem_ui.worker.train.worker import work_on
@@ -162,7 +163,7 @@ def test_nothing_is_learned_from_a_file_that_changes_under_a_live_run(in_cache, 
             zero_a_part(path)
 
     run, on_event = copy_run(prepared[1], tmp_path / "run"), at_step(2, damage)
-    assert work_on(run, Device(), {}, lambda kind, **fields: on_event(kind, fields), bool) == RESTART_EXIT
+    assert work_on(WorkerContext(run, lambda event: on_event(event.kind, event.to_record())), Device()) == RESTART_EXIT
     assert [path.name for path in run.checkpoints.iterdir()] == ["step-000002"]
     assert work(RunFolder(run.path))["state"] == ("finished" if in_cache else "failed")
     shutil.copyfile(tiny_model() / "model.safetensors", model / "model.safetensors")

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from lowmem_ui import api, folders, system
-from lowmem_ui.runs.events import EventLog, read_events
+from lowmem_ui.protocol import Notice
+from lowmem_ui.runs.event_log import EventLog, read_events
 from lowmem_ui.runs.folder import find_run, unused_path
 from lowmem_ui.runs.trained import find_trained
 from tests.support.runs import adapter_bytes
@@ -14,12 +15,12 @@ from tests.support.runs import adapter_bytes
 
 def test_a_torn_line_costs_only_itself(tmp_path):
     path = tmp_path / "events.jsonl"
-    EventLog(path).report("note", text="first")
+    EventLog(path).report(Notice("first"))
     with path.open("ab") as file:
         file.write(b'{"kind": "note", "te')
-    assert [event["text"] for event, _ in read_events(path)] == ["first"]
-    EventLog(path).report("note", text="second")
-    assert [event["text"] for event, _ in read_events(path)] == ["first", "second"]
+    assert [event.text for event, *_ in read_events(path)] == ["first"]
+    EventLog(path).report(Notice("second"))
+    assert [event.text for event, *_ in read_events(path)] == ["first", "second"]
 
 
 def test_on_a_full_disk_the_log_gives_up_its_reserve_to_go_on(tmp_path, monkeypatch):
@@ -32,8 +33,8 @@ def test_on_a_full_disk_the_log_gives_up_its_reserve_to_go_on(tmp_path, monkeypa
 
     monkeypatch.setattr(Path, "open", full_while_reserved)
     assert (tmp_path / "reserve.bin").stat().st_size
-    log.report("note", text="The disk is full.")
-    assert [event["text"] for event, _ in read_events(tmp_path / "events.jsonl")] == ["The disk is full."]
+    log.report(Notice("The disk is full."))
+    assert [event.text for event, *_ in read_events(tmp_path / "events.jsonl")] == ["The disk is full."]
 
 
 def test_lookers_never_take_each_other_for_a_live_run(tmp_path):

@@ -6,7 +6,9 @@ import psutil
 import pytest
 
 from lowmem_ui import api, system
-from lowmem_ui.plan.readings import CardReading, Memory
+from lowmem_ui.hardware.devices.cuda import Cuda
+from lowmem_ui.hardware.devices.kind import DeviceReading
+from lowmem_ui.hardware.readings import Memory
 from lowmem_ui.runs import queue
 from tests.support.commands import wait_until
 from tests.support.faults import damage
@@ -63,9 +65,9 @@ def test_a_paused_run_gives_up_its_turn_and_a_queued_one_can_be_stopped(new_run)
     ],
 )
 def test_a_run_waits_only_for_a_device_that_it_needs(ahead, own, waits, new_run, monkeypatch):
-    cards = [CardReading("card", uuid, True, Memory(1, 1, 0)) for uuid in "ab"]
+    cards = [DeviceReading(Cuda(), index, "card", uuid, True, Memory(1, 1, 0)) for index, uuid in enumerate("ab")]
     for module in ("lowmem_ui.runs.queue", "lowmem_ui.plan.devices"):
-        monkeypatch.setattr(f"{module}.usable_cards", lambda: cards)
+        monkeypatch.setattr(f"{module}.usable_accelerators", lambda: cards)
     with contextlib.ExitStack() as locks:
         for run in map(new_run, [*ahead, own]):
             locks.callback(system.take_lock(run.supervisor_lock).release)

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from lowmem_ui import api, system
-from lowmem_ui.plan.settings import Recipe
 from lowmem_ui.runs import backup
+from lowmem_ui.settings.schema import Recipe
 from tests.support import stock
 from tests.support.commands import ROOT, wait_until
 from tests.support.engine import build_stepper, gradients_of, layout_on, random_rows

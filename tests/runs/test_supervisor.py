@@ -10,7 +10,7 @@ import pytest
 
 from lowmem_ui import api, system
 from lowmem_ui.runs import supervisor
-from lowmem_ui.runs.events import EventLog
+from lowmem_ui.runs.event_log import EventLog
 from tests.support.commands import wait_until
 from tests.support.runs import adapter_bytes, notes_of
 

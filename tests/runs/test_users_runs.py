@@ -13,7 +13,8 @@ import pytest
 
 from lowmem_ui import api, drives, folders, system
 from lowmem_ui.runs import backup, backup_owner, checkpoints, queue
-from lowmem_ui.runs.events import EventLog
+from lowmem_ui.runs.event_log import EventLog
+from lowmem_ui.runs.events import WorkerChanged
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.following import FollowedRun
 from lowmem_ui.words import backup_in_words
@@ -114,7 +115,7 @@ def test_a_folder_that_was_emptied_is_lost_too(new_run):
 
 def test_after_a_power_cut_a_queued_run_shows_no_worker_and_can_be_paused(new_run):
     ahead, run = new_run({"vram": 0}), new_run({"vram": 0})
-    EventLog(run.events).report("worker", pid=2**22)
+    EventLog(run.events).report(WorkerChanged(2**22))
     turn = queue.Turn(ahead)
     try:
         assert api.status(api.resume(run.path))["worker_pid"] is None

@@ -5,10 +5,10 @@ import random
 
 import torch
 
-from lowmem_ui.data.tokens import IGNORED, Row
-from lowmem_ui.plan.base import find_base
+from lowmem_ui.data.tokens.rows import IGNORED, Row
+from lowmem_ui.models.base import find_base
+from lowmem_ui.models.facts import rope_threshold
 from lowmem_ui.plan.batching import Batching
-from lowmem_ui.plan.facts import rope_threshold
 from lowmem_ui.plan.layout import Layout
 from lowmem_ui.worker.model.adapter import Adapter
 from lowmem_ui.worker.model.streamed import StreamedModel

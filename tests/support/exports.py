@@ -11,10 +11,10 @@ import torch
 import transformers
 
 from lowmem_ui import api, jobs
-from lowmem_ui.exports.order import Order
-from lowmem_ui.plan.base import find_base
-from lowmem_ui.plan.settings import Recipe
+from lowmem_ui.exports.request import WRITE
+from lowmem_ui.models.base import find_base
 from lowmem_ui.runs.progress import Progress
+from lowmem_ui.settings.schema import Recipe
 from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.export import check, write
 from lowmem_ui.worker.train.checkpoint import State
@@ -26,18 +26,18 @@ INPUT_IDS = torch.arange(3, 43).view(2, 20)
 
 
 def export(source, out, *, on=None, check=False, **options):
-    with mock.patch.object(jobs, "messages", lambda module, request, title: _job(module, request, on or Device())):
+    with mock.patch.object(jobs.Job, "result", lambda job, request, notify: _job(job, request, notify, on or Device())):
         result = api.export(source, out, check=check, **options)
     return result if check else Path(result["folder"])
 
 
-def _job(module, request, device):
-    order, sent = Order.model_validate(request), []
-    if module.endswith("write"):
-        write.write(order, device, sent.append)
-    else:
-        sent.append({"predictions": check.measure_anywhere(order, device, sent.append)})
-    yield from sent
+def _job(job, request, notify, device):
+    """Its messages are handed on once it has ended."""
+    sent = []
+    result = (write.write if job is WRITE else check.measure_anywhere)(request, device, sent.append)
+    for message in sent:
+        notify(message)
+    return result
 
 
 def our_adapter(model, folder, quant="none"):

@@ -8,7 +8,8 @@ from unittest import mock
 
 import pynvml
 
-from lowmem_ui.plan import cuda_driver, readings
+from lowmem_ui.hardware import cuda_driver
+from lowmem_ui.hardware.devices import cuda
 from lowmem_ui.worker import device
 
 GB = 10**9
@@ -31,8 +32,7 @@ class StandIn:
 def install(monkeypatch):
     cards = []
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    for module in (readings, device):
-        monkeypatch.setattr(module, "torch_has_cuda", lambda: True)
+    monkeypatch.setattr(cuda, "torch_has_cuda", lambda: True)
     _install_nvml(cards, monkeypatch)
     _install_driver(cards, monkeypatch)
     _install_torch(cards, monkeypatch)
@@ -62,7 +62,7 @@ def _install_nvml(cards, monkeypatch):
         "nvmlDeviceGetCudaComputeCapability": lambda card: card.capability,
         "nvmlDeviceGetComputeRunningProcesses": lambda card: _answer(card.processes),
     }
-    monkeypatch.setattr(readings, "_has_driver", lambda: True)
+    monkeypatch.setattr(cuda, "_has_driver", lambda: True)
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, name, answer)
 
@@ -93,9 +93,9 @@ def _install_driver(cards, monkeypatch):
         cuDeviceGetAttribute=function(number, index, index, does=lambda out, _, i: put(out, cards[i].capability[0])),
         cuDeviceTotalMem_v2=function(size, index, does=lambda out, i: put(out, cards[i].total_bytes)),
     )
-    answers = SimpleNamespace(messages=lambda *_, **__: cuda_driver.describe_cards(driver))
-    monkeypatch.setattr(readings, "jobs", answers)
-    monkeypatch.setattr(readings, "_cards_of_cuda", readings._cards_of_cuda.__wrapped__)
+    answers = SimpleNamespace(results=lambda *_, **__: cuda_driver.describe_cards(driver))
+    monkeypatch.setattr(cuda, "LIST_CARDS", answers)
+    monkeypatch.setattr(cuda, "_cards_of_cuda", cuda._cards_of_cuda.__wrapped__)
 
 
 def _install_torch(cards, monkeypatch):
@@ -108,8 +108,10 @@ def _install_torch(cards, monkeypatch):
     torch.version.hip = None
     torch.device = lambda kind, index: SimpleNamespace(type=kind, index=index)
     torch.ones = lambda *_, **options: mock.MagicMock(**options)
-    torch.cuda.get_device_properties = lambda index: SimpleNamespace(uuid=cards[index].identity)
-    torch.cuda.get_device_capability = lambda place: cards[place.index].capability
+    torch.get_device_module = lambda name: getattr(torch, name)
+    torch.cuda.get_device_properties = lambda index: SimpleNamespace(
+        uuid=cards[index].identity, major=cards[index].capability[0], minor=cards[index].capability[1]
+    )
     torch.cuda.set_device = lambda index: _answer(cards[index].failure)
     torch.cuda.memory_reserved = lambda _: 0
     monkeypatch.setattr(device, "torch", torch)

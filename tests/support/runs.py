@@ -9,10 +9,11 @@ from safetensors.torch import load_file
 
 from lowmem_ui import api
 from lowmem_ui.plan.schedule import Schedule
-from lowmem_ui.plan.settings import Budget
-from lowmem_ui.runs.events import EventLog
+from lowmem_ui.runs.event_log import EventLog
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.status import read_status
+from lowmem_ui.runs.worker_process import WorkerContext
+from lowmem_ui.settings.schema import Budget
 from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.train.worker import work_on
 from tests.support import stock
@@ -54,12 +55,12 @@ def work(run, device=None, on_event=lambda kind, fields: None, request=None):
     """One worker's life. `on_event` sees each event after it is logged, and may raise to kill the worker."""
     log = EventLog(run.events)
 
-    def report(kind, **fields):
-        log.report(kind, **fields)
-        on_event(kind, fields)
+    def report(event):
+        log.report(event)
+        on_event(event.kind, event.to_record())
 
     run.stop_request.unlink(missing_ok=True)
-    work_on(run, device or Device(), request or {}, report, lambda: False)
+    work_on(WorkerContext(run, report, request or {}), device or Device())
     return read_status(run)
 
 

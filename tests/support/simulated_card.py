@@ -14,7 +14,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from lowmem_ui.plan.readings import Memory
+from lowmem_ui.hardware.devices.cuda import Cuda
+from lowmem_ui.hardware.readings import Memory
 from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.model.frozen import FrozenWeight
 
@@ -34,7 +35,7 @@ def _device():
 
 
 class SimulatedCard(Device):
-    home = "vram"
+    kind = Cuda()
     _active = None
 
     def __init__(self, capacity_bytes=2**40, best_compute="bf16"):

@@ -22,7 +22,7 @@ def page(home):
     pytest.importorskip("playwright.sync_api").expect.set_options(timeout=_PATIENCE_MS)
     with browsers.opened_page() as opened:
         opened.set_default_timeout(_PATIENCE_MS)
-        opened.outside, dialogs = [], []
+        opened.outside, opened.asked_by_host, dialogs = [], (), []
         opened.route(
             lambda url: "//127.0.0.1:" not in url,
             lambda route: (opened.outside.append(route.request.url), route.abort()),
@@ -30,4 +30,4 @@ def page(home):
         opened.on("dialog", lambda dialog: (dialogs.append(dialog.message), dialog.dismiss()))
         yield opened
         assert not dialogs
-        assert not opened.outside
+        assert not [url for url in opened.outside if not url.startswith(opened.asked_by_host)]

@@ -51,6 +51,10 @@ def hosting(python, folder, *flags):
 
 @pytest.mark.slow
 def test_the_tab_trains_and_delivers_and_the_host_never_suffers(page, host_folder, tiny_model, tmp_path):
+    page.asked_by_host = (
+        "https://cdnjs.cloudflare.com/ajax/libs/iframe-resizer/",
+        "https://fonts.g",
+    )  # Its own page does.
     venv.create(tmp_path / "env", with_pip=True)
     python = shutil.which("python", path=str(tmp_path / "env" / ("Scripts" if sys.platform == "win32" else "bin")))
     pins = [

@@ -105,7 +105,6 @@ def test_from_the_empty_page_to_a_downloaded_model(page, tiny_model, tmp_path):
     with torch.no_grad():
         assert stock.distance(merged(input_ids).logits, tuned(input_ids).logits) < 1e-4
         assert stock.distance(stock.load_base(tiny_model())(input_ids).logits, tuned(input_ids).logits) > 0.05
-    assert not page.outside
 
 
 def test_each_refusal_is_shown_with_its_remedy_and_markup_stays_text(page, home, tiny_model, tmp_path):

@@ -13,7 +13,9 @@ import pytest
 
 from lowmem_ui import api
 from lowmem_ui.api import for_page
-from lowmem_ui.runs.events import event_line
+from lowmem_ui.protocol import Notice
+from lowmem_ui.runs.event_log import event_line
+from lowmem_ui.runs.events import MemoryRead, StepTaken
 from lowmem_ui.ui.drawing import run as drawing
 from lowmem_ui.ui.drawing.labels import for_the_page
 from tests.support.commands import ROOT, lowmem
@@ -91,9 +93,9 @@ def test_a_long_run_takes_no_more_to_draw_than_a_short_one(new_run):
         run = new_run(max_steps=num_steps)
         with run.events.open("w", encoding="utf-8") as log:
             for step in range(1, num_steps + 1):
-                log.write(event_line("step", step=step, loss=1 / step, tokens=9, seconds=1, peak_ram_bytes=1))
-                log.write(event_line("reading", ram_bytes=10**9, vram_bytes=0) * (step % 10 == 0))
-                log.write(event_line("note", text=MARKUP) * (step % 3 == 0))
+                log.write(event_line(StepTaken(step=step, loss=1 / step, tokens=9, seconds=1, peak_ram_bytes=1)))
+                log.write(event_line(MemoryRead(10**9, 0)) * (step % 10 == 0))
+                log.write(event_line(Notice(MARKUP)) * (step % 3 == 0))
         overview = for_page.overview(str(run.path))
         html = (
             drawing.charts(overview) + drawing.status(overview["status"]) + drawing.notes(overview["status"]["notes"])

@@ -6,8 +6,9 @@ import transformers
 
 from lowmem_ui import api
 from lowmem_ui.api import chatting
-from lowmem_ui.plan.settings import Budget
+from lowmem_ui.runs.chat_requests import Question
 from lowmem_ui.runs.trained import find_trained
+from lowmem_ui.settings.schema import Budget
 from lowmem_ui.worker import chat
 from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.model.frozen import Matrix
@@ -26,7 +27,7 @@ def test_a_streamed_chat_gives_stock_generates_answer(family, quant, device, tin
     messages = [hello, {"role": "assistant", "content": "Ahoy there", "base": "Yes"}, hello]
     request = {"messages": messages, "max_tokens": 8, "temperature": 0, "with_base": True, "strength": 1}
     chat.Chat(find_trained(adapter), device, Budget(ram="1MB", vram="1GB"), pieces.append).answer(
-        request, pieces.append
+        Question(**request), pieces.append
     )
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
@@ -34,9 +35,11 @@ def test_a_streamed_chat_gives_stock_generates_answer(family, quant, device, tin
         own = [{**each, "content": each.get(side, each["content"])} for each in messages]
         inputs = tokenizer.apply_chat_template(own, add_generation_prompt=True, return_tensors="pt")
         output = model.generate(**inputs, max_new_tokens=8, do_sample=False)
-        assert pieces[-1][side] == tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-    assert pieces[-1]["tuned"] != pieces[-1]["base"]
-    assert pieces[-1]["is_streamed"]
+        assert pieces[-1].value["texts"][side] == tokenizer.decode(
+            output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True
+        )
+    assert pieces[-1].value["texts"]["tuned"] != pieces[-1].value["texts"]["base"]
+    assert pieces[-1].value["is_streamed"]
 
 
 def test_a_chat_stays_loaded_between_turns_and_frees_its_memory_when_idle(tiny_model, tmp_path, monkeypatch):
@@ -60,12 +63,12 @@ def test_two_adapters_answer_side_by_side_and_a_strength_is_the_exports(tiny_mod
     answers = set()
     for strength in (2, 0.5, 1):
         request = {"messages": hello, "max_tokens": 8, "temperature": 0, "with_base": True, "strength": strength}
-        loaded.answer(request, pieces.append)
+        loaded.answer(Question(**request), pieces.append)
         exported = load(export(first, tmp_path / f"at {strength}", strength=strength))
         for side, model in {"tuned": exported, "beside": other, "base": stock.load_base(base)}.items():
             output = model.generate(**inputs, max_new_tokens=8, do_sample=False)[0, inputs["input_ids"].shape[1] :]
-            assert pieces[-1][side] == tokenizer.decode(output, skip_special_tokens=True)
-            answers.add(pieces[-1][side])
+            assert pieces[-1].value["texts"][side] == tokenizer.decode(output, skip_special_tokens=True)
+            answers.add(pieces[-1].value["texts"][side])
     assert len(answers) == 5
     with pytest.raises(api.InputError, match="different weights"):
         api.chat(first, "Hi", beside=our_adapter(tiny_model("qwen2"), tmp_path / "third"))
@@ -85,9 +88,9 @@ def test_a_single_key_head_is_never_repeated_as_a_view_under_a_mask(card, tiny_m
     adapter, card.best_compute = our_adapter(base, tmp_path / "adapter"), "fp32"
     messages = [{"role": "user", "content": "Hello, friend!", "base": "Hi"}]
     request = {"messages": messages, "max_tokens": 4, "temperature": 0, "with_base": True, "strength": 1}
-    chat.Chat(find_trained(adapter), card, Budget(), pieces.append).answer(request, pieces.append)
+    chat.Chat(find_trained(adapter), card, Budget(), pieces.append).answer(Question(**request), pieces.append)
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
     inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     output = stock.load_tuned(base, adapter, "none").generate(**inputs, max_new_tokens=4, do_sample=False)
     assert inputs["input_ids"].shape[1] == 33
-    assert pieces[-1]["tuned"] == tokenizer.decode(output[0, 33:], skip_special_tokens=True)
+    assert pieces[-1].value["texts"]["tuned"] == tokenizer.decode(output[0, 33:], skip_special_tokens=True)

@@ -6,10 +6,10 @@ import transformers
 from safetensors.torch import load_file
 
 from lowmem_ui import api
-from lowmem_ui.plan.base import find_base
-from lowmem_ui.plan.facts import read_facts
-from lowmem_ui.plan.settings import Budget, Recipe
+from lowmem_ui.models.base import find_base
+from lowmem_ui.models.facts import read_facts
 from lowmem_ui.runs.trained import find_trained
+from lowmem_ui.settings.schema import Budget, Recipe
 from lowmem_ui.worker.chat import Chat
 from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.model.frozen import Matrix

@@ -9,14 +9,15 @@ import torch
 import transformers
 
 from lowmem_ui import api, folders
-from lowmem_ui.plan import readings
-from lowmem_ui.plan.base import Base, find_base
+from lowmem_ui.hardware import readings
+from lowmem_ui.hardware.devices.cuda import Cuda
+from lowmem_ui.hardware.readings import Memory
+from lowmem_ui.models.base import Base, find_base
+from lowmem_ui.models.headers import Span
 from lowmem_ui.plan.estimate import Footprint, peak
-from lowmem_ui.plan.forecast import Machine, Rows, forecast, this_machine, work_of
-from lowmem_ui.plan.headers import Span
-from lowmem_ui.plan.readings import Memory
-from lowmem_ui.plan.settings import Budget, Recipe
+from lowmem_ui.plan.forecast import Machine, Rows, forecast, this_machine, workload_of
 from lowmem_ui.plan.split import choose, leanest
+from lowmem_ui.settings.schema import Budget, Recipe
 from lowmem_ui.worker.model.skeleton import Skeleton
 from tests.support.engine import build_stepper, layout_on, random_rows
 
@@ -46,7 +47,7 @@ def test_70b_in_nf4_fits_the_cards_that_people_own(cards, ram, least_off_disk, s
 
 
 def test_the_longest_row_that_fits_does_not_depend_on_depth(seventy_b):
-    work = work_of(seventy_b, Recipe(quant="nf4", rank=1), Rows([16384], 16384), "bf16", on_card=True)
+    work = workload_of(seventy_b, Recipe(quant="nf4", rank=1), Rows([16384], 16384), "bf16", Cuda())
     layout = choose(work, Footprint(4 * 10**9, 12 * 10**9))
     assert layout.inputs_home == "disk"
     two_layers = dataclasses.replace(work.facts, num_layers=2, adapted_width=work.facts.adapted_width // 40)
@@ -58,7 +59,7 @@ def test_the_longest_row_that_fits_does_not_depend_on_depth(seventy_b):
 def test_planned_vram_holds_for_packed_rows(prefix, tiny_model, simulated_card):
     folder, recipe = tiny_model(hidden_size=256, intermediate_size=768, dtype=torch.bfloat16), Recipe(batch_size=8)
     lengths = [120, 100, 90, 80, 70, 64, 60, 50]
-    work = work_of(find_base(str(folder)), recipe, Rows(lengths, 120, prefix, may_pack=True), "bf16", on_card=True)
+    work = workload_of(find_base(str(folder)), recipe, Rows(lengths, 120, prefix, may_pack=True), "bf16", Cuda())
     work = dataclasses.replace(work, runtime=Footprint(0))
     layout = choose(work, Footprint(10**12, 10**12))
     stepper = build_stepper(folder, recipe, simulated_card, layout, torch.bfloat16, packs_up_to=2048)

@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from lowmem_ui.data.tokens import HELD_OUT, TRAINING, RowFile
+from lowmem_ui.data.tokens.rows import HELD_OUT, TRAINING, RowFile
 from lowmem_ui.plan.schedule import Schedule
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.worker.model.frozen import Matrix
@@ -35,7 +35,7 @@ from tests.support.runs import adapter_bytes, at_step, distance_of_b, notes_of, 
 def test_a_run_learns_what_a_plain_peft_loop_learns(
     recipe, targets, schedule, new_run, tiny_model, device, monkeypatch
 ):
-    monkeypatch.setattr("lowmem_ui.worker.train.objective._EXAMPLES_AT_ONCE", 1)
+    monkeypatch.setattr("lowmem_ui.worker.train.measuring._EXAMPLES_AT_ONCE", 1)
     run = new_run({"save_every": 1}, dropout=0, warmup=2, max_steps=None, epochs=2, **recipe)
     start = {}
     # The rate is zero at the first step of a warm-up, so its checkpoint is the adapter as it was made.

@@ -7,16 +7,19 @@ import pytest
 import torch
 from safetensors import SafetensorError
 
+from lowmem_ui.hardware.devices.cuda import Cuda
+from lowmem_ui.hardware.readings import Memory
+from lowmem_ui.models.base import find_base
 from lowmem_ui.plan import steering
-from lowmem_ui.plan.base import find_base
 from lowmem_ui.plan.estimate import Footprint, peak
-from lowmem_ui.plan.forecast import Rows, work_of
-from lowmem_ui.plan.readings import Memory
-from lowmem_ui.plan.settings import Budget, Recipe
+from lowmem_ui.plan.forecast import Rows, workload_of
 from lowmem_ui.plan.split import choose, leanest
 from lowmem_ui.runs.supervisor import OUT_OF_MEMORY_EXIT, RESTART_EXIT
+from lowmem_ui.runs.worker_process import WorkerContext
+from lowmem_ui.settings.schema import Budget, Recipe
+from lowmem_ui.worker import memory
 from lowmem_ui.worker.device import DTYPES, Device
-from lowmem_ui.worker.train import optimizer, steward, worker
+from lowmem_ui.worker.train import optimizer, worker
 from lowmem_ui.worker.train.step import Stepper
 from lowmem_ui.worker.train.worker import work_on
 from tests.support.engine import build_stepper, random_rows
@@ -26,8 +29,8 @@ from tests.support.runs import at_step, distance_of_b, notes_of, work
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(steward, "_POLL_SECONDS", 0)
-    monkeypatch.setattr(steward, "_FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(memory, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(memory, "_FIRST_PAUSE_SECONDS", 0)
     monkeypatch.setattr(steering, "_FIRST_HOLD_SECONDS", 0)
 
 
@@ -79,7 +82,7 @@ def test_a_fresh_process_is_asked_for_before_concluding_that_ram_is_too_small(ne
         raise MemoryError
 
     monkeypatch.setattr(Stepper, "losses", no_ram)
-    assert work_on(new_run(), Device(), {}, lambda kind, **fields: None, lambda: False) == OUT_OF_MEMORY_EXIT
+    assert work_on(WorkerContext(new_run(), lambda event: None), Device()) == OUT_OF_MEMORY_EXIT
 
 
 def test_layers_leave_the_card_for_a_game_and_come_back(new_run, undisturbed, simulated_card):
@@ -106,7 +109,7 @@ def test_layers_leave_the_card_for_a_game_and_come_back(new_run, undisturbed, si
 
 def test_with_no_ram_left_the_run_saves_waits_and_saves_more_often_afterwards(new_run, undisturbed, monkeypatch):
     expected, run, free, intervals = undisturbed(), new_run({"keep_free": "1GB"}), [20e9], []
-    monkeypatch.setattr(steward, "read_ram", lambda pids: Memory(32 * 10**9, int(free[0]), 0))
+    monkeypatch.setattr(memory, "read_ram", lambda pids: Memory(32 * 10**9, int(free[0]), 0))
 
     def take_it_all(kind, fields):
         if kind == "step" and fields["step"] == 2:
@@ -125,7 +128,7 @@ def test_with_no_ram_left_the_run_saves_waits_and_saves_more_often_afterwards(ne
 
 def test_a_lowered_budget_abandons_the_step_in_hand(new_run, undisturbed, simulated_card, monkeypatch):
     expected, run, real, calls = undisturbed(), new_run(), Stepper._backward, []
-    monkeypatch.setattr(steward, "_READING_SECONDS", 0)
+    monkeypatch.setattr(memory, "_READING_SECONDS", 0)
 
     def lower_once(self, index, wave):
         calls.append(index)
@@ -169,7 +172,7 @@ def test_planned_vram_is_never_below_the_peak_nor_far_above(
         Recipe(quant=quant, batch_size=8),
         simulated_card,
     )
-    job = work_of(find_base(str(folder)), recipe, Rows(lengths, max(lengths)), compute, on_card=True)
+    job = workload_of(find_base(str(folder)), recipe, Rows(lengths, max(lengths)), compute, Cuda())
     job = dataclasses.replace(job, runtime=Footprint(0))
     least, most = (
         peak(job, each).vram_bytes for each in (leanest(job, "vram"), choose(job, Footprint(10**12, 10**12)))
@@ -186,10 +189,10 @@ def test_a_card_too_full_to_start_on_is_waited_for(new_run, monkeypatch):
     def no_room(budget, name):
         raise RuntimeError("CUDA error: out of memory")
 
-    monkeypatch.setattr(worker, "choose_device", no_room)
+    monkeypatch.setattr(worker, "open_device", no_room)
     monkeypatch.setattr(worker, "_FULL_CARD_PAUSE_SECONDS", 0)
     states = []
-    assert worker.live(new_run(), {}, lambda kind, **fields: states.append(fields["state"]), bool) == RESTART_EXIT
+    assert worker.live(WorkerContext(new_run(), lambda event: states.append(event.state))) == RESTART_EXIT
     assert states == ["waiting"]
 
 
@@ -203,10 +206,10 @@ def test_a_run_told_to_leave_the_card_saves_and_ends_the_same_on_the_cpu(new_run
 
 @pytest.mark.parametrize(("cards", "exit_code", "step"), [(["a card"], RESTART_EXIT, 3), ([], 0, 6)])
 def test_a_run_that_is_allowed_vram_again_saves_and_asks_for_the_card(cards, exit_code, step, new_run, monkeypatch):
-    monkeypatch.setattr("lowmem_ui.worker.train.steward.usable_cards", lambda: cards)
+    monkeypatch.setattr("lowmem_ui.worker.memory.usable_accelerators", lambda: cards)
     run = new_run({"vram": 0})
     allow = at_step(3, lambda: run.write_budget(Budget()))
-    assert worker.live(run, {}, lambda kind, **fields: allow(kind, fields), bool) == exit_code
+    assert worker.live(WorkerContext(run, lambda event: allow(event.kind, event.to_record()))) == exit_code
     assert max(run.checkpoints.glob("step-*")).name == f"step-{step:06d}"
 
 

@@ -11,10 +11,12 @@ import transformers
 from safetensors.torch import load_file
 
 from lowmem_ui import api
-from lowmem_ui.data.tokens import HELD_OUT, TRAINING, RowFile
+from lowmem_ui.data.tokens.rows import HELD_OUT, TRAINING, RowFile
 from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.runs.history import history_of
 from lowmem_ui.worker.device import Device
-from lowmem_ui.worker.train.objective import Crew, Preference
+from lowmem_ui.worker.train.measuring import Measurer
+from lowmem_ui.worker.train.rank_group import RankGroup
 from lowmem_ui.worker.train.step import Stepper
 from tests.support import exports, stock
 from tests.support.engine import build_stepper, gradients_of, layout_on, weights_of
@@ -48,9 +50,11 @@ def finished(template):
 def our_step(template, model, **layout):
     stepper = build_stepper(model, template.record.recipe, Device(), layout_on(Device(), **layout), packs_up_to=99)
     examples = RowFile(template.data / TRAINING, 2)
-    totals = Preference(examples, Crew(), 0.3).measure(stepper, range(4), dropout_seed=None, scale=1)
+    totals = Measurer(template.record.recipe, template.data / TRAINING, RankGroup()).measure(
+        stepper, range(4), dropout_seed=None, scale=1
+    )
     tuned = stock.with_lora(stock.load_base(model), template.record.recipe, weights_of(stepper))
-    return totals.means(), gradients_of(stepper), tuned, list(examples.stream(range(4)))
+    return {"loss": totals.loss, **totals.metrics()}, gradients_of(stepper), tuned, list(examples.stream(range(4)))
 
 
 @pytest.mark.parametrize("layout", [{}, {"wave_tokens": 1, "homes": ("disk",) * 3}])
@@ -129,6 +133,8 @@ def test_two_ranks_learn_what_one_does(template, finished, tmp_path):
     run = copy_run(template, tmp_path / "run", {"devices": "cpu,cpu"})
     assert api.wait(api.resume(run.path))["state"] == "finished"
     assert distance_of_b(run, finished) < 1e-3
+    with history_of(run) as history:
+        assert history.device.ranks == 2
 
 
 @pytest.mark.parametrize(

@@ -67,10 +67,10 @@ def test_the_rounds_keep_to_a_twentieth_of_the_run(run_seconds, round_seconds):
 
 
 def test_a_sample_that_fails_costs_only_the_samples(template, undisturbed, tmp_path, monkeypatch):
-    def out_of_memory(*_):
+    def out_of_memory(*_, **__):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(sampler, "_generate", out_of_memory)
+    monkeypatch.setattr(sampler, "generate", out_of_memory)
     status = work(run := copy_run(template, tmp_path / "run"))
     assert "Training goes on without them" in notes_of(status)
     assert adapter_bytes(run) == adapter_bytes(undisturbed())
@@ -80,7 +80,7 @@ def test_a_sample_that_fails_costs_only_the_samples(template, undisturbed, tmp_p
 def test_on_a_card_with_nothing_spare_a_round_stays_below_a_steps_peak(
     tiny_model, simulated_card, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("lowmem_ui.worker.train.steward.Steward.spare_bytes", 0)
+    monkeypatch.setattr("lowmem_ui.worker.memory.MemoryController.spare_bytes", 0)
     run = prepare_run(tmp_path, tiny_model(num_hidden_layers=12), samples=3, max_steps=1, batch_size=1)
     real, peaks = sampler.Sampler._answers, []
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from lowmem_ui.errors import InputError, JobError
-from lowmem_ui.plan.base import find_base
+from lowmem_ui.models.base import find_base
 from lowmem_ui.worker import self_check
 from lowmem_ui.worker.model.passes import Flow, Passes
 

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lowmem_ui.plan.settings import Recipe
+from lowmem_ui.settings.schema import Recipe
 from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.model.frozen import Matrix
 from lowmem_ui.worker.train import optimizer

@@ -1,17 +1,22 @@
 """Several runs: their curves in one chart, and a table of what differs."""
 
+from __future__ import annotations
+
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lowmem_ui.ui.drawing.chart import Points, loss_chart, smoothed
 from lowmem_ui.ui.drawing.html import message, panel
 from lowmem_ui.words import OTHER_DATA, comparison_in_words
 
+if TYPE_CHECKING:
+    from lowmem_ui.runs.comparing import Comparison
+
 _KINDS = ("solid", "dashed", "dotted", "dash-dotted")
 MOST_RUNS = len(_KINDS)
 
 
-def comparison(compared: dict[str, Any]) -> str:
+def comparison(compared: Comparison) -> str:
     runs = compared["runs"]
     training = [smoothed(run["curve"]) for run in runs]
     held_out: list[Points] = [[(each["step"], each["loss"]) for each in run["eval_losses"]] for run in runs]

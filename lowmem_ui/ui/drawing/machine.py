@@ -1,14 +1,21 @@
 """The gauge, the line about a run that has not finished, and the check of the machine."""
 
+from __future__ import annotations
+
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lowmem_ui.ui.drawing.html import bar, message, quiet
 from lowmem_ui.ui.drawing.run import badge
 from lowmem_ui.words import diagnosis_in_words, in_words
 
+if TYPE_CHECKING:
+    from lowmem_ui.api.checkup import Checkup
+    from lowmem_ui.api.machine import Gauge, Meter
+    from lowmem_ui.runs.status import RunSummary
 
-def gauge(reading: dict[str, Any]) -> str:
+
+def gauge(reading: Gauge) -> str:
     cards = [_meter(f"VRAM · {card['name']}", card) for card in reading["cards"]]
     no_card = (
         f"<div><div class='lowmem-ends'><b>VRAM</b></div>{bar({})}<small>No NVIDIA card. The CPU trains.</small></div>"
@@ -17,11 +24,11 @@ def gauge(reading: dict[str, Any]) -> str:
     return f"<div class='lowmem-meters'>{''.join(meters)}</div>{message(reading['warning'] or '', 'problem')}"
 
 
-def unfinished(run: dict[str, Any]) -> str:
+def unfinished(run: RunSummary) -> str:
     return f"<p>{badge(run)} <b>{escape(run['name'])}</b> is at step {run['step']:,} of {run['total_steps']:,}.</p>"
 
 
-def checkup(state: dict[str, Any]) -> str:
+def checkup(state: Checkup) -> str:
     if not (diagnosis := state["diagnosis"]):
         return message(f"{state['activity']}...") + bar({"ours": state["done"] / state["total"]})
     verdict = "".join(message(problem, "problem") for problem in diagnosis["problems"])
@@ -32,9 +39,12 @@ def checkup(state: dict[str, Any]) -> str:
     )
 
 
-def _meter(title: str, meter: dict[str, Any], *, with_ours: bool = True) -> str:
+def _meter(title: str, meter: Meter, *, with_ours: bool = True) -> str:
     free = f"<span>{in_words(meter['free_bytes'])} free of {in_words(meter['total_bytes'])}</span>"
-    shares = {part: meter[f"{part}_bytes"] / meter["total_bytes"] for part in ("ours", "others")}
+    shares = {
+        "ours": meter["ours_bytes"] / meter["total_bytes"],
+        "others": meter["others_bytes"] / meter["total_bytes"],
+    }
     used = (
         f"<i class='lowmem-key lowmem-ours'></i>Ours {in_words(meter['ours_bytes'])} "
         f"<i class='lowmem-key lowmem-others'></i>Other programs {in_words(meter['others_bytes'])}"

@@ -1,20 +1,28 @@
 """The plan, and the preview of the data."""
 
+from __future__ import annotations
+
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lowmem_ui.ui.drawing.html import figures, heading, layers, message, panel, quiet
 from lowmem_ui.words import columns_in_words, duration_in_words, files_in_words, in_words, totals_in_words
 
+if TYPE_CHECKING:
+    from lowmem_ui.data.preview import Bar, Preview, Shown
+    from lowmem_ui.plan.forecast import Plan
+
 _NUM_EXAMPLES = 3
 
 
-def plan(result: dict[str, Any], measured: dict[str, float] | None = None) -> str:
+def plan(result: Plan, measured: dict[str, float] | None = None) -> str:
     if not result["fits"]:
         return message(f"It does not fit. {result['advice']}", "problem")
-    peaks = measured or result
+    vram, ram = (
+        (measured["vram_bytes"], measured["ram_bytes"]) if measured else (result["vram_bytes"], result["ram_bytes"])
+    )
     values: dict[str, object] = {
-        f"Peak {pool.upper()}": in_words(peaks[f"{pool}_bytes"]) for pool in ("vram", "ram") if peaks[f"{pool}_bytes"]
+        name: in_words(size) for name, size in (("Peak VRAM", vram), ("Peak RAM", ram)) if size
     }
     values |= {
         "Download": in_words(result["download_bytes"]) if result["download_bytes"] else "None",
@@ -37,7 +45,7 @@ def command(line: str) -> str:
     return f"<pre class='lowmem-text'>{escape(line)}</pre>"
 
 
-def preview(result: dict[str, Any]) -> str:
+def preview(result: Preview) -> str:
     return heading("What will be learned") + panel(
         f"<p>{escape(totals_in_words(result))}</p>",
         quiet(f"{files_in_words(result['files'])} {columns_in_words(result['columns'])}"),
@@ -48,7 +56,7 @@ def preview(result: dict[str, Any]) -> str:
     )
 
 
-def _example(example: dict[str, Any]) -> str:
+def _example(example: Shown) -> str:
     text = "".join(
         f"<mark>{escape(part['text'])}</mark>" if part["learned"] else escape(part["text"])
         for part in example["stretches"]
@@ -56,7 +64,7 @@ def _example(example: dict[str, Any]) -> str:
     return f"<div><small>{escape(example['place'])}</small><pre class='lowmem-text' tabindex='0'>{text}</pre></div>"
 
 
-def _histogram(bars: list[dict[str, int]]) -> str:
+def _histogram(bars: list[Bar]) -> str:
     tallest = max(bar["count"] for bar in bars)
     columns = (
         f"<div><small>{bar['count']:,}</small><i style='height:{48 * bar['count'] / tallest:.0f}px'></i>"

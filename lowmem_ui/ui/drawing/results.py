@@ -1,12 +1,18 @@
 """A chat, and exports."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from html import escape
 from pathlib import PurePath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lowmem_ui.ui.drawing.html import Kind, bar, exchange, figures, message, panel, quiet
 from lowmem_ui.words import in_words, phase_in_words
+
+if TYPE_CHECKING:
+    from lowmem_ui.exports.background import ExportStatus
+    from lowmem_ui.exports.pipeline import Exported, ExportPlan
 
 _NUM_EXPORTS = 8
 _KINDS: dict[str, Kind] = {
@@ -35,7 +41,7 @@ def transcript(turns: list[dict[str, Any]]) -> str:
     return panel(*parts, quiet(note), message(turns[-1].get("advice", ""), "warning"))
 
 
-def export_plan(plan: dict[str, Any], *, adds_to_ollama: bool) -> str:
+def export_plan(plan: ExportPlan, *, adds_to_ollama: bool) -> str:
     values = {
         "Format": _FORMATS[plan["to"]],
         "Size, about": in_words(plan["size_bytes"]),
@@ -48,12 +54,12 @@ def export_plan(plan: dict[str, Any], *, adds_to_ollama: bool) -> str:
     )
 
 
-def exports(entries: list[dict[str, Any]], link: Callable[[str], str]) -> str:
+def exports(entries: list[ExportStatus], link: Callable[[str], str]) -> str:
     cards = [_export(entry, link) for entry in entries[:_NUM_EXPORTS]]
     return f"<div class='lowmem-stack'>{''.join(cards)}</div>" if cards else quiet("There are none yet.")
 
 
-def _export(entry: dict[str, Any], link: Callable[[str], str]) -> str:
+def _export(entry: ExportStatus, link: Callable[[str], str]) -> str:
     name, phase, result = f"<b>{escape(PurePath(entry['folder']).name)}</b>", entry["phase"], entry["result"]
     if entry["state"] == "running":
         share = phase["done"] / phase["total"] if phase and phase["total"] else 0
@@ -68,6 +74,6 @@ def _export(entry: dict[str, Any], link: Callable[[str], str]) -> str:
     )
 
 
-def verdict(result: dict[str, Any]) -> str:
+def verdict(result: Exported) -> str:
     check = message(result["check"]["text"], _KINDS.get(result["check"]["verdict"], "plain"))
     return check + message(result["usage"]) + "".join(map(quiet, [f"It is in {result['folder']}", *result["notes"]]))

@@ -1,13 +1,19 @@
 """A run: where it stands, its curves, its notes and its log."""
 
+from __future__ import annotations
+
 import time
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lowmem_ui.ui.drawing.chart import Chart, loss_chart, smoothed
 from lowmem_ui.ui.drawing.html import bar, exchange, figures, layers, message, panel, quiet
 from lowmem_ui.ui.drawing.labels import for_the_page
-from lowmem_ui.words import ago_in_words, backup_in_words, duration_in_words, reward_in_words, state_in_words
+from lowmem_ui.words import ago_in_words, backup_in_words, duration_in_words, metrics_in_words, state_in_words
+
+if TYPE_CHECKING:
+    from lowmem_ui.runs.history import Note, Sample
+    from lowmem_ui.runs.status import BackupStatus, Overview, RunSummary, Status
 
 _NUM_NOTES, _NUM_RUNS = 8, 30
 _NEXT = {
@@ -19,11 +25,11 @@ _NEXT = {
 _DIAMOND, _TRIANGLE = "m0,-5l5,5l-5,5l-5,-5z", "m-5,-4h10l-5,9z"
 
 
-def badge(run: dict[str, Any]) -> str:
+def badge(run: RunSummary) -> str:
     return f"<b class='lowmem-state lowmem-{run['state']}'>{state_in_words(run).capitalize()}</b>"
 
 
-def status(run: dict[str, Any]) -> str:
+def status(run: Status) -> str:
     is_working, evaluations = run["is_live"] and not run["is_paused"], run["eval_losses"]
     seconds_left = run["seconds_left"] if is_working else None
     values = {
@@ -33,7 +39,7 @@ def status(run: dict[str, Any]) -> str:
         "Saved": ago_in_words(run["saved_at"]) if run["saved_at"] else "not yet",
         "Loss": any(run["losses"][-1:]) and f"{run['losses'][-1]:.3f}",
         "Held-out loss": evaluations and f"{evaluations[-1]['loss']:.3f}",
-        **reward_in_words(run["reward"]),
+        **metrics_in_words(run),
         "Speed": run["tokens_per_second"] and f"{run['tokens_per_second']:,.0f} tokens/s",
     }
     detail = _NEXT.get(run["state"], for_the_page(run["activity"]))
@@ -49,7 +55,7 @@ def status(run: dict[str, Any]) -> str:
     )
 
 
-def _backup(backup: dict[str, Any]) -> str:
+def _backup(backup: BackupStatus) -> str:
     text = backup_in_words(backup)
     return message(text, "warning") if backup["problem"] or backup["warning"] else quiet(text)
 
@@ -58,13 +64,13 @@ def _clock_after(seconds: float) -> str:
     return time.strftime("%H:%M" if seconds < 12 * 3600 else "%a %H:%M", time.localtime(time.time() + seconds))
 
 
-def charts(overview: dict[str, Any]) -> str:
+def charts(overview: Overview) -> str:
     if not overview["memory"] and not overview["curve"]:
         return ""
     return f"<div class='lowmem-pair'>{_loss_chart(overview)}{_memory_chart(overview)}</div>"
 
 
-def _loss_chart(overview: dict[str, Any]) -> str:
+def _loss_chart(overview: Overview) -> str:
     curve, run = overview["curve"], overview["status"]
     held_out = [(each["step"], each["loss"]) for each in run["eval_losses"]]
     chart = loss_chart("Loss", run["total_steps"], [*curve, *held_out])
@@ -74,7 +80,7 @@ def _loss_chart(overview: dict[str, Any]) -> str:
     return chart.html()
 
 
-def _memory_chart(overview: dict[str, Any]) -> str:
+def _memory_chart(overview: Overview) -> str:
     points = overview["memory"]
     end = max(
         [seconds for seconds, *_ in points[-1:]] + [mark["seconds"] for mark in overview["saves"][-1:]], default=0
@@ -84,20 +90,20 @@ def _memory_chart(overview: dict[str, Any]) -> str:
     chart.line([(seconds, ram) for seconds, ram, _ in points], "solid", "RAM")
     if any(vram for *_, vram in points):
         chart.line([(seconds, vram) for seconds, _, vram in points], "dashed", "VRAM")
-    for name, shape, title in (("saves", _DIAMOND, "Save"), ("decisions", _TRIANGLE, "Decision")):
-        chart.marks([(mark["seconds"], mark["text"]) for mark in overview[name]], shape, title, on_top=name != "saves")
+    for marks, shape, title in ((overview["saves"], _DIAMOND, "Save"), (overview["decisions"], _TRIANGLE, "Decision")):
+        chart.marks([(mark["seconds"], mark["text"]) for mark in marks], shape, title, on_top=title != "Save")
     return chart.html()
 
 
-def samples(entries: list[dict[str, Any]]) -> str:
+def samples(entries: list[Sample]) -> str:
     parts = []
     for each in entries:
-        latest = {f"Step {each['step']:,}": each["latest"]} if each["step"] else {"Tuned": "Not yet answered."}
+        latest = {f"Step {each['step']:,}": each["latest"] or ""} if each["step"] else {"Tuned": "Not yet answered."}
         parts.append(exchange("Prompt", each["prompt"], {"Base": each["base"], **latest}))
     return panel("<b>Samples</b>", *parts) if parts else ""
 
 
-def notes(entries: list[dict[str, Any]]) -> str:
+def notes(entries: list[Note]) -> str:
     items = "".join(
         f"<li><small>Step {note['step']:,}</small>{escape(for_the_page(note['text']))}</li>"
         for note in entries[: -_NUM_NOTES - 1 : -1]
@@ -109,7 +115,7 @@ def log(text: str) -> str:
     return f"<pre class='lowmem-text' tabindex='0'>{escape(text) or 'The libraries have printed nothing.'}</pre>"
 
 
-def table(runs: list[dict[str, Any]], problems: list[str]) -> str:
+def table(runs: list[RunSummary], problems: list[str]) -> str:
     rows = "".join(
         f"<li><b>{escape(run['name'])}</b><span>{escape(run['model'])}</span>"
         f"<span>{run['step']:,} of {run['total_steps']:,}</span><span>{badge(run)}</span></li>"

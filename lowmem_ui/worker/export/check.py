@@ -4,31 +4,33 @@ The adapter is applied by PEFT, so none of the merge's arithmetic is shared. Eac
 time, and so takes less memory than any training step.
 """
 
-import dataclasses
 import gc
 from collections.abc import Callable, Mapping
 from itertools import count
 from typing import Any
 
-import peft
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from lowmem_ui import jobs
-from lowmem_ui.data.tokens import IGNORED, Row
+from lowmem_ui.data.tokens.rows import IGNORED, Row
 from lowmem_ui.errors import InputError
 from lowmem_ui.exports.check_rows import rows_to_check
-from lowmem_ui.exports.order import Order
+from lowmem_ui.exports.request import CHECK, ExportRequest
 from lowmem_ui.exports.verdict import Predictions
 from lowmem_ui.failures import lacking_memory
-from lowmem_ui.plan.base import find_base
+from lowmem_ui.models.base import find_base
+from lowmem_ui.models.gguf.header import BrokenFile
+from lowmem_ui.protocol import Notice, Result
 from lowmem_ui.runs.changes import KEY_PREFIX, read_changes
 from lowmem_ui.runs.trained import Trained
+from lowmem_ui.settings.schema import Budget
+from lowmem_ui.worker import compat
 from lowmem_ui.worker.device import Device, open_device
-from lowmem_ui.worker.export.fitting import for_text
-from lowmem_ui.worker.export.gguf.header import BrokenFile
-from lowmem_ui.worker.export.gguf.reading import read_model
 from lowmem_ui.worker.export.merged import Merged
+from lowmem_ui.worker.gguf.reading import read_model
+from lowmem_ui.worker.model.attaching import attach, config_of
+from lowmem_ui.worker.model.fitting import for_text
 from lowmem_ui.worker.model.passes import Passes
 from lowmem_ui.worker.model.skeleton import read_config
 from lowmem_ui.worker.model.streamed import FileModel
@@ -38,15 +40,15 @@ from lowmem_ui.worker.weights.stored import Weight, find_stored
 _LOGITS_AT_ONCE = 2**22
 
 
-def measure(order: Order, device: Device, on_progress: Callable[[int, int], None]) -> dict[str, Predictions]:
-    trained, rows = order.trained, rows_to_check(order.trained)
+def measure(request: ExportRequest, device: Device, on_progress: Callable[[int, int], None]) -> dict[str, Predictions]:
+    trained, rows = request.trained, rows_to_check(request.trained)
     if trained.base.download_bytes():
         raise InputError("the base model is not on this machine")
-    merged, layers_done = Merged.of(trained, order.trained_quant), count(1)
+    merged, layers_done = Merged.of(trained, request.trained_quant), count(1)
     models: dict[str, Callable[[], FileModel]] = {
-        "tuned": lambda: _with_adapter(trained, merged, order.settings.strength, device),
+        "tuned": lambda: _with_adapter(trained, merged, request.settings.strength, device),
         "base": lambda: _without_adapter(trained, merged, device),
-        "exported": lambda: _exported(order, device),
+        "exported": lambda: _exported(request, device),
     }
     results: dict[str, Predictions] = {}
     for name, build in models.items():
@@ -81,41 +83,31 @@ def _with_adapter(trained: Trained, merged: Merged, strength: float, device: Dev
     placement = model.skeleton.place(weights)
     model.install(placement.weights(weights))
     adapter = for_text(model.module, trained)
-    state = {key.removeprefix(KEY_PREFIX): files.read(span) for key, span in adapter.tensors.items() if ".lora_" in key}
+    state = {key: files.read(span) for key, span in adapter.tensors.items() if ".lora_" in key}
     if not state and adapter.is_renamed:
         raise InputError("the adapter has no LoRA on the text model, and the check's examples are text")
-    known = {field.name for field in dataclasses.fields(peft.LoraConfig) if field.init} - {"runtime_config"}
-    config = peft.LoraConfig(**{name: value for name, value in adapter.config.items() if name in known})
-
-    # Each module is named outright, so that PEFT has no ties to follow and nothing to copy.
-    config.target_modules = sorted({key.partition(".lora_")[0] for key in state})
-    config.modules_to_save = config.layers_to_transform = config.layers_pattern = None
-    config.ensure_weight_tying = config.init_lora_weights = False
-    tokens = {}
+    targets, tokens = sorted({key.removeprefix(KEY_PREFIX).partition(".lora_")[0] for key in state}), {}
     model.module.config.get_text_config().tie_word_embeddings = model.module.config.tie_word_embeddings = False
     for name in model.skeleton.table_names:
         if (change := merged.weights[placement.keys[name]].change) and change.new_rows:
             module_name = name.removesuffix(".weight")
             tokens[module_name] = list(change.row_numbers)
-            state[f"{module_name}.token_adapter.trainable_tokens_delta"] = files.read(change.new_rows)
-    config.trainable_token_indices = tokens or None
-
-    peft.inject_adapter_in_model(config, model.module)
-    peft.set_peft_model_state_dict(model.module, state)
-    for module in model.module.eval().modules():
-        if isinstance(module, peft.tuners.lora.LoraLayer):
-            module.scale_layer(strength)
+            state[KEY_PREFIX + compat.new_rows_key(module_name)] = files.read(change.new_rows)
+    # Each module is named outright, so that PEFT has no ties to follow and nothing to copy.
+    unused = dict.fromkeys(["modules_to_save", "layers_to_transform", "layers_pattern", "ensure_weight_tying"])
+    config = config_of(adapter, target_modules=targets, trainable_token_indices=tokens or None, **unused)
+    compat.set_strength(attach(model.module, config, state), "default", strength)
     model.skeleton.head = model.module.get_output_embeddings()
     return model
 
 
-def _exported(order: Order, device: Device) -> FileModel:
-    if order.settings.to == "adapter":
-        written = order.trained.model_copy(update={"adapter": order.folder})
-        return _with_adapter(written, Merged.of(written, order.trained_quant), 1.0, device)
-    if order.settings.to == "gguf":
-        return read_model(order.folder / order.gguf_name, device)
-    return _model(read_config(order.folder), find_stored(find_base(str(order.folder)).tensors()), device)
+def _exported(request: ExportRequest, device: Device) -> FileModel:
+    if request.settings.to == "adapter":
+        written = request.trained.model_copy(update={"adapter": request.folder})
+        return _with_adapter(written, Merged.of(written, request.trained_quant), 1.0, device)
+    if request.settings.to == "gguf":
+        return read_model(request.folder / request.gguf_name, device)
+    return _model(read_config(request.folder), find_stored(find_base(str(request.folder)).tensors()), device)
 
 
 @torch.no_grad()
@@ -138,21 +130,20 @@ def _predict(model: FileModel, rows: list[Row], on_layer: Callable[[int], None])
     return result
 
 
-def measure_anywhere(order: Order, device: Device, send: jobs.Send) -> dict[str, Predictions]:
+def measure_anywhere(request: ExportRequest, device: Device, send: jobs.Notify) -> dict[str, Predictions]:
     try:
-        return measure(order, device, jobs.progress(send, "Checking"))
+        return measure(request, device, jobs.progress(send, "Checking"))
     except RuntimeError as error:
         if lacking_memory(error) != "vram":
             raise
     device.give_back()
-    send({"note": "The card ran out of memory, so the check ran on the CPU."})
-    return measure(order, Device(), jobs.progress(send, "Checking"))
+    send(Notice("The card ran out of memory, so the check ran on the CPU."))
+    return measure(request, Device(), jobs.progress(send, "Checking"))
 
 
-def _job(request: jobs.Message, send: jobs.Send) -> None:
-    order = Order.model_validate(request)
-    send({"predictions": measure_anywhere(order, open_device(order.device, lambda text: None), send)})
+def _job(request: ExportRequest, send: jobs.Send[dict[str, Predictions]]) -> None:
+    send(Result(measure_anywhere(request, open_device(Budget(devices=request.device), cpu_if_full=True)[0], send)))
 
 
 if __name__ == "__main__":
-    jobs.serve(_job)
+    jobs.serve(CHECK.done_by(_job))

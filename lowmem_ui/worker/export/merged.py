@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 import torch
 
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.base import Base
-from lowmem_ui.plan.headers import Span
-from lowmem_ui.plan.layers import is_beside_the_text, layer_matrices, stores_inputs_first
-from lowmem_ui.plan.settings import Quant
+from lowmem_ui.models.base import Base
+from lowmem_ui.models.headers import Span
+from lowmem_ui.models.layers import is_beside_the_text, layer_matrices, stores_inputs_first
 from lowmem_ui.runs.changes import Change, read_changes
 from lowmem_ui.runs.renaming import match_names, require_distinct
 from lowmem_ui.runs.trained import Trained
+from lowmem_ui.settings.schema import Quant
 from lowmem_ui.worker.export.pipe import Pipe
 from lowmem_ui.worker.export.rounding import ExactProduct, StochasticRounding, subtract
 from lowmem_ui.worker.weights import files
@@ -124,7 +124,7 @@ class Merged:
         base, tensors = trained.base, trained.base.tensors()
         changes, copies, tables = place_changes(base, read_changes(trained.adapter))
         turned = set(layer_matrices(tensors) if stores_inputs_first(base.config) else ())
-        floats = [span for span in tensors.values() if "F" in span.dtype]
+        floats = [span for span in tensors.values() if span.is_float]
         float_type = max(floats, key=lambda span: span.num_bytes).dtype
         originals, weights = as_trained(base, quant), {}
         for key, source in ({key: key for key in originals} | copies).items():
@@ -161,7 +161,7 @@ def place_changes(base: Base, changes: dict[str, Change]) -> tuple[dict[str, Cha
         return by_key, {}, []
 
     # Only the model itself can say, and building it costs seconds of imports.
-    from lowmem_ui.worker.export.fitting import model_names
+    from lowmem_ui.worker.model.fitting import model_names
     from lowmem_ui.worker.model.skeleton import Skeleton, read_config
 
     skeleton = Skeleton(read_config(base.folder), torch.float32)

@@ -12,7 +12,6 @@ from lowmem_ui.worker.device import HOST, Device
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
-_BLOCK_WEIGHTS = {"vram": 2**22, "ram": 2**18}  # A CPU is quickest on blocks that stay in its cache.
 _MOST_THREADS = 8
 
 
@@ -25,13 +24,13 @@ class Pipe:
 
     @property
     def block_weights(self) -> int:
-        return _BLOCK_WEIGHTS[self._device.home]
+        return self._device.kind.export_block_weights
 
     def map(self, work: Callable[[_Item, torch.device], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
         """The result for each item, in order. `work` must leave its item as it was, so that it can be done again."""
         pending: deque[Future[_Result]] = deque()
         for item in items:
-            if self._device.home == "vram":
+            if not self._device.kind.is_cpu:
                 yield self._on_card(work, item)
                 continue
             pending.append(self._pool.submit(work, item, HOST))

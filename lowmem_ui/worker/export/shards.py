@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from lowmem_ui.plan.base import INDEX, Base
-from lowmem_ui.plan.headers import ITEM_BYTES
-from lowmem_ui.plan.layers import layer_matrices
-from lowmem_ui.plan.settings import Quant
+from lowmem_ui.models.base import INDEX, Base
+from lowmem_ui.models.headers import ITEM_BYTES
+from lowmem_ui.models.layers import layer_matrices
+from lowmem_ui.settings.schema import Quant
 from lowmem_ui.worker.export.merged import Merged, MergedWeight
 from lowmem_ui.worker.export.pipe import Pipe
 from lowmem_ui.worker.export.writing import Piece
@@ -70,8 +70,8 @@ def _quantisation(base: Base, merged: Merged, quant: Quant) -> tuple[set[str], d
     # transformers quantises only linear modules, so experts stay floats.
     linears = {name: key for name in skeleton.linears if (key := keys.get(f"{name}.weight", "")) in quantised}
     modules = dict(skeleton.module.named_modules())
-    if quant == "nf4":  # On CPUs with AVX-512, bitsandbytes crashes on other heights, as Qwen3.5's small gates have.
-        linears = {name: key for name, key in linears.items() if getattr(modules[name], "out_features", 0) % 32 == 0}
+    if quant == "nf4":
+        linears = {name: key for name, key in linears.items() if _suits_cpu_kernel(modules[name])} or linears
     options = BitsAndBytesConfig(
         load_in_8bit=quant == "int8",
         load_in_4bit=quant == "nf4",
@@ -82,6 +82,11 @@ def _quantisation(base: Base, merged: Merged, quant: Quant) -> tuple[set[str], d
         ],
     )
     return set(linears.values()), options.to_dict()
+
+
+def _suits_cpu_kernel(module: Any) -> bool:
+    """On CPUs with AVX-512, bitsandbytes crashes on 4-bit matrices of other sizes, such as Qwen3.5's small gates."""
+    return getattr(module, "out_features", 0) % 32 == getattr(module, "in_features", 0) % GROUP_SIZE == 0
 
 
 def _sharded(groups: list[_Group], shard_bytes: int) -> dict[str, list[Piece]]:

@@ -6,14 +6,16 @@ from pathlib import Path
 
 from lowmem_ui import jobs, system
 from lowmem_ui.errors import InputError, JobError
-from lowmem_ui.exports.draft import writer_lock
-from lowmem_ui.exports.order import Order
-from lowmem_ui.plan.base import SYSTEM_PROMPT, read_json
-from lowmem_ui.plan.headers import Span
+from lowmem_ui.exports.request import WRITE, ExportRequest
+from lowmem_ui.exports.staging import writer_lock
+from lowmem_ui.models.base import SYSTEM_PROMPT, read_json
+from lowmem_ui.models.headers import Span
+from lowmem_ui.protocol import Notice, Result
 from lowmem_ui.runs.changes import read_changes, unknown_options
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROGRESS
 from lowmem_ui.runs.renaming import AdapterFiles, has_stored_names
 from lowmem_ui.runs.trained import Trained
+from lowmem_ui.settings.schema import Budget
 from lowmem_ui.worker.device import HOST, Device, open_device
 from lowmem_ui.worker.export.merged import Merged, place_changes
 from lowmem_ui.worker.export.pipe import Pipe
@@ -29,39 +31,39 @@ _UNKNOWN_OPTIONS = (
 )
 
 
-def write(order: Order, device: Device, send: jobs.Send) -> None:
+def write(request: ExportRequest, device: Device, send: jobs.Notify) -> None:
     """Fill the order's folder, or finish filling it."""
-    trained, settings = order.trained, order.settings
+    trained, settings = request.trained, request.settings
     changes = read_changes(trained.adapter)  # An adapter that is refused should not cost a download first.
     if unknown := unknown_options(read_json(trained.adapter / ADAPTER_CONFIG)):
-        send({"note": _UNKNOWN_OPTIONS.format(", ".join(unknown))})
+        send(Notice(_UNKNOWN_OPTIONS.format(", ".join(unknown))))
     companions = {name: [_copy_of(path)] for name, path in trained.companions().items()}
     watch = WeightWatch()
     if settings.to == "adapter":
         place_changes(trained.base, changes)
-        contents = _adapter_files(order, all(change.is_linear for change in changes.values())) | companions
+        contents = _adapter_files(request, all(change.is_linear for change in changes.values())) | companions
     else:
         trained.base.download_in_job(send)
         watch.add(trained.base.weight_files)
         on_rebuilding = jobs.progress(send, "Quantising")
-        if damaged := fill_cache(trained.base, order.merged_quant, HOST, on_rebuilding, only_damaged=True):
-            send({"note": damage_in_words(damaged)})
-        watch.add(filter(Path.exists, cache_files(trained.base, order.merged_quant)))
-        merged = Merged.of(trained, order.merged_quant, settings.strength)
-        pipe = Pipe(device, lambda text: send({"note": text}))
+        if damaged := fill_cache(trained.base, request.merged_quant, HOST, on_rebuilding, only_damaged=True):
+            send(Notice(damage_in_words(damaged)))
+        watch.add(filter(Path.exists, cache_files(trained.base, request.merged_quant)))
+        merged = Merged.of(trained, request.merged_quant, settings.strength)
+        pipe = Pipe(device, lambda text: send(Notice(text)))
         if settings.to == "gguf":
-            from lowmem_ui.worker.export.gguf.file import gguf_files
+            from lowmem_ui.worker.export.gguf_file import gguf_files
 
-            contents = gguf_files(order, merged, pipe, lambda text: send({"note": text}))
+            contents = gguf_files(request, merged, pipe, lambda text: send(Notice(text)))
         else:
             quant = "none" if settings.to == "merged" else settings.to
             contents = model_files(trained.base, merged, quant, settings.shard_size, pipe) | companions
     for name in contents:
-        (order.folder / name).parent.mkdir(exist_ok=True)
+        (request.folder / name).parent.mkdir(exist_ok=True)
     try:
-        write_files(order.folder, contents, jobs.progress(send, "Writing"))
+        write_files(request.folder, contents, jobs.progress(send, "Writing"))
     finally:
-        _require_unchanged(watch, order.folder)
+        _require_unchanged(watch, request.folder)
 
 
 def _require_unchanged(watch: WeightWatch, written: Path) -> None:
@@ -72,12 +74,12 @@ def _require_unchanged(watch: WeightWatch, written: Path) -> None:
         raise JobError(f"{change} Export again.") from None
 
 
-def _adapter_files(order: Order, is_linear: bool) -> dict[str, list[Piece]]:
-    adapter, strength = order.trained.adapter, order.settings.strength
-    fitted = _fitted(order.trained)
+def _adapter_files(request: ExportRequest, is_linear: bool) -> dict[str, list[Piece]]:
+    adapter, strength = request.trained.adapter, request.settings.strength
+    fitted = _fitted(request.trained)
     # Options that are off are left out, so that an older PEFT, which lacks some of them, has nothing to object to.
     config = {name: value for name, value in fitted.config.items() if not _is_off(name, value)}
-    config["base_model_name_or_path"] = order.trained.base.name
+    config["base_model_name_or_path"] = request.trained.base.name
     if strength != 1:
         if not is_linear:
             raise InputError(
@@ -104,7 +106,7 @@ def _fitted(trained: Trained) -> AdapterFiles:
     """Asking transformers for the model's names costs seconds of imports, so it is done only where they may differ."""
     if has_stored_names(trained):
         return AdapterFiles.of(trained.adapter)
-    from lowmem_ui.worker.export.fitting import for_export
+    from lowmem_ui.worker.model.fitting import for_export
 
     return for_export(trained)
 
@@ -121,12 +123,15 @@ def _copy_of(path: Path) -> Piece:
     return Piece(path.stat().st_size, partial(system.read_chunks, path))
 
 
-def _job(request: jobs.Message, send: jobs.Send) -> None:
-    order = Order.model_validate(request)
+def _job(request: ExportRequest, send: jobs.Send[None]) -> None:
     system.keep_freed_memory(2**25)
-    with writer_lock(order.folder), system.staying_awake():
-        write(order, open_device(order.device, lambda text: send({"note": text})), send)
+    with writer_lock(request.folder), system.staying_awake():
+        device, warning = open_device(Budget(devices=request.device), cpu_if_full=True)
+        if warning:
+            send(Notice(warning))
+        write(request, device, send)
+    send(Result(None))
 
 
 if __name__ == "__main__":
-    jobs.serve(_job)
+    jobs.serve(WRITE.done_by(_job))

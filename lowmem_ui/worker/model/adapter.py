@@ -12,15 +12,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
-from peft.tuners.lora import LoraLayer
+from peft import LoraConfig, get_peft_model_state_dict
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.layers import is_adapted
-from lowmem_ui.plan.settings import Recipe
+from lowmem_ui.models.layers import is_adapted
+from lowmem_ui.settings.schema import Recipe
+from lowmem_ui.worker import compat
 from lowmem_ui.worker.device import HOST
+from lowmem_ui.worker.model.attaching import attach
 from lowmem_ui.worker.model.shortcut import unwatched
 from lowmem_ui.worker.model.skeleton import Skeleton
 from lowmem_ui.worker.model.streamed import StreamedModel
@@ -49,17 +50,18 @@ class Adapter:
             target_modules=_target_modules(model.skeleton, linears),
             fan_in_fan_out=any(model.skeleton.linears.values()),
         )
-        self._peft_model = get_peft_model(model.module, config, low_cpu_mem_usage=True).eval()
+        self._peft_model = attach(model.module, config, None)
         self.config = copy.deepcopy(self._peft_model.peft_config["default"])
         self.config.base_model_name_or_path, self.config.inference_mode = base_name, True
 
         self._dropout_keys = _DropoutKeys()
         for name in linears:
             lora = model.module.get_submodule(name)
-            if type(lora.base_layer) in (nn.Linear, Conv1D):
+            frozen, _, a, *_ = compat.lora_parts(lora)
+            if type(frozen) in (nn.Linear, Conv1D):
                 lora.forward = partial(_forward, lora)
             if recipe.dropout:
-                lora.lora_dropout["default"] = _Dropout(recipe.dropout, name, lora.in_features, self._dropout_keys)
+                compat.set_lora_dropout(lora, _Dropout(recipe.dropout, name, a.in_features, self._dropout_keys))
 
         # For each layer, its A and B modules under the keys that PEFT saves them by.
         keys = self._saved_keys()
@@ -104,12 +106,12 @@ class Adapter:
     def bind(self, index: int, flat: torch.Tensor) -> None:
         """Have a layer's LoRA modules compute with `flat`, so that its gradient is theirs."""
         for key, view in self._views(index, flat).items():
-            self._matrices[index][key]._parameters["weight"] = view
+            compat.set_tensor(self._matrices[index][key], "weight", view)
 
     def unbind(self, index: int | None = None) -> None:
         for layer in self._matrices if index is None else [self._matrices[index]]:
             for module in layer.values():
-                module._parameters["weight"] = None
+                compat.set_tensor(module, "weight", None)
 
     def drop_by(self, token_keys: torch.Tensor | None) -> None:
         """Set the dropout masks of the next calls, from `dropout_keys`. None turns dropout off."""
@@ -130,20 +132,20 @@ class Adapter:
         # Drawn on the CPU, so that a seed means the same on every device.
         weights = torch.zeros(sum(math.prod(shape) for shape in self._shapes[index].values()))
         self.bind(index, weights)
-        for module in self._model.layers[index].modules():
-            if isinstance(module, LoraLayer):
-                module.reset_lora_parameters("default", init_lora_weights=True)
+        for lora in compat.lora_modules(self._model.layers[index]):
+            compat.initialise_lora(lora)
         self.unbind(index)
         return LayerState(weights.to(device), *(torch.zeros_like(weights, device=device) for _ in range(3)))
 
 
 def _forward(lora: Any, inputs: torch.Tensor) -> Any:
     """PEFT's sum, but added into the frozen product as it is made, which spares two passes over the output."""
+    frozen, dropout, a, b, scale = compat.lora_parts(lora)
     flat = inputs.flatten(0, -2)
-    low = lora.lora_A["default"](lora.lora_dropout["default"](flat))
-    output = lora.base_layer(flat)
+    low = a(dropout(flat))
+    output = frozen(flat)
     with unwatched():
-        output.addmm_(low, lora.lora_B["default"].weight.T, alpha=lora.scaling["default"])
+        output.addmm_(low, b.weight.T, alpha=scale)
     return output.view(*inputs.shape[:-1], -1)
 
 

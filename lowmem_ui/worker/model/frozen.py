@@ -11,9 +11,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.utils._pytree import tree_map_only
 
-from lowmem_ui.worker.device import has_quicker_product, quicker_product
+from lowmem_ui.worker.compat import (
+    as_plain_tensors,
+    has_quicker_product,
+    quicker_product,
+    tensor_without_storage,
+    tree_map_only,
+)
 from lowmem_ui.worker.model.shortcut import Shortcut
 from lowmem_ui.worker.weights.assembled import Experts, Joined
 from lowmem_ui.worker.weights.homes import Bundle, Homes
@@ -21,7 +26,7 @@ from lowmem_ui.worker.weights.stored import Blocks, Stored, Weight
 
 
 @dataclass
-class Supply:
+class WeightContext:
     """What all the frozen weights of one model share."""
 
     homes: Homes
@@ -45,25 +50,25 @@ class Supply:
 @dataclass(frozen=True)
 class Matrix:
     stored: Weight
-    supply: Supply
+    context: WeightContext
 
     def blocks(self, max_weights: int | None = None) -> Blocks:
         """Blocks of rows in the compute type. Each is good only until the next is asked for."""
-        supply, first_row = self.supply, 0
-        max_weights = max_weights or supply.block_weights
+        context, first_row = self.context, 0
+        max_weights = max_weights or context.block_weights
         for piece in self.stored.pieces if isinstance(self.stored, Joined) else [self.stored]:
-            if isinstance(piece, Stored) and piece in supply.bundles:
-                blocks = piece.blocks(supply.homes.parts(supply.bundles[piece], piece), max_weights)
+            if isinstance(piece, Stored) and piece in context.bundles:
+                blocks = piece.blocks(context.homes.parts(context.bundles[piece], piece), max_weights)
             else:
                 blocks = piece.read_blocks(max_weights)
             for start, block in blocks:
-                yield first_row + start, supply.converted(block)
+                yield first_row + start, context.converted(block)
             first_row += piece.shape[0]
 
     @cached_property
     def experts(self) -> list["Matrix"]:
         """None, unless it holds a matrix for each."""
-        return [Matrix(piece, self.supply) for piece in self.stored.pieces] if isinstance(self.stored, Experts) else []
+        return [Matrix(piece, self.context) for piece in self.stored.pieces] if isinstance(self.stored, Experts) else []
 
     def product(self, left: torch.Tensor, *, transposed: bool) -> torch.Tensor:
         """`left` times this matrix or its transpose."""
@@ -89,7 +94,7 @@ class Matrix:
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
         wanted, positions = indices.cpu().unique(return_inverse=True)
         table = self.stored.read_rows(wanted.tolist())
-        return table.to(self.supply.device, self.supply.dtype)[positions.to(self.supply.device)]
+        return table.to(self.context.device, self.context.dtype)[positions.to(self.context.device)]
 
     def whole(self) -> torch.Tensor:
         if self.experts:
@@ -103,7 +108,9 @@ class FrozenWeight(torch.Tensor):
 
     def __new__(cls, matrix: Matrix, transposed: bool = False) -> "FrozenWeight":
         shape = matrix.stored.shape[::-1] if transposed else matrix.stored.shape
-        weight = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=matrix.supply.dtype, device=matrix.supply.device)
+        weight: FrozenWeight = tensor_without_storage(
+            cls, shape, dtype=matrix.context.dtype, device=matrix.context.device
+        )
         weight.matrix, weight.transposed = matrix, transposed
         return weight
 
@@ -118,7 +125,7 @@ class FrozenWeight(torch.Tensor):
         result = _CAUGHT[func](*args, **(kwargs or {})) if func in _CAUGHT else NotImplemented
         if result is not NotImplemented:
             return result
-        with torch._C.DisableTorchFunctionSubclass():
+        with as_plain_tensors():
             return func(*args, **(kwargs or {}))
 
     @classmethod
@@ -138,7 +145,7 @@ class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, left: torch.Tensor, matrix: Matrix, transposed: bool) -> torch.Tensor:
         ctx.matrix, ctx.transposed = matrix, transposed
-        if matrix.supply.shortcut.skips(matrix):
+        if matrix.context.shortcut.skips(matrix):
             return left.new_zeros(*left.shape[:-1], matrix.stored.shape[0 if transposed else 1])
         return matrix.product(left, transposed=transposed)
 

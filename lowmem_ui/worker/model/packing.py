@@ -5,12 +5,13 @@ own position, and is gathered into its real rows for attention alone. No mask ov
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from lowmem_ui.worker import compat
 
 
 class Packing:
@@ -53,13 +54,15 @@ def _gathered(tokens: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
     return tokens.index_select(0, places.flatten()).view(*places.shape, *tokens.shape[1:]).transpose(1, 2)
 
 
-def _attention(module: Any, *arguments: Any, packing: Packing | None = None, **options: Any) -> Any:
+def _attention(
+    stock: Callable[..., Any], module: Any, *arguments: Any, packing: Packing | None = None, **options: Any
+) -> Any:
     """transformers' own, unless the layer was called with a packing."""
     if packing is None:
-        return sdpa_attention_forward(module, *arguments, **options)
+        return stock(module, *arguments, **options)
     options.pop("attention_mask", None)
-    return packing.attend(lambda *rows: sdpa_attention_forward(module, *rows, **options)[0], *arguments[:3]), None
+    return packing.attend(lambda *rows: stock(module, *rows, **options)[0], *arguments[:3]), None
 
 
 def allow_packing() -> None:
-    ALL_ATTENTION_FUNCTIONS["sdpa"] = _attention
+    compat.wrap_attention(lambda stock: partial(_attention, stock))

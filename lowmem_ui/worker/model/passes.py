@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lowmem_ui.worker.compat import tree_leaves, tree_map_only
 from lowmem_ui.worker.model.packing import Packing, allow_packing
 from lowmem_ui.worker.model.streamed import FileModel
 

@@ -5,10 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import core_model_loading as loading
-from transformers.conversion_mapping import get_model_conversion_mapping
-
 from lowmem_ui.errors import InputError
+from lowmem_ui.worker.compat import LoadingRules
 from lowmem_ui.worker.weights.assembled import Experts, Joined, with_experts_apart
 from lowmem_ui.worker.weights.stored import Weight
 
@@ -29,13 +27,11 @@ class Placement:
     def of(cls, model: Any, keys: Iterable[str]) -> "Placement":
         """Refuses a checkpoint that lacks one of the model's tensors."""
         state = model.state_dict(keep_vars=True)
-        transforms = get_model_conversion_mapping(model)
-        renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
-        converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
+        rules = LoadingRules(model, state)
         found: dict[str, str] = {}
         sources: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
         for key in keys:
-            name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+            name, pattern = rules.target_of(key)
             if pattern is not None and name in state:
                 sources[name][pattern].append(key)
             else:
@@ -43,9 +39,7 @@ class Placement:
 
         placement = cls({}, {}, {})
         for name, by_pattern in sources.items():
-            placement._add(
-                name, by_pattern, next(each for each in converters if min(by_pattern) in each.source_patterns)
-            )
+            placement._add(name, by_pattern, rules)
         tied = {id(state[name]): key for name, key in found.items() if name in state}
         for name, tensor in state.items():
             if name in found or id(tensor) in tied:
@@ -64,14 +58,15 @@ class Placement:
             **{name: Experts.of([joined(keys) for keys in experts]) for name, experts in self.stacked.items()},
         }
 
-    def _add(self, name: str, by_pattern: Mapping[str, list[str]], converter: Any) -> None:
-        operations = [(type(each).__name__, getattr(each, "dim", None)) for each in converter.operations]
+    def _add(self, name: str, by_pattern: Mapping[str, list[str]], rules: LoadingRules) -> None:
+        conversion = rules.conversion_with(min(by_pattern))
+        operations = conversion.operations
         if operations != _JOINING and operations not in _STACKING:
             raise InputError(
                 f"This model's files store {name} in a form that must be reworked whole before use "
                 f"({operations[0][0]}), so it cannot be streamed. Choose another model."
             )
-        parts = [sorted(by_pattern.get(each, []), key=loading.dot_natural_key) for each in converter.source_patterns]
+        parts = [sorted(by_pattern.get(each, []), key=rules.natural_order) for each in conversion.patterns]
         if len({len(keys) for keys in parts}) > 1:
             raise _lacking(f"a part of {name}")
         if operations == _JOINING:

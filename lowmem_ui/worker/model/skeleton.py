@@ -15,16 +15,14 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
 )
-from transformers.integrations import sdpa_attention
 from transformers.pytorch_utils import Conv1D
 
 from lowmem_ui import failures
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.base import read_json
-from lowmem_ui.plan.layers import holds_experts, is_beside_the_text
+from lowmem_ui.models.base import read_json
+from lowmem_ui.models.layers import holds_experts, is_beside_the_text
 from lowmem_ui.worker.model.placement import Placement
 
-_SHARES_KEY_HEADS, _REPEATS_KEY_HEADS = sdpa_attention.use_gqa_in_sdpa, sdpa_attention.repeat_kv
 _LARGE_WEIGHTS = 2**24
 
 
@@ -57,20 +55,6 @@ def model_loader(config: Any) -> Any:
 def attention_kind(config: Any) -> dict[str, str]:
     """Fused attention has no soft cap, and some transformers releases drop it there without a word."""
     return {"attn_implementation": "eager"} if getattr(config.get_text_config(), "attn_logit_softcapping", None) else {}
-
-
-def allow_shared_key_heads(allowed: bool, *, on_card: bool) -> None:
-    """transformers takes any card to have the kernel for this, and a CPU to lack it where there is a mask."""
-    sdpa_attention.use_gqa_in_sdpa = _SHARES_KEY_HEADS if allowed and on_card else lambda *_: allowed
-    sdpa_attention.repeat_kv = _repeat_as_a_copy
-
-
-def _repeat_as_a_copy(heads: torch.Tensor, times: int) -> Any:
-    """transformers repeats a single key head as a view, which CUDA's efficient attention can misread.
-
-    With a mask, no gradient and a length of 1 mod 32, its last position is then wrong (pytorch/pytorch#191937).
-    """
-    return _REPEATS_KEY_HEADS(heads, times).contiguous()
 
 
 class _NoLargeAllocations(TorchFunctionMode):

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.base import Base
-from lowmem_ui.plan.estimate import can_share_key_heads
-from lowmem_ui.plan.layers import holds_experts
+from lowmem_ui.models.base import Base
+from lowmem_ui.models.layers import holds_experts
 from lowmem_ui.plan.layout import Home, Layout
-from lowmem_ui.plan.settings import Quant
+from lowmem_ui.settings.schema import Quant
+from lowmem_ui.worker import compat
 from lowmem_ui.worker.device import DTYPES, Device
-from lowmem_ui.worker.model.frozen import FrozenWeight, Matrix, Supply
-from lowmem_ui.worker.model.skeleton import Skeleton, allow_shared_key_heads, read_config
+from lowmem_ui.worker.model.frozen import FrozenWeight, Matrix, WeightContext
+from lowmem_ui.worker.model.skeleton import Skeleton, read_config
 from lowmem_ui.worker.weights.assembled import Joined, leaves
 from lowmem_ui.worker.weights.homes import Bundle, Homes
 from lowmem_ui.worker.weights.quantise import as_trained, fill_cache
@@ -27,11 +27,10 @@ class FileModel:
     def __init__(self, config: Any, device: Device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
         compute = next(name for name, kind in DTYPES.items() if kind == dtype)
-        on_card = device.home == "vram"
-        allow_shared_key_heads(can_share_key_heads(on_card, compute), on_card=on_card)
+        compat.allow_shared_key_heads(device.kind.can_share_key_heads(compute), with_masks=device.kind.is_cpu)
         self.skeleton = Skeleton(config, dtype)
         self.module, self.layers = self.skeleton.module, self.skeleton.layers
-        self._supply = Supply(Homes(device), device.torch_device, dtype)
+        self._context = WeightContext(Homes(device), device.torch_device, dtype)
 
     def install(self, weights: Mapping[str, Weight]) -> None:
         """`weights` go by the model's own names. Matrices become handles; the rest is small, and is read now."""
@@ -39,7 +38,7 @@ class FileModel:
             self._install(name, weight)
         for module in self.module.modules():
             for name, buffer in module.named_buffers(recurse=False):
-                module._buffers[name] = buffer.to(self.device.torch_device)
+                compat.set_tensor(module, name, buffer.to(self.device.torch_device))
 
     def _is_large(self, name: str, weight: Weight) -> bool:
         is_kernel = len(weight.shape) == 3 and not holds_experts(weight.shape) and self.skeleton.place_in_stack(name)
@@ -49,11 +48,10 @@ class FileModel:
         owner_name, _, attribute = name.rpartition(".")
         owner = self.module.get_submodule(owner_name)
         expected = getattr(owner, attribute)
-        is_parameter = attribute in owner._parameters
         value: Any
-        if is_parameter and self._is_large(name, weight):
+        if compat.is_parameter(owner, attribute) and self._is_large(name, weight):
             transposed = weight.is_quantised and self.skeleton.linears.get(owner_name, False)
-            value = FrozenWeight(Matrix(weight, self._supply), transposed)
+            value = FrozenWeight(Matrix(weight, self._context), transposed)
         else:
             value = weight.read_whole().to(self.device.torch_device, expected.dtype)
         if value.shape != expected.shape:
@@ -61,7 +59,7 @@ class FileModel:
                 f"{name} is {tuple(value.shape)} in the model's files and {tuple(expected.shape)} by its config.json. "
                 "They belong to different models; download the model again."
             )
-        (owner._parameters if is_parameter else owner._buffers)[attribute] = value
+        compat.set_tensor(owner, attribute, value)
 
 
 class StreamedModel(FileModel):
@@ -89,26 +87,26 @@ class StreamedModel(FileModel):
         self._head_bundles = [self._bundle([piece]) for piece in leaves(weights[head_name])]
         self.install(weights)
         self.head: Matrix = self.skeleton.head.weight.matrix
-        self.shortcut = self._supply.shortcut
+        self.shortcut = self._context.shortcut
 
     def arrange(self, layout: Layout) -> None:
         homes: dict[Bundle, Home] = dict(zip(self._layer_bundles, layout.homes, strict=True))
         homes |= dict.fromkeys(self._head_bundles, layout.head_home)
-        self._supply.block_weights = layout.block_weights
-        self._supply.homes.arrange(homes, read_ahead=layout.read_ahead)
+        self._context.block_weights = layout.block_weights
+        self._context.homes.arrange(homes, read_ahead=layout.read_ahead)
 
     def expect_pass(self, *, backward: bool) -> None:
         """Start reading ahead for one pass up through the layers and the head, and perhaps back down."""
         down = self._layer_bundles[::-1] if backward else []
-        self._supply.homes.expect([*self._layer_bundles, *self._head_bundles, *down])
+        self._context.homes.expect([*self._layer_bundles, *self._head_bundles, *down])
 
     def expect_generation(self) -> None:
-        self._supply.homes.expect(itertools.cycle([*self._layer_bundles, *self._head_bundles]))
+        self._context.homes.expect(itertools.cycle([*self._layer_bundles, *self._head_bundles]))
 
     def _bundle(self, weights: list[Weight]) -> Bundle:
         stored = [weight for weight in weights if isinstance(weight, Stored)]
         bundle = Bundle(stored)
-        self._supply.bundles |= dict.fromkeys(stored, bundle)
+        self._context.bundles |= dict.fromkeys(stored, bundle)
         return bundle
 
     def _sliced(self, head: Weight) -> Weight:

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 from lowmem_ui.errors import InputError
-from lowmem_ui.plan.headers import read_header
-from lowmem_ui.plan.layers import place_in_a_stack
+from lowmem_ui.models.headers import read_header
+from lowmem_ui.models.layers import place_in_a_stack
 from lowmem_ui.runs import checkpoints
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER, PROGRESS
 from lowmem_ui.runs.origin import matrices_of

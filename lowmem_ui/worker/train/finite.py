@@ -3,6 +3,7 @@
 import math
 
 from lowmem_ui.errors import JobError
+from lowmem_ui.protocol import Notice
 from lowmem_ui.runs.events import Report
 from lowmem_ui.runs.progress import Progress
 from lowmem_ui.worker.train.requests import Requests
@@ -29,7 +30,7 @@ class FiniteGuard:
         if progress.compute == "fp16" and math.isfinite(loss) and progress.loss_scale > 1:
             progress.loss_scale, progress.steps_since_overflow = progress.loss_scale / 2, 0
             return False
-        self._saver.brace()
+        self._saver.save_after_fault()
         self._leave_fp16()
         what, self._tries = "gradient" if math.isfinite(loss) else "loss", self._tries + 1
         if self._tries == _MOST_TRIES:
@@ -39,7 +40,7 @@ class FiniteGuard:
                 "learning rate, or download the model again in case it is damaged."
             )
         text = f"The next step's {what} was not a finite number. The adapter is untouched, and the step is repeated."
-        self._report("note", step=progress.step, text=text)
+        self._report(Notice(text, progress.step))
         return False
 
     def took_step(self) -> None:
@@ -50,9 +51,7 @@ class FiniteGuard:
 
     def refuse_evaluation(self) -> None:
         self._leave_fp16()
-        self._report(
-            "note", step=self._progress.step, text="The held-out loss was not a finite number, and is left out."
-        )
+        self._report(Notice("The held-out loss was not a finite number, and is left out.", self._progress.step))
 
     def _leave_fp16(self) -> None:
         if self._progress.compute == "fp16":

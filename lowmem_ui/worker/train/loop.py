@@ -2,46 +2,47 @@
 
 import math
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from lowmem_ui import system
-from lowmem_ui.data.tokens import HELD_OUT, TRAINING
+from lowmem_ui.data.tokens.rows import HELD_OUT, TRAINING
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.schedule import Schedule
-from lowmem_ui.runs.events import Report
-from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.protocol import Notice
+from lowmem_ui.runs.events import ActivityChanged, Evaluated, StepTaken
+from lowmem_ui.runs.worker_process import WorkerContext
 from lowmem_ui.worker.device import DTYPES, Device
+from lowmem_ui.worker.memory import MemoryController
 from lowmem_ui.worker.model.adapter import Adapter
 from lowmem_ui.worker.model.streamed import StreamedModel
 from lowmem_ui.worker.train import checkpoint, optimizer
 from lowmem_ui.worker.train.finite import FiniteGuard
-from lowmem_ui.worker.train.objective import Crew, objective_of
+from lowmem_ui.worker.train.measuring import Measurer
+from lowmem_ui.worker.train.rank_group import RankGroup
 from lowmem_ui.worker.train.requests import Requests
 from lowmem_ui.worker.train.sampler import Sampler
 from lowmem_ui.worker.train.saver import NoSaver, Saver
 from lowmem_ui.worker.train.start import Start, progress_reporter
 from lowmem_ui.worker.train.step import Stepper
-from lowmem_ui.worker.train.steward import Steward
-from lowmem_ui.worker.train.team import Team
 from lowmem_ui.worker.weights.quantise import cache_files, damage_in_words
 from lowmem_ui.worker.weights.watch import WeightWatch
 
 
 class Training:
-    def __init__(
-        self, run: RunFolder, device: Device, team: Team, start: Start, report: Report, must_end: Callable[[], bool]
-    ) -> None:
-        self._run, self._device, self._team, self._start, self._report = run, device, team, start, report
+    def __init__(self, context: WorkerContext, device: Device, ranks: RankGroup, start: Start) -> None:
+        run, report = context.run, context.report
+        self._run, self._device, self._ranks, self._start, self._report = run, device, ranks, start, report
         self._recipe, self._progress = run.record.recipe, start.progress
-        self.saver = (Saver if team.leads else NoSaver)(run, report, start.progress, start.work.state_bytes)
-        self._requests = Requests(run, self.saver, report, must_end, leads=team.leads)
-        self.steward = Steward(run, device, start.work, report, self.saver, self._requests)
+        self.saver = (Saver if ranks.leads else NoSaver)(run, report, start.progress, start.workload.state_bytes)
+        self._requests = Requests(context, self.saver, leads=ranks.leads)
+        self.memory = MemoryController(run, device, start.workload, report, self.saver, self._requests)
         self._guard = FiniteGuard(start.progress, self.saver, self._requests, report)
-        self._sampler = Sampler(run, start.work, self.steward, start.progress, report, leads=team.leads)
-        crew = Crew(team, self.steward.attempt, self._requests.check)
-        self._training, self._held_out = (objective_of(self._recipe, run.data / n, crew) for n in (TRAINING, HELD_OUT))
+        self._sampler = Sampler(run, start.workload, self.memory, start.progress, report, leads=ranks.leads)
+        self._training, self._held_out = (
+            Measurer(self._recipe, run.data / name, ranks, self.memory.attempt, self._requests.check)
+            for name in (TRAINING, HELD_OUT)
+        )
         self._weights = WeightWatch()
         self._schedule = Schedule(self._recipe, len(self._training.examples))
 
@@ -53,10 +54,10 @@ class Training:
             raise
 
     def _loop(self) -> None:
-        progress, schedule, steward = self._progress, self._schedule, self.steward
-        stepper = steward.attempt(self._load)
-        self._team.follow_leader(self._state(stepper).tensors(), self._requests.check)
-        self._report("activity", state="running", text="Training")
+        progress, schedule, memory = self._progress, self._schedule, self.memory
+        stepper = memory.attempt(self._load)
+        self._ranks.follow_leader(self._state(stepper).tensors(), self._requests.check)
+        self._report(ActivityChanged("running", "Training"))
         while True:
             if schedule.evaluates_after(progress.step):
                 self._evaluate(stepper)
@@ -65,9 +66,9 @@ class Training:
             seconds = self._take_step(stepper, progress.step + 1)
             if schedule.keeps(progress.step):
                 self.saver.save_milestone(is_marked=True)
-            self.saver.offer(steward.budget, steward.headroom_bytes, snapshot=steward.layout.snapshot)
+            self.saver.offer(memory.budget, memory.headroom_bytes, snapshot=memory.layout.snapshot)
             self._sampler.after_step(stepper, seconds)
-        self._team.disband()
+        self._ranks.close()
         self._requests.save_before_leaving(as_result=True)
         self._sampler.at_the_end(stepper)
 
@@ -78,7 +79,7 @@ class Training:
         while True:
             scale = self._progress.loss_scale
             totals = self._training.measure(stepper, examples, dropout_seed=seed, scale=scale)
-            norm = self.steward.attempt(partial(optimizer.gradient_norm, adapter))
+            norm = self.memory.attempt(partial(optimizer.gradient_norm, adapter))
             self._weights.require_unchanged()
             if self._guard.accepts(totals.loss, norm):
                 break
@@ -88,14 +89,23 @@ class Training:
         self._progress.advance(totals.loss)
         self._guard.took_step()
         seconds, peak = round(totals.seconds + time.monotonic() - started, 4), system.peak_resident_bytes()
-        self._report("step", step=step, **totals.means(), tokens=totals.tokens, seconds=seconds, peak_ram_bytes=peak)
-        self.steward.took_step(seconds, totals.tokens)
+        self._report(
+            StepTaken(
+                step=step,
+                loss=totals.loss,
+                metrics=totals.metrics(),
+                tokens=totals.tokens,
+                seconds=seconds,
+                peak_ram_bytes=peak,
+            )
+        )
+        self.memory.took_step(seconds, totals.tokens)
         return seconds
 
     def _evaluate(self, stepper: Stepper) -> None:
         progress = self._progress
         if progress.smoothed_loss is not None:
-            progress.is_new_low("smoothed", progress.smoothed_loss)
+            progress.record_loss("smoothed", progress.smoothed_loss)
         if not self._held_out.examples:
             return
         totals = self._held_out.measure_all(stepper)
@@ -103,8 +113,8 @@ class Training:
         if not math.isfinite(totals.loss):
             self._guard.refuse_evaluation()
             return
-        self._report("evaluated", step=progress.step, **totals.means(), seconds=totals.seconds)
-        if (progress.step or self._run.record.start_from) and progress.is_new_low("held-out", totals.loss):
+        self._report(Evaluated(step=progress.step, loss=totals.loss, metrics=totals.metrics(), seconds=totals.seconds))
+        if (progress.step or self._run.record.start_from) and progress.record_loss("held-out", totals.loss):
             self.saver.save_milestone(is_marked=False)
 
     def _stops_early(self) -> bool:
@@ -113,13 +123,11 @@ class Training:
         lowest = self._progress.lowest.get(kind)
         if lowest is None or not self._schedule.is_out_of_patience(step, lowest.step):
             return False
-        self._report(
-            "note", step=step, text=f"The {kind} loss has not fallen since step {lowest.step}, so the run ends."
-        )
+        self._report(Notice(f"The {kind} loss has not fallen since step {lowest.step}, so the run ends.", step))
         return True
 
     def _load(self) -> Stepper:
-        base, quant, layout = self._run.record.base, self._recipe.quant, self.steward.layout
+        base, quant, layout = self._run.record.base, self._recipe.quant, self.memory.layout
         on_quantising = progress_reporter(self._report, self._requests.check, "Quantising")
         # Watched before they are verified, so that no change can fall in between.
         self._weights.add(base.weight_files)
@@ -127,14 +135,14 @@ class Training:
         model = StreamedModel(base, quant, self._device, DTYPES[self._progress.compute], on_quantising)
         self._weights.add(cache_files(base, quant))
         if model.rebuilt_files:
-            self._report("note", step=self._progress.step, text=damage_in_words(model.rebuilt_files))
+            self._report(Notice(damage_in_words(model.rebuilt_files), self._progress.step))
         adapter = Adapter(model, self._recipe, base.name, self._device.place(layout.adapter_home))
-        stepper = Stepper(model, adapter, layout, self._start.work.batching, self.steward.watch)
+        stepper = Stepper(model, adapter, layout, self._start.workload.batching, self.memory.watch)
         if self._start.checkpoint:
             self._state(stepper).restore(self._run.checkpoints / self._start.checkpoint.name)
         elif self._run.record.start_from:
             checkpoint.start_from(adapter, self._run.data)
-        self.steward.on_layout, self.saver.live_state = stepper.arrange, partial(self._state, stepper)
+        self.memory.on_layout, self.saver.live_state = stepper.arrange, partial(self._state, stepper)
         return stepper
 
     def _state(self, stepper: Stepper) -> checkpoint.State:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 import torch
 
 from lowmem_ui.plan.estimate import HEAD_TOKENS_AT_ONCE
-from lowmem_ui.worker.device import has_quicker_product, quicker_product
+from lowmem_ui.worker.compat import has_quicker_product, quicker_product
 from lowmem_ui.worker.model.passes import Passes
 from lowmem_ui.worker.model.streamed import StreamedModel
 
@@ -46,7 +46,7 @@ def score(
     )
     at_once = min(count, HEAD_TOKENS_AT_ONCE)
     bias = model.skeleton.head.bias
-    max_weights = min(max(logit_block // at_once, 1) * hidden.shape[1], model.head.supply.block_weights)
+    max_weights = min(max(logit_block // at_once, 1) * hidden.shape[1], model.head.context.block_weights)
     for first, block in model.head.blocks(max_weights):
         for start in range(0, count, at_once):
             rows = tally.rows(start, start + at_once)

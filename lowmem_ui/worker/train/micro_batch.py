@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from lowmem_ui.data.tokens import IGNORED, Row
+from lowmem_ui.data.tokens.rows import IGNORED, Row
 from lowmem_ui.plan.batching import Batching
 from lowmem_ui.worker.model.adapter import dropout_keys
 from lowmem_ui.worker.model.packing import Packing

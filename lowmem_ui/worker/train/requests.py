@@ -1,38 +1,23 @@
 """What the user or the system can ask of a live run. Each way of leaving is an exception, raised once it is saved."""
 
 import time
-from collections.abc import Callable
 
 from lowmem_ui import system
-from lowmem_ui.runs.events import Report
-from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.runs.events import ActivityChanged
+from lowmem_ui.runs.worker_process import Interrupted, Paused, Stopped, WorkerContext
 from lowmem_ui.worker.train.saver import Saver
 
 _HOLD_RETRY_SECONDS = 2
 
 
-class Stopped(Exception):
-    """The user asked the run to stop."""
-
-
-class Paused(Exception):
-    """The user wants the memory for a while. Only ending the process frees all of it."""
-
-
-class Interrupted(Exception):
-    """The system asked the process to end, whether or not the run could be saved."""
-
-
 class Requests:
-    def __init__(
-        self, run: RunFolder, saver: Saver, report: Report, must_end: Callable[[], bool], *, leads: bool
-    ) -> None:
-        self._run, self._saver, self._report, self._must_end, self._leads = run, saver, report, must_end, leads
+    def __init__(self, context: WorkerContext, saver: Saver, *, leads: bool) -> None:
+        self._context, self._saver, self._leads = context, saver, leads
 
     def check(self) -> None:
         """Safe at any point outside the update, since a step changes nothing before it."""
-        run, saver = self._run, self._saver
-        if self._must_end():
+        run, saver = self._context.run, self._saver
+        if self._context.must_end():
             saver.save_now()
             raise Interrupted
         if not self._leads:
@@ -55,7 +40,7 @@ class Requests:
         save = self._saver.save_result if as_result else self._saver.save_now
         if not save():
             text = "The run cannot write what it has learned. It holds on to it, and tries until it can."
-            self._report("activity", state="waiting", text=text)
+            self._context.report(ActivityChanged("waiting", text))
             while not save():
                 time.sleep(_HOLD_RETRY_SECONDS)
                 self.check()

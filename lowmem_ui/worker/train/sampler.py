@@ -3,23 +3,23 @@
 import contextlib
 import time
 from collections import deque
+from collections.abc import Iterator
 from functools import partial
 from statistics import median
-from typing import Any
+from typing import Literal
 
-import torch
-from transformers import GenerationConfig
-
-from lowmem_ui.data import sample_prompts
+from lowmem_ui.data.tokens import sample_prompts
+from lowmem_ui.models.facts import context_length
 from lowmem_ui.plan import sampling
-from lowmem_ui.plan.estimate import Work, cacheable_tokens
-from lowmem_ui.plan.facts import context_length
-from lowmem_ui.runs.events import Report
+from lowmem_ui.plan.estimate import Workload, cacheable_tokens
+from lowmem_ui.protocol import Notice
+from lowmem_ui.runs.events import Report, Sampled
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.progress import Progress
 from lowmem_ui.words import duration_in_words
+from lowmem_ui.worker.generate import generate
+from lowmem_ui.worker.memory import MemoryController
 from lowmem_ui.worker.train.step import Stepper
-from lowmem_ui.worker.train.steward import Steward
 
 _ANSWER_TOKENS = 48
 
@@ -30,9 +30,16 @@ class _Abandoned(Exception):
 
 class Sampler:
     def __init__(
-        self, run: RunFolder, work: Work, steward: Steward, progress: Progress, report: Report, *, leads: bool
+        self,
+        run: RunFolder,
+        workload: Workload,
+        memory: MemoryController,
+        progress: Progress,
+        report: Report,
+        *,
+        leads: bool,
     ) -> None:
-        self._run, self._work, self._steward, self._progress, self._report = run, work, steward, progress, report
+        self._run, self._workload, self._memory, self._progress, self._report = run, workload, memory, progress, report
         self._prompts = sample_prompts.read_prompts(run.data) if leads else None
         self._step_seconds: deque[float] = deque(maxlen=9)
 
@@ -48,7 +55,7 @@ class Sampler:
                     f"Answering the sample prompts takes {duration_in_words(max(progress.sample_seconds or 0, 1))}, "
                     "which is much for a run of this length. So they are answered again only at its end."
                 )
-                self._report("note", step=progress.step, text=text)
+                self._report(Notice(text, progress.step))
         elif self._prompts and progress.step < total_steps:
             gap = sampling.steps_between_rounds(total_steps, self._run_seconds(), progress.sample_seconds or 0)
             if progress.step - progress.sampled_step >= gap:
@@ -61,10 +68,10 @@ class Sampler:
     def _run_seconds(self) -> float:
         return median(self._step_seconds or [0]) * self._run.record.total_steps
 
-    def _round(self, stepper: Stepper, side: str) -> None:
-        self._steward.attempt(partial(self._try_round, stepper, side))
+    def _round(self, stepper: Stepper, side: Literal["base", "tuned"]) -> None:
+        self._memory.attempt(partial(self._try_round, stepper, side))
 
-    def _try_round(self, stepper: Stepper, side: str) -> None:
+    def _try_round(self, stepper: Stepper, side: Literal["base", "tuned"]) -> None:
         assert self._prompts
         started, progress = time.monotonic(), self._progress
         try:
@@ -73,11 +80,11 @@ class Sampler:
             raise abandoned.args[0] from None
         except Exception as error:  # No sample is worth a run.
             text = f"The sample prompts could not be answered ({error!r:.200}). Training goes on without them."
-            self._report("note", step=progress.step, text=text)
+            self._report(Notice(text, progress.step))
             self._prompts = None
             return
         prompts = [prompt["text"] for prompt in self._prompts["prompts"]]
-        self._report("sampled", step=progress.step, side=side, prompts=prompts, answers=texts)
+        self._report(Sampled(step=progress.step, side=side, prompts=prompts, answers=texts))
         progress.sample_seconds = max(progress.sample_seconds or 0, time.monotonic() - started)
         progress.sampled_step = progress.step if side == "tuned" else 0
 
@@ -85,23 +92,28 @@ class Sampler:
         """A cache of keys and values goes where a step's own work would. Without that room, each token starts anew."""
         assert self._prompts
         prompts = [prompt["input_ids"] for prompt in self._prompts["prompts"]]
-        longest, room = max(map(len, prompts)), cacheable_tokens(self._work, stepper.layout, self._steward.spare_bytes)
+        longest, room = (
+            max(map(len, prompts)),
+            cacheable_tokens(self._workload, stepper.layout, self._memory.spare_bytes),
+        )
         size = max(room // (longest + _ANSWER_TOKENS), 1)
         batches = [prompts[start : start + size] for start in range(0, len(prompts), size)]
-        config = GenerationConfig(
-            max_new_tokens=min(_ANSWER_TOKENS, (context_length(self._run.record.base.config) or 2**31) - longest),
-            max_time=sampling.seconds_for_a_round(self._run_seconds()) / len(batches),
-            eos_token_id=self._prompts["end_tokens"],
-            pad_token_id=self._prompts["end_tokens"][0],
+        answer = partial(
+            generate,
+            stepper.model,
+            end_tokens=self._prompts["end_tokens"],
+            max_tokens=min(_ANSWER_TOKENS, (context_length(self._run.record.base.config) or 2**31) - longest),
+            max_seconds=sampling.seconds_for_a_round(self._run_seconds()) / len(batches),
             use_cache=room >= longest + _ANSWER_TOKENS,
-            do_sample=False,
-            repetition_penalty=1.0,
         )
-        return [answer for batch in batches for answer in _generate(stepper, batch, config)]
+        with _adapter_bound_by_layer(stepper):
+            return [tokens for batch in batches for tokens in answer(batch)]
 
 
-def _generate(stepper: Stepper, prompts: list[list[int]], config: Any) -> list[list[int]]:
-    model, adapter, length = stepper.model, stepper.adapter, max(map(len, prompts))
+@contextlib.contextmanager
+def _adapter_bound_by_layer(stepper: Stepper) -> Iterator[None]:
+    """The adapter may live in another memory, so each layer's share is fetched for its call and then let go."""
+    adapter = stepper.adapter
 
     def before_layer(index: int, *_: object) -> None:
         try:
@@ -110,13 +122,9 @@ def _generate(stepper: Stepper, prompts: list[list[int]], config: Any) -> list[l
             raise _Abandoned(reason) from None
         adapter.bind(index, adapter.values(index))
 
-    inputs = torch.tensor([[-1] * (length - len(ids)) + ids for ids in prompts]).to(model.device.torch_device)
     with contextlib.ExitStack() as hooks:
         hooks.callback(adapter.unbind)
-        for index, layer in enumerate(model.layers):
+        for index, layer in enumerate(stepper.model.layers):
             hooks.enter_context(layer.register_forward_pre_hook(partial(before_layer, index)))
             hooks.enter_context(layer.register_forward_hook(lambda *_, index=index: adapter.unbind(index)))
-        model.expect_generation()
-        output = model.module.generate(inputs.clamp(min=0), config, attention_mask=(inputs >= 0).long())
-    answers: list[list[int]] = output[:, length:].tolist()
-    return answers
+        yield

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from lowmem_ui.plan.saving import save_interval_seconds
-from lowmem_ui.plan.settings import Budget
+from lowmem_ui.protocol import Notice
 from lowmem_ui.runs import checkpoints, milestones
-from lowmem_ui.runs.events import Report
+from lowmem_ui.runs.events import Report, Saved, SaveIntervalSet
 from lowmem_ui.runs.folder import RunFolder, is_run
 from lowmem_ui.runs.progress import Progress
+from lowmem_ui.settings.schema import Budget
 from lowmem_ui.words import in_words
 from lowmem_ui.worker.train.checkpoint import State
 
@@ -42,7 +43,7 @@ class Saver:
         seconds = 0 if budget.save_every else save_interval_seconds(headroom_bytes, self._save_seconds, since_fault)
         if not math.isclose(seconds, self._reported_interval, rel_tol=0.05):
             self._reported_interval = seconds
-            self._report("save_interval", seconds=round(seconds, 1) or None)
+            self._report(SaveIntervalSet(round(seconds, 1) or None))
         return seconds
 
     def offer(self, budget: Budget, headroom_bytes: int, *, snapshot: bool) -> None:
@@ -57,7 +58,7 @@ class Saver:
         if not snapshot or self._is_failing or not self._start_writing():
             self.save_now()
 
-    def brace(self) -> None:
+    def save_after_fault(self) -> None:
         """After a fault: save now, and again at the next step, so that the run advances even if it comes back."""
         self.save_now()
         self._fault_at, self._is_urgent = time.monotonic(), True
@@ -111,7 +112,7 @@ class Saver:
         target = checkpoints.path_of(self._present_run().checkpoints, step)
         state.write(target)
         self.saved_step = step
-        self._report("saved", step=step)
+        self._report(Saved(step))
         checkpoints.prune(self._run.checkpoints, target)
         self._save_seconds = time.monotonic() - started
 
@@ -131,7 +132,7 @@ class Saver:
         return not self._is_failing
 
     def _note(self, text: str) -> None:
-        self._report("note", step=self.step, text=text)
+        self._report(Notice(text, self.step))
 
     def _explain(self, error: BaseException) -> str:
         safe = f"Step {self.saved_step} is saved" if self.saved_step else "Nothing is saved yet,"

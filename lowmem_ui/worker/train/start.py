@@ -8,19 +8,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lowmem_ui import system
-from lowmem_ui.data.tokens import HELD_OUT, TRAINING, RowFile, data_hash
+from lowmem_ui.data.tokens.rows import HELD_OUT, TRAINING, RowFile, data_hash
 from lowmem_ui.errors import InputError, JobError
-from lowmem_ui.plan.base import CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT
+from lowmem_ui.hardware.devices.kind import Compute
+from lowmem_ui.models.base import CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT
 from lowmem_ui.plan.devices import common_compute
-from lowmem_ui.plan.estimate import Work
-from lowmem_ui.plan.forecast import Rows, work_of
-from lowmem_ui.plan.settings import Compute
+from lowmem_ui.plan.estimate import Workload
+from lowmem_ui.plan.forecast import Rows, workload_of
+from lowmem_ui.protocol import Notice
 from lowmem_ui.runs import checkpoints
-from lowmem_ui.runs.events import Report
+from lowmem_ui.runs.events import ActivityChanged, Report, Resumed
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.progress import Progress
 from lowmem_ui.worker.device import Device
-from lowmem_ui.worker.train.team import Team
+from lowmem_ui.worker.train.rank_group import RankGroup
 
 _FIRST_LOSS_SCALE = 2.0**14
 _REPORT_SECONDS = 1.0
@@ -30,19 +31,19 @@ _REPORT_SECONDS = 1.0
 class Start:
     progress: Progress
     checkpoint: Path | None
-    work: Work
+    workload: Workload
     extra_files: dict[str, bytes]  # To go with every adapter.
 
 
-def find_start(run: RunFolder, device: Device, team: Team, report: Report, *, avoid_fp16: bool) -> Start:
+def find_start(run: RunFolder, device: Device, ranks: RankGroup, report: Report, *, avoid_fp16: bool) -> Start:
     """Only the leader reads a checkpoint. The others may be on machines that have none."""
     _require_intact_data(run)
-    device.best_compute = common_compute(team.gather(device.best_compute))
-    own, checkpoint = _resume_point(run, device, report, avoid_fp16=avoid_fp16) if team.leads else (None, None)
-    progress = Progress.model_validate(team.gather(own and own.model_dump())[0])
+    device.best_compute = common_compute(ranks.gather(device.best_compute))
+    own, checkpoint = _resume_point(run, device, report, avoid_fp16=avoid_fp16) if ranks.leads else (None, None)
+    progress = Progress.model_validate(ranks.gather(own and own.model_dump())[0])
     companions = (run.data / name for name in (CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT))
     extra_files = {path.name: path.read_bytes() for path in companions if path.exists()}
-    return Start(progress, checkpoint, _work(run, device, team, progress.compute), extra_files)
+    return Start(progress, checkpoint, _workload(run, device, ranks, progress.compute), extra_files)
 
 
 def _resume_point(run: RunFolder, device: Device, report: Report, *, avoid_fp16: bool) -> tuple[Progress, Path | None]:
@@ -53,21 +54,17 @@ def _resume_point(run: RunFolder, device: Device, report: Report, *, avoid_fp16:
         progress.base = record.base  # A restore may have found it in another folder.
     else:
         progress = Progress(base=record.base, quant=record.recipe.quant, compute="fp32")
-    report("resumed", step=progress.step)
+    report(Resumed(progress.step))
     damaged = [path.name for path in checkpoints.listed(run.checkpoints) if checkpoints.step_of(path) > progress.step]
     if damaged:
         text = f"The checkpoint {', '.join(damaged)} is damaged, so the run goes on from step {progress.step}."
-        report("note", step=progress.step, text=text)
+        report(Notice(text, progress.step))
 
     progress.overflows_fp16 |= avoid_fp16
     compute = record.recipe.compute or device.best_compute
     compute = "fp32" if compute == "fp16" and progress.overflows_fp16 else compute
     if checkpoint and compute != progress.compute and not avoid_fp16:
-        report(
-            "note",
-            step=progress.step,
-            text=f"This device computes in {compute}, where the last used {progress.compute}.",
-        )
+        report(Notice(f"This device computes in {compute}, where the last used {progress.compute}.", progress.step))
     if compute != progress.compute:
         progress.compute, progress.loss_scale = compute, _FIRST_LOSS_SCALE if compute == "fp16" else 1.0
     return progress, checkpoint
@@ -87,7 +84,9 @@ def _second_look(run: RunFolder) -> Path | None:
     return checkpoints.newest_whole(run.checkpoints)
 
 
-def progress_reporter(report: Report, check_requests: Callable[[], None], title: str) -> Callable[[int, int], None]:
+def progress_reporter(
+    report: Report, check_requests: Callable[[], None], title: str, *, is_downloading: bool = False
+) -> Callable[[int, int], None]:
     """For slow preparations, during which a run must show signs of life and can be stopped."""
     reported_at = -_REPORT_SECONDS
 
@@ -95,7 +94,7 @@ def progress_reporter(report: Report, check_requests: Callable[[], None], title:
         nonlocal reported_at
         if time.monotonic() - reported_at >= _REPORT_SECONDS:
             reported_at = time.monotonic()
-            report("activity", state="starting", text=f"{title}: {done / max(total, 1):.0%}")
+            report(ActivityChanged("starting", f"{title}: {done / max(total, 1):.0%}", is_downloading))
             check_requests()
 
     return on_progress
@@ -110,10 +109,10 @@ def _require_intact_data(run: RunFolder) -> None:
         raise InputError(f"The tokens in {run.data} are missing or changed. Restore them, or start a new run.")
 
 
-def _work(run: RunFolder, device: Device, team: Team, compute: Compute) -> Work:
+def _workload(run: RunFolder, device: Device, ranks: RankGroup, compute: Compute) -> Workload:
     lengths, held_out = (RowFile(run.data / name).lengths for name in (TRAINING, HELD_OUT))
     longest = int(max(lengths.max(), held_out.max(initial=0)))
     record = run.record
-    rows = Rows(lengths.reshape(-1, record.recipe.rows_each), longest, record.shared_prefix, record.may_pack)
-    work = work_of(record.base, record.recipe, rows, compute, device.home == "vram", (team.size, team.size_here))
-    return dataclasses.replace(work, runtime=device.runtime_footprint(work.runtime))
+    rows = Rows(lengths.reshape(-1, record.recipe.objective.rows_each), longest, record.shared_prefix, record.may_pack)
+    workload = workload_of(record.base, record.recipe, rows, compute, device.kind, (ranks.size, ranks.size_here))
+    return dataclasses.replace(workload, runtime=device.runtime_footprint(workload.runtime))

@@ -12,15 +12,15 @@ from functools import partial
 import torch
 
 from lowmem_ui import system
-from lowmem_ui.data.tokens import Row
+from lowmem_ui.data.tokens.rows import Row
 from lowmem_ui.plan.batching import Batching
 from lowmem_ui.plan.layout import Layout
 from lowmem_ui.worker.model.adapter import Adapter
 from lowmem_ui.worker.model.passes import Flow, LayerCall, Passes
 from lowmem_ui.worker.model.streamed import StreamedModel
+from lowmem_ui.worker.train.activations import ActivationStore
 from lowmem_ui.worker.train.loss import score
 from lowmem_ui.worker.train.micro_batch import Tokens, for_rows
-from lowmem_ui.worker.train.shelf import Shelf
 
 Weigh = Callable[[torch.Tensor], torch.Tensor]  # From the losses of rows to their weights.
 
@@ -68,9 +68,7 @@ class Stepper:
 
     def arrange(self, layout: Layout) -> None:
         self.layout = layout
-        system.keep_freed_memory(
-            2**28 if layout.is_roomy and self.model.device.home == "ram" else system.LEAN_HEAP_BYTES
-        )
+        system.keep_freed_memory(2**28 if layout.is_roomy and self.model.device.kind.is_cpu else system.LEAN_HEAP_BYTES)
         if layout.adapter_home != "vram":
             self.adapter.move(self.model.device.place(layout.adapter_home))
         self.model.arrange(layout)
@@ -105,35 +103,38 @@ class Stepper:
                     return None if chosen is None else chosen[numbers]
 
                 groups = [Tokens.of([rows[i] for i in group], batching, dropout_seed, self._device) for group in wave]
-                with closing(Shelf(self.model.device, self.layout.inputs_home)) as shelf:
-                    self._run_wave(groups, None if weight is None else shelf, on_losses)
+                with closing(ActivationStore(self.model.device, self.layout.inputs_home)) as store:
+                    self._run_wave(groups, None if weight is None else store, on_losses)
         finally:
             self.adapter.unbind()
             self.adapter.drop_by(None)
         return losses
 
     def _run_wave(
-        self, groups: list[Tokens], shelf: Shelf | None, on_losses: Callable[[torch.Tensor], torch.Tensor | None]
+        self,
+        groups: list[Tokens],
+        store: ActivationStore | None,
+        on_losses: Callable[[torch.Tensor], torch.Tensor | None],
     ) -> None:
         """With a shelf there is a way back, and `on_losses` returns the rows' weights."""
-        self.model.expect_pass(backward=shelf is not None)
+        self.model.expect_pass(backward=store is not None)
         wave = [self._micro_batch(tokens) for tokens in groups]
         # Nothing below the first adapted layer is trained, so nothing there needs a gradient.
         first, num_layers = self.adapter.first_layer, len(self.model.layers)
         for index in range(num_layers):
-            self._forward(index, wave, shelf if index >= first else None)
-        self._through_head(wave, on_losses, learn=shelf is not None)
-        for index in reversed(range(first, num_layers)) if shelf else ():
+            self._forward(index, wave, store if index >= first else None)
+        self._through_head(wave, on_losses, learn=store is not None)
+        for index in reversed(range(first, num_layers)) if store else ():
             self._backward(index, wave)
 
     def _micro_batch(self, tokens: Tokens) -> _MicroBatch:
         flow, calls = self._passes.before_layers(tokens.input_ids, tokens.packing)
         return _MicroBatch(tokens, calls, flow)
 
-    def _forward(self, index: int, wave: list[_MicroBatch], shelf: Shelf | None) -> None:
+    def _forward(self, index: int, wave: list[_MicroBatch], store: ActivationStore | None) -> None:
         self.between_layers()
         weights = self.adapter.values(index)
-        keeps_graph = shelf and index >= len(self.model.layers) - self.layout.kept_layers
+        keeps_graph = store and index >= len(self.model.layers) - self.layout.kept_layers
         for batch in wave:
             assert batch.flow
             if keeps_graph:
@@ -141,7 +142,7 @@ class Stepper:
                 batch.traces.append(trace)
                 batch.flow = trace.outputs.detached()
                 continue
-            inputs = shelf and _shelved(batch.flow, shelf)
+            inputs = store and _stored(batch.flow, store)
             with torch.no_grad():
                 batch.flow = self._call(index, batch, batch.flow, weights)
             if inputs:
@@ -198,9 +199,9 @@ class Stepper:
         return batch.calls[index](flow)
 
 
-def _shelved(flow: Flow, shelf: Shelf) -> Callable[[], Flow]:
+def _stored(flow: Flow, store: ActivationStore) -> Callable[[], Flow]:
     """Only the hidden states move. The rest is mostly the same tensors from layer to layer."""
-    fetch, rest = shelf.put(flow.hidden), replace(flow, hidden=torch.empty(0))
+    fetch, rest = store.put(flow.hidden), replace(flow, hidden=torch.empty(0))
     return lambda: replace(rest, hidden=fetch())
 
 

@@ -1,112 +1,84 @@
 """One worker's life, from the download to the way in which it ends."""
 
+import contextlib
 import os
 import time
-from collections.abc import Callable
+from dataclasses import replace
 
-from lowmem_ui.errors import InputError, JobError
+from lowmem_ui.errors import JobError
 from lowmem_ui.failures import lacking_memory
-from lowmem_ui.plan import outages
-from lowmem_ui.runs.events import Report
-from lowmem_ui.runs.folder import RunFolder
-from lowmem_ui.runs.ranks import Briefing
+from lowmem_ui.models import outages
+from lowmem_ui.protocol import Notice
+from lowmem_ui.runs.events import ActivityChanged, DeviceChosen
 from lowmem_ui.runs.supervisor import OUT_OF_MEMORY_EXIT, RESTART_EXIT
+from lowmem_ui.runs.worker_process import WorkerContext, run_to_end
 from lowmem_ui.words import in_words
-from lowmem_ui.worker.device import Device, choose_device
+from lowmem_ui.worker.device import Device, open_device
+from lowmem_ui.worker.memory import WAITS_FOR_ROOM, ChangesDevice, NeedsFreshProcess
 from lowmem_ui.worker.train.finite import OverflowsFp16
 from lowmem_ui.worker.train.loop import Training
-from lowmem_ui.worker.train.requests import Interrupted, Paused, Stopped
+from lowmem_ui.worker.train.rank_group import GlooRankGroup, RankGroup, RankLost
 from lowmem_ui.worker.train.start import find_start, progress_reporter
-from lowmem_ui.worker.train.steward import ChangesDevice, NeedsFreshProcess
-from lowmem_ui.worker.train.team import GlooTeam, RankLost, Team
 from lowmem_ui.worker.weights.watch import WeightsChanged
 
 _FULL_CARD_PAUSE_SECONDS = 10
 
 
-def live(run: RunFolder, briefing: Briefing, report: Report, must_end: Callable[[], bool]) -> int:
-    budget = run.read_budget()
+def live(context: WorkerContext) -> int:
+    budget, options, report = context.run.read_budget(), context.options, context.report
     try:
-        device, warning = choose_device(budget, briefing.get("device"))
+        device, warning = open_device(budget.model_copy(update={"devices": options.get("device") or budget.devices}))
     except RuntimeError as error:
         if lacking_memory(error) is None:
             raise
-        text = "The card is too full for CUDA to start. The run waits, and goes on by itself when there is room."
-        report("activity", state="waiting", text=text)
+        text = "The card is too full for CUDA to start." + WAITS_FOR_ROOM
+        report(ActivityChanged("waiting", text))
         time.sleep(_FULL_CARD_PAUSE_SECONDS)
         return RESTART_EXIT
     num_ranks = int(os.environ.get("WORLD_SIZE", 1))
-    report("device", card=device.uuid, ranks=num_ranks)
+    report(DeviceChosen(card=device.uuid, ranks=num_ranks))
     if warning:
-        report("note", text=warning)
-    team = GlooTeam(briefing.get("store")) if num_ranks > 1 else Team()
-    device.shares_ram = team.size_here > 1
-    return work_on(run, device, {**briefing, "had_no_vram": budget.vram == 0}, report, must_end, team)
+        report(Notice(warning))
+    ranks = GlooRankGroup(options.get("store")) if num_ranks > 1 else RankGroup()
+    device.shares_ram = ranks.size_here > 1
+    return work_on(replace(context, options={**options, "had_no_vram": budget.vram == 0}), device, ranks)
 
 
-def work_on(
-    run: RunFolder,
-    device: Device,
-    briefing: Briefing,
-    report: Report,
-    must_end: Callable[[], bool],
-    team: Team | None = None,
-) -> int:
+def work_on(context: WorkerContext, device: Device, ranks: RankGroup | None = None) -> int:
     """Train until the run ends or this process must, and return its exit code."""
-    team = team or Team()
+    group, report = ranks or RankGroup(), context.report
+
+    def download_and_train() -> None:
+        _download(context)
+        with contextlib.suppress(OverflowsFp16):
+            return _train(context, device, group, avoid_fp16=False)
+        report(Notice("This model overflows in fp16. The run goes on in fp32, which is slower but safe."))
+        device.give_back()
+        return _train(context, device, group, avoid_fp16=True)
+
     try:
-        _download(run, report, must_end)
-        try:
-            _train(run, device, team, briefing, report, must_end, avoid_fp16=False)
-            overflowed = False
-        except OverflowsFp16:
-            overflowed = True
-        if overflowed:
-            report("note", text="This model overflows in fp16. The run goes on in fp32, which is slower but safe.")
-            device.give_back()
-            _train(run, device, team, briefing, report, must_end, avoid_fp16=True)
-    except Stopped:
-        report("ended", state="stopped", text="")
-    except Interrupted:
-        pass
-    except RankLost:
-        return 0 if "store" in briefing else 1  # Our supervisor knows who failed; a launcher restarts only on failure.
-    except Paused:
-        return RESTART_EXIT
+        return run_to_end(download_and_train, report, leads=group.leads)
+    except RankLost:  # Our supervisor knows who failed, and another launcher restarts only on failure.
+        return 0 if "store" in context.options else 1
     except NeedsFreshProcess:
         return OUT_OF_MEMORY_EXIT
     except (ChangesDevice, WeightsChanged) as change:
-        if team.leads or isinstance(change, WeightsChanged):
-            report("note", text=str(change))
+        if group.leads or isinstance(change, WeightsChanged):
+            report(Notice(str(change)))
         return RESTART_EXIT
-    except (InputError, JobError) as error:
-        report("note", text=str(error))
-        report("ended", state="failed", text=str(error))
-        return 0 if team.leads else 1
-    else:
-        report("ended", state="finished", text="")
-    return 0
 
 
-def _download(run: RunFolder, report: Report, must_end: Callable[[], bool]) -> None:
-    base, waiting_for = run.record.base, ""
-
-    def check_requests() -> None:
-        if must_end():
-            raise Interrupted
-        if run.stop_request.exists():
-            raise Stopped
-        if run.pause_request.exists():
-            raise Paused
+def _download(context: WorkerContext) -> None:
+    base, report, waiting_for = context.run.record.base, context.report, ""
 
     def on_wait(reason: str) -> None:
         nonlocal waiting_for
         if reason != waiting_for:
             text = f"{reason}. What has arrived is kept, and the download goes on by itself."
-            report("note", text=text)
-            report("activity", state="waiting", text=text)
+            report(Notice(text))
+            report(ActivityChanged("waiting", text))
         waiting_for = reason
-        check_requests()
+        context.check_requests()
 
     def on_progress(done: int, total: int) -> None:
         nonlocal waiting_for
@@ -114,33 +86,24 @@ def _download(run: RunFolder, report: Report, must_end: Callable[[], bool]) -> N
         report_progress(done, total)
 
     with outages.transferring(on_wait):
-        report_progress = progress_reporter(report, check_requests, f"Downloading {in_words(base.download_bytes())}")
+        title = f"Downloading {in_words(base.download_bytes())}"
+        report_progress = progress_reporter(report, context.check_requests, title, is_downloading=True)
         base.download(on_progress)
 
 
-def _train(
-    run: RunFolder,
-    device: Device,
-    team: Team,
-    briefing: Briefing,
-    report: Report,
-    must_end: Callable[[], bool],
-    *,
-    avoid_fp16: bool,
-) -> None:
-    report("activity", state="starting", text="Loading the model")
-    training = Training(
-        run, device, team, find_start(run, device, team, report, avoid_fp16=avoid_fp16), report, must_end
-    )
-    if briefing.get("restarted") or avoid_fp16:
-        training.saver.brace()
-    if failed_ram_bytes := briefing.get("failed_ram_bytes"):
-        training.steward.start_leaner_than(failed_ram_bytes, "ram")
-    if (failed_vram_bytes := briefing.get("failed_vram_bytes")) and device.home == "vram":
-        training.steward.start_leaner_than(failed_vram_bytes, "vram")
-    training.steward.devices = briefing.get("devices", training.steward.devices)
-    training.steward.had_no_vram = briefing.get("had_no_vram", False)
-    training.steward.may_ask_for_fresh_process = not briefing.get("was_out_of_memory")
+def _train(context: WorkerContext, device: Device, ranks: RankGroup, *, avoid_fp16: bool) -> None:
+    context.report(ActivityChanged("starting", "Loading the model"))
+    start = find_start(context.run, device, ranks, context.report, avoid_fp16=avoid_fp16)
+    training, options = Training(context, device, ranks, start), context.options
+    if options.get("restarted") or avoid_fp16:
+        training.saver.save_after_fault()
+    if failed_ram_bytes := options.get("failed_ram_bytes"):
+        training.memory.start_leaner_than(failed_ram_bytes, "ram")
+    if (failed_vram_bytes := options.get("failed_vram_bytes")) and device.home == "vram":
+        training.memory.start_leaner_than(failed_vram_bytes, "vram")
+    training.memory.devices = options.get("devices", training.memory.devices)
+    training.memory.had_no_vram = options.get("had_no_vram", False)
+    training.memory.may_ask_for_fresh_process = not options.get("was_out_of_memory")
     try:
         training.run()
     except (RankLost, JobError, WeightsChanged):

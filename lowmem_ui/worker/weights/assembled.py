@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lowmem_ui.plan.layers import experts_in, holds_experts
+from lowmem_ui.models.layers import experts_in, holds_experts
 from lowmem_ui.worker.weights.stored import Blocks, Plain, Weight
 
 

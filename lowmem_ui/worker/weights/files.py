@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lowmem_ui.plan.headers import ITEM_BYTES, Span
+from lowmem_ui.models.headers import ITEM_BYTES, Span
 
 TORCH_TYPES = {
     "F64": torch.float64,
@@ -26,6 +26,8 @@ TORCH_TYPES = {
     "I8": torch.int8,
     "U8": torch.uint8,
     "BOOL": torch.bool,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
 }
 TYPE_NAMES = {dtype: name for name, dtype in TORCH_TYPES.items()}
 

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from lowmem_ui import system
+from lowmem_ui.models.formats.weight_format import Parts
+from lowmem_ui.models.headers import Span
 from lowmem_ui.plan.estimate import STAGING_BYTES
-from lowmem_ui.plan.headers import Span
 from lowmem_ui.plan.layout import Home
 from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.weights import files
-from lowmem_ui.worker.weights.stored import Parts, Stored
+from lowmem_ui.worker.weights.stored import Stored
 
 _ALIGNMENT = 256  # CUDA's fast kernels want it.
 
@@ -57,8 +58,8 @@ class Homes:
         for bundle in moving:
             bundle.home, bundle.buffer, bundle.mapped = "disk", None, {}
         self._device.give_back()
-        if self._device.home == "vram" and self._staging is None:
-            self._staging = self._device.buffer(STAGING_BYTES, "ram")
+        if not self._device.kind.is_cpu and self._staging is None:
+            self._staging = self._device.host_buffer(STAGING_BYTES)
         for bundle in moving:
             if homes[bundle] == "ram" and self._device.shares_ram:
                 bundle.home, bundle.mapped = "ram", {span: files.mapped(span) for span in bundle.offsets}

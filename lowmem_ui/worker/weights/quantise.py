@@ -7,21 +7,23 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import filelock
 import torch
 
 from lowmem_ui import checksums, system
-from lowmem_ui.plan.base import Base
-from lowmem_ui.plan.facts import stored_quantisation
-from lowmem_ui.plan.headers import read_header
-from lowmem_ui.plan.layers import experts_in, for_any_expert, holds_experts, layer_matrices, stores_inputs_first
-from lowmem_ui.plan.settings import Quant
+from lowmem_ui.models.base import Base
+from lowmem_ui.models.formats import bnb_4bit, bnb_int8, stored_quantisation
+from lowmem_ui.models.headers import read_header
+from lowmem_ui.models.layers import experts_in, for_any_expert, holds_experts, layer_matrices, stores_inputs_first
+from lowmem_ui.settings.schema import Quant
 from lowmem_ui.words import counted
 from lowmem_ui.worker.weights import files
 from lowmem_ui.worker.weights.assembled import Experts
-from lowmem_ui.worker.weights.stored import Blocks, FourBit, Int8, Plain, Turned, Weight, find_stored
+from lowmem_ui.worker.weights.stored import Blocks, Plain, Turned, Weight, find_stored
 
 GROUP_SIZE = 64  # Blocks with a multiple of this many rows quantise as the whole matrix would.
 _BLOCK_WEIGHTS = 2**20
@@ -51,7 +53,7 @@ class QuantisedMatrix:
     def contents(self) -> files.Contents:
         """Its codes, then its scales, then what says how to read them."""
         if self.quant == "int8":
-            return {self.key: ("I8", self.shape), f"{self.key.removesuffix('.weight')}.SCB": ("F32", self.shape[:1])}
+            return {self.key: ("I8", self.shape), bnb_int8.scales_key(self.key): ("F32", self.shape[:1])}
         count = math.prod(self.shape)
         return {
             self.key: ("U8", (math.ceil(count / 2), 1)),
@@ -72,13 +74,16 @@ class QuantisedMatrix:
             return {}
         from bitsandbytes.functional import get_4bit_type
 
-        dtype = str(self.dtype).removeprefix("torch.")
-        state = json.dumps({"quant_type": "nf4", "blocksize": GROUP_SIZE, "dtype": dtype, "shape": self.shape})
+        state = json.dumps(_nf4_state(self.shape, self.dtype))
         padded = bytearray(state.encode() + b" " * (-len(state) % 8))  # Keeps the next tensor aligned.
         return {
             f"{self.key}.quant_map": get_4bit_type("nf4", device="cpu"),
             f"{self.key}.quant_state.bitsandbytes__nf4": torch.frombuffer(padded, dtype=torch.uint8),
         }
+
+
+def _nf4_state(shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, Any]:
+    return {"quant_type": "nf4", "blocksize": GROUP_SIZE, "dtype": str(dtype).removeprefix("torch."), "shape": shape}
 
 
 def fill_cache(
@@ -198,6 +203,6 @@ class _RoundTrip(Weight):
     def read_blocks(self, max_weights: int, multiple: int = 1) -> Blocks:
         for start, block in self.source.read_blocks(max_weights, math.lcm(multiple, GROUP_SIZE)):
             codes, scales = quantise_block(block, self.quant)
-            shape = tuple(block.shape)
-            form = Int8(shape, {}) if self.quant == "int8" else FourBit(shape, {}, "nf4", GROUP_SIZE, block.dtype, None)
-            yield start, next(form.blocks({"weight": codes, "scales": scales, "absmax": scales}, 2**62))[1]
+            state = _nf4_state(tuple(block.shape), block.dtype)
+            decode = bnb_int8.decode if self.quant == "int8" else partial(bnb_4bit.decode, state)
+            yield start, next(decode({"weight": codes, "scales": scales, "absmax": scales}, [(0, len(block))]))

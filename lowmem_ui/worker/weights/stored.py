@@ -1,21 +1,17 @@
-"""The forms in which a frozen weight is stored, and how each turns back into numbers.
+"""Frozen weights that are read a block at a time: plain ones, and those in any of `models/formats/`."""
 
-bitsandbytes costs 40 MB and two seconds to import, so only the form that needs it does.
-"""
-
-import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 
-from lowmem_ui.plan.headers import Span
+from lowmem_ui.models import formats
+from lowmem_ui.models.formats.weight_format import Encoding, Parts
+from lowmem_ui.models.headers import Span
 from lowmem_ui.worker.weights import files
 
-Parts = Mapping[str, Any]  # A stored weight's tensors. Those named "weight" are only ever sliced by rows.
 Blocks = Iterator[tuple[int, torch.Tensor]]  # Each block's first row, and its rows.
 
 
@@ -104,69 +100,21 @@ class Plain(Stored):
 
 
 @dataclass(frozen=True, eq=False)
-class Int8(Stored):
-    """bitsandbytes' int8 weights, with a scale for each row. Activations stay floats."""
+class Encoded(Stored):
+    encoding: Encoding
 
     is_quantised = True
 
     def blocks(self, parts: Parts, max_weights: int, multiple: int = 1) -> Blocks:
-        # In place: bitsandbytes' own routine holds two float copies at once.
-        for start, stop in self._row_ranges(max_weights, multiple):
-            yield start, parts["weight"][start:stop].float().mul_(parts["scales"][start:stop, None] / 127)
-
-
-@dataclass(frozen=True, eq=False)
-class FourBit(Stored):
-    """bitsandbytes' NF4 or FP4. It decodes to the float type that it was made from, as in bitsandbytes."""
-
-    kind: str
-    group_size: int
-    dtype: torch.dtype
-    nested: tuple[int, float] | None  # Group size and offset, if the scales are quantised in their turn.
-    is_quantised = True
-
-    def blocks(self, parts: Parts, max_weights: int, multiple: int = 1) -> Blocks:
-        from bitsandbytes.functional import QuantState, dequantize_4bit, dequantize_blockwise
-
-        scales = parts["absmax"]
-        if self.nested:
-            inner = QuantState(
-                parts["nested_absmax"], code=parts["nested_quant_map"], blocksize=self.nested[0], dtype=torch.float32
-            )
-            scales = dequantize_blockwise(scales, inner) + self.nested[1]
-        size, columns = self.group_size, self.shape[1]
-        for start, stop in self._row_ranges(max_weights, math.lcm(multiple, size // math.gcd(size, columns))):
-            first, last = start * columns, stop * columns
-            # bitsandbytes' AVX-512 kernel takes the wrong scales where a group spans two rows, so none may.
-            width = last - first if (last - first) % size else size
-            state = QuantState(
-                scales[first // size : math.ceil(last / size)],
-                shape=torch.Size(((last - first) // width, width)),
-                blocksize=size,
-                quant_type=self.kind,
-                dtype=self.dtype,
-            )
-            yield start, dequantize_4bit(parts["weight"][first // 2 : math.ceil(last / 2)], state).view(-1, columns)
+        ranges = list(self._row_ranges(max_weights, math.lcm(multiple, self.encoding.row_multiple)))
+        decoded = self.encoding.decode(parts, ranges)
+        return ((start, next(decoded)) for start, _ in ranges)  # zip would hold each block while the next is made.
 
 
 def find_stored(tensors: dict[str, Span]) -> dict[str, Stored]:
     """A checkpoint's weights by key, each with the companions that quantisation gave it."""
-    companions = (".weight.", ".SCB", ".weight_format")
-    return {key: _stored(key, tensors) for key in tensors if not any(mark in key for mark in companions)}
-
-
-def _stored(key: str, tensors: dict[str, Span]) -> Stored:
-    span = tensors[key]
-    if span.dtype == "I8" and (scales := tensors.get(f"{key.removesuffix('.weight')}.SCB")):
-        return Int8(span.shape, {"weight": span, "scales": scales})
-    for kind in ("nf4", "fp4"):
-        if description := tensors.get(f"{key}.quant_state.bitsandbytes__{kind}"):
-            state = json.loads(bytes(files.raw_bytes(files.read(description))))
-            nested = (state["nested_blocksize"], state["nested_offset"]) if "nested_offset" in state else None
-            names = ("absmax", "nested_absmax", "nested_quant_map") if nested else ("absmax",)
-            packed = replace(span, dtype="U8", shape=(span.num_bytes, 1))  # Whatever type it is stored under.
-            spans = {"weight": packed} | {name: tensors[f"{key}.{name}"] for name in names}
-            return FourBit(
-                tuple(state["shape"]), spans, kind, state["blocksize"], getattr(torch, state["dtype"]), nested
-            )
-    return Plain.at(span)
+    found: dict[str, Stored] = {}
+    for key in (key for key in tensors if not formats.is_companion(key)):
+        encoding = weight_format.encoding(key, tensors) if (weight_format := formats.format_of(key, tensors)) else None
+        found[key] = Encoded(encoding.shape, encoding.spans, encoding) if encoding else Plain.at(tensors[key])
+    return found

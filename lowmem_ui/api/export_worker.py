@@ -1,0 +1,41 @@
+"""The worker of an export that is a run. After a kill, it goes on from what has been written."""
+
+import os
+
+from lowmem_ui.api.exporting import PreparedExport
+from lowmem_ui.errors import JobError
+from lowmem_ui.exports.background import TOKEN_VARIABLE, StoredExport
+from lowmem_ui.exports.pipeline import Phase
+from lowmem_ui.protocol import Progressed, Result
+from lowmem_ui.runs import worker_process
+from lowmem_ui.runs.history import history_of
+
+
+def _work(context: worker_process.WorkerContext) -> int:
+    run, report = context.run, context.report
+    stored, token = StoredExport.of(run), os.environ.pop(TOKEN_VARIABLE, None)
+
+    def on_progress(phase: Phase) -> None:
+        report(Progressed(**phase))
+        context.check_requests()
+
+    def export() -> None:
+        with history_of(run) as history:
+            written = history.result
+        try:
+            prepared = PreparedExport(stored.source, stored.out, stored.options)
+            prepared.staging = stored.staging  # A folder that was chosen for it must not be chosen anew.
+            if written is None:
+                report(Result(written := prepared.write(token, on_progress)))
+            report(Result(prepared.deliver(written, token, on_progress)))
+        except worker_process.Stopped:
+            stored.staging.discard()
+            raise
+        except OSError as error:
+            raise JobError(str(error)) from None
+
+    return worker_process.run_to_end(export, report)
+
+
+if __name__ == "__main__":
+    worker_process.serve(_work)

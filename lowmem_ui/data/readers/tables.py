@@ -1,0 +1,140 @@
+"""Tables as people save them: any usual separator, perhaps a title above the header, and every cell as typed."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import IO, Any
+
+from lowmem_ui.data import limits
+from lowmem_ui.data.findings import Findings
+from lowmem_ui.data.readers.column_names import Named, count_known
+from lowmem_ui.data.readers.rows import Rows
+from lowmem_ui.errors import InputError
+
+Cells = list[str]
+SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
+_SAMPLE_ROWS, _MOST_TITLE_ROWS = 200, 30
+_HEADING = re.compile(r"\s*[^\W\d][\w ./#()-]{0,30}(?<!\.)\s*|\s*")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    skips_spaces: bool
+    num_known: int  # Of the header's names.
+    fit: float  # The share of rows that are as wide as the header.
+    header: tuple[str, ...]
+    num_rows: int
+
+    @property
+    def is_surely_a_table(self) -> bool:
+        """For a .txt file, which may as well be a poem with a comma in each line."""
+        if len(self.header) < 2 or not all(map(_HEADING.fullmatch, self.header)):
+            return False
+        if self.num_known >= 2:
+            return self.fit >= 0.5
+        if self.header[1].startswith(" ") and not self.num_known:
+            return False
+        return self.fit >= 0.95 and self.num_rows >= (2 if self.separator == "\t" or self.num_known else 20)
+
+
+def find_dialect(sample: str, named: Named) -> Dialect:
+    """The separator under which a header is recognised, and the rows below it are as wide as it is."""
+
+    def tried(separator: str) -> Dialect:
+        parsed = csv.reader(io.StringIO(sample), delimiter=separator)
+        rows = list(islice(filter(_has_content, parsed), _SAMPLE_ROWS))
+        header, *below = rows[header_index(rows, named) :] or [[]]
+        fit = sum(len(row) == len(header) for row in below) / max(len(below), 1)
+        skips_spaces = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+        skips_spaces &= sum(cell.startswith(" ") for row in below for cell in row[1:]) >= len(below) / 4
+        return Dialect(separator, skips_spaces, count_known(header, named), fit, tuple(header), len(below))
+
+    csv.field_size_limit(limits.ROW_CHARACTERS)
+    return max(
+        map(tried, SEPARATORS), key=lambda each: (each.num_known, each.fit * (len(each.header) > 1 or each.num_known))
+    )
+
+
+def header_index(rows: list[Cells], named: Named) -> int:
+    """The first row with the most names that we know. With none, the first that is as full as most rows are."""
+    candidates = rows[:_MOST_TITLE_ROWS]
+    widths = [sum(bool(cell.strip()) for cell in row) for row in rows]
+    if len(rows) > 1 and widths[0] == len(rows[0]) - 1 == widths[1] - 1 and not rows[0][0] and rows[1][0].isdecimal():
+        return 0  # pandas gives its column of row numbers no name.
+    usual = Counter(widths).most_common(1)[0][0] if rows else 0
+    known = [count_known(row, named) for row in candidates]
+    first_full = next((index for index in range(len(candidates)) if widths[index] >= usual), 0)
+    best = max(range(len(known)), key=known.__getitem__, default=0)
+    return best if known and known[best] > 1 else first_full
+
+
+def delimited_cells(name: str, stream: IO[str], dialect: Dialect) -> Iterator[tuple[int, Cells]]:
+    """Each row with the line that it begins on."""
+    options: dict[str, Any] = {"delimiter": dialect.separator, "skipinitialspace": dialect.skips_spaces, "strict": True}
+    if dialect.separator == "\t" and not _is_well_quoted(stream, options):
+        options["quoting"] = csv.QUOTE_NONE  # Many programs write tabs with no quoting, and quotes are then just text.
+    reader, line = csv.reader(stream, **options), 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if "limit" in str(error):
+            raise limits.too_long(f"A cell at line {line} of {name}") from None
+        raise InputError(
+            f'{name} has a stray quote (") in the row that begins at line {line}. Inside a quoted cell, write it '
+            'twice (""), or save the table from a spreadsheet, which does so.'
+        ) from None
+
+
+def table_rows(name: str, cells: Iterable[tuple[int, Cells]], unit: str, named: Named, findings: Findings) -> Rows:
+    numbered = (entry for entry in cells if _has_content(entry[1]))
+    sample = list(islice(numbered, _SAMPLE_ROWS))
+    rows = [row for _, row in sample]
+    if not rows:
+        return
+    header = rows[start := header_index(rows, named)]
+    if named and all(column.isdecimal() and column not in header for _, column in named):
+        names, header = [str(number + 1) for number in range(len(header))], []
+    else:
+        names, start = _column_names(header), start + 1
+    if title := [row for row in rows[: start - bool(header)] if not row[0].startswith("sep=")]:
+        findings.remark(f'{name}: the {unit}s above the table, from "{" ".join(title[0]).strip()[:40]}", are not read.')
+    for number, row in chain(sample[start:], numbered):
+        if _has_content(row[len(names) :]):
+            reason = "it has more cells than the header; a cell that holds the separator needs quotes around it"
+            findings.skip(f"{name}, {unit} {number}", reason)
+        elif row != header:  # Files that were joined repeat it.
+            record = dict(zip(names, chain(row, [""] * len(names)), strict=False))
+            yield f"{unit} {number}", {key: cell for key, cell in record.items() if cell or not key.startswith("(")}
+
+
+def _column_names(header: Cells) -> list[str]:
+    """A name that stands twice gets a space after it, so that it is kept and is seen to be ambiguous."""
+    names: list[str] = []
+    for number, name in enumerate(header, 1):
+        name = name.strip() or f"(column {number})"
+        while name in names:
+            name += " "
+        names.append(name)
+    return names
+
+
+def _has_content(cells: Cells) -> bool:
+    return any(map(str.strip, cells))
+
+
+def _is_well_quoted(stream: IO[str], options: dict[str, Any]) -> bool:
+    try:
+        for _ in csv.reader(stream, **options):
+            pass
+    except csv.Error:
+        return False
+    finally:
+        stream.seek(0)
+    return True

@@ -1,0 +1,40 @@
+"""What the job that reads data is asked, and what it answers."""
+
+from pathlib import Path
+from typing import TypedDict
+
+from pydantic import BaseModel
+
+from lowmem_ui.data.preview import Preview
+from lowmem_ui.data.shapes.examples import Example
+from lowmem_ui.jobs import Job
+from lowmem_ui.models.base import Base
+from lowmem_ui.settings.schema import Recipe
+
+_JOB = "lowmem_ui.data.prepare", "Reading the data"
+
+
+class DataRequest(BaseModel):
+    base: Base | None  # Without one, nothing is tokenised.
+    recipe: Recipe
+    files: list[str]
+    eval_files: list[str]
+    store_in: Path | None = None  # If it is given, all the data is read, and is stored there.
+
+
+class Survey(TypedDict):
+    """The preview, and what a plan needs to know of the rows."""
+
+    preview: Preview
+    lengths: list[list[int]]  # The tokens in the rows of each training example that was read.
+    num_training: int
+    longest: int
+    shared_prefix: int
+    has_chats: bool
+    gguf_obstacle: str | None
+
+
+SURVEY: Job[DataRequest, Survey] = Job(*_JOB, DataRequest, "survey")
+EXAMPLES: Job[DataRequest, Example] = Job(*_JOB, DataRequest, "examples")
+COLUMNS: Job[DataRequest, list[str]] = Job(*_JOB, DataRequest, "columns")
+SPEAKERS: Job[DataRequest, dict[str, int]] = Job(*_JOB, DataRequest, "speakers")

@@ -1,0 +1,1 @@
+"""From rows in the usual shapes to examples."""

@@ -1,0 +1,1 @@
+"""From examples to tokens and labels, and those on disk."""

@@ -1,0 +1,100 @@
+"""The prompts that a run answers as it trains, stored with what it takes to turn answers into text.
+
+A whole tokenizer can take a worker hundreds of megabytes. Its list of tokens and its decoder take a few.
+"""
+
+import itertools
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from lowmem_ui import system
+from lowmem_ui.data.findings import Unusable
+from lowmem_ui.data.readers.rows import Message
+from lowmem_ui.data.tokens.rows import IGNORED, Row
+from lowmem_ui.errors import InputError
+from lowmem_ui.settings.schema import Recipe
+
+if TYPE_CHECKING:
+    from lowmem_ui.data.tokens.encode import Encoder
+
+_PROMPTS, _VOCABULARY = "sample-prompts.json", "sample-vocabulary.json"
+_MOST_TOKENS, _OPENING_TOKENS = 512, 24
+
+
+class Prompt(TypedDict):
+    text: str
+    input_ids: list[int]
+
+
+class Prompts(TypedDict):
+    prompts: list[Prompt]
+    end_tokens: list[int]
+
+
+def typed_prompts(encoder: "Encoder", recipe: Recipe, system_prompt: str | None, *, are_chats: bool) -> list[Prompt]:
+    """The user's own. For a run on plain text, each is an opening to go on from."""
+    prompts: list[Prompt] = []
+    for text in filter(None, map(str.strip, (recipe.sample_prompts or "").splitlines())):
+        turns: Any = [{"role": "system", "content": system_prompt}] * bool(system_prompt)
+        turns.append({"role": "user", "content": text})
+        try:
+            suited = encoder.template.suited({"messages": turns})["messages"] if are_chats else []
+            rendered = encoder.template.render(suited, to_prompt=True) if are_chats else text
+        except Unusable as reason:
+            raise InputError(f"A sample prompt cannot be used, because {reason}. Change it.") from None
+        prompts.append(
+            {"text": text, "input_ids": encoder.tokenizer.encode(rendered, add_special_tokens=not are_chats)}
+        )
+        if len(prompts[-1]["input_ids"]) > _MOST_TOKENS:
+            raise InputError(f'The sample prompt "{text[:40]}..." is over {_MOST_TOKENS} tokens. Shorten it.')
+    return prompts
+
+
+def first_question(chat: list[Message]) -> str | None:
+    """What the first answer that is learned replies to."""
+    before = itertools.takewhile(lambda turn: turn["role"] != "assistant" or turn.get("weight") == 0, chat)
+    return next((turn["content"] for turn in reversed(list(before)) if turn["role"] == "user"), None)
+
+
+def prompts_of(encoder: "Encoder", examples: Iterable[tuple[Row, str | None]], count: int) -> list[Prompt]:
+    """From rows, each with its first question if it is a chat: up to the first answer, or else the first few words."""
+    prompts: dict[str, Prompt] = {}
+    for row, question in examples:
+        start = next(place for place, label in enumerate(row.labels) if label != IGNORED)
+        has_prompt = question is not None and start > 1
+        input_ids = list(row.input_ids[: start if has_prompt else _OPENING_TOKENS])
+        text = question if question and has_prompt else encoder.tokenizer.decode(input_ids, skip_special_tokens=True)
+        if len(input_ids) <= _MOST_TOKENS:
+            prompts[text] = {"text": text[:1000], "input_ids": input_ids}
+    return sorted(prompts.values(), key=lambda prompt: len(prompt["input_ids"]) // 128)[:count]
+
+
+def store(folder: Path, encoder: "Encoder", prompts: list[Prompt]) -> None:
+    tokenizer = encoder.tokenizer
+    tokens = tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
+    hidden = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+    decoder = tokenizer.backend_tokenizer.decoder
+    vocabulary = {
+        "tokens": ["" if number in hidden else token or "" for number, token in enumerate(tokens)],
+        "decoder": decoder and json.loads(decoder.__getstate__()),
+    }
+    system.write_file(folder / _VOCABULARY, json.dumps(vocabulary).encode())
+    system.write_file(folder / _PROMPTS, json.dumps({"prompts": prompts, "end_tokens": encoder.end_tokens}).encode())
+
+
+def read_prompts(folder: Path) -> Prompts | None:
+    path = folder / _PROMPTS
+    return json.loads(path.read_bytes()) if path.exists() else None
+
+
+def decode(folder: Path, answers: list[list[int]]) -> list[str]:
+    from tokenizers import Tokenizer
+
+    vocabulary = json.loads((folder / _VOCABULARY).read_bytes())
+    empty = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
+    decoder = Tokenizer.from_str(json.dumps({"model": empty, "decoder": vocabulary["decoder"]})).decoder
+    tokens = vocabulary["tokens"]
+    pieces = ([tokens[number] for number in answer if number < len(tokens) and tokens[number]] for answer in answers)
+    return [decoder.decode(each) if decoder else " ".join(each) for each in pieces]

@@ -1,0 +1,61 @@
+"""What an export's jobs are told."""
+
+import hashlib
+import re
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from lowmem_ui import system
+from lowmem_ui.exports.verdict import Predictions
+from lowmem_ui.hardware.libraries import library_versions
+from lowmem_ui.jobs import Job
+from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from lowmem_ui.runs.trained import Trained
+from lowmem_ui.settings.schema import Export, Quant
+
+
+class ExportRequest(BaseModel):
+    trained: Trained
+    settings: Export
+    name: str
+    folder: Path
+    device: str = "cpu"
+
+    @property
+    def merged_quant(self) -> Quant:
+        """The form of the weights that the adapter is added to."""
+        chosen = self.settings.merge_into
+        return self.trained.quant if chosen is None else "none" if chosen == "original" else chosen
+
+    @property
+    def trained_quant(self) -> Quant:
+        """The form of those that it was trained against. For another tool's adapter, the user's word is taken."""
+        return self.trained.quant if self.trained.is_ours else self.merged_quant
+
+    @property
+    def gguf_name(self) -> str:
+        stem = re.sub(r"[^A-Za-z0-9.]+", "-", self.name).strip("-.") or "model"
+        return f"{stem}-{self.settings.gguf_type.upper()}.gguf"
+
+    def fingerprint(self) -> str:
+        """The same for two orders that write the same files."""
+        facts = (self.name, self.trained.base, self.merged_quant, self.settings.model_dump_json(exclude={"device"}))
+        digest = hashlib.sha256(repr((facts, library_versions())).encode())
+        own = [self.trained.adapter / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
+        for path in [*own, *sorted(self.trained.companions().values())]:
+            for chunk in system.read_chunks(path):
+                digest.update(chunk)
+        return digest.hexdigest()
+
+
+class UploadRequest(BaseModel):
+    folder: Path | None  # None only makes sure of the repository, so that a refusal comes before a long export.
+    repo: str
+    token: str | None
+    public: bool
+
+
+WRITE: Job[ExportRequest, None] = Job("lowmem_ui.worker.export.write", "The export", ExportRequest)
+CHECK: Job[ExportRequest, dict[str, Predictions]] = Job("lowmem_ui.worker.export.check", "The check", ExportRequest)
+UPLOAD: Job[UploadRequest, str] = Job("lowmem_ui.exports.upload", "The upload", UploadRequest)

@@ -1,0 +1,92 @@
+"""The hidden folder in which an export is written. It outlives an interruption, and gets its name only when whole."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+
+from lowmem_ui import drives, folders, system
+from lowmem_ui.errors import InputError, NeedsConsent
+from lowmem_ui.exports.contents import is_export, users_work
+
+
+def writer_lock(files: Path) -> filelock.BaseFileLock:
+    """A job whose caller was killed lives on for a moment, and the next one waits for it."""
+    return filelock.FileLock(files.with_name("writer.lock"))
+
+
+@dataclass(frozen=True)
+class ExportStaging:
+    target: Path
+    overwrite: bool = False
+    out_of_sight: bool = False  # Lie one folder higher, where a program that lists the target's folder does not look.
+
+    @property
+    def place(self) -> Path:
+        """The target, or where it leads if it is a link."""
+        return drives.place_for_new(self.target)
+
+    @property
+    def folder(self) -> Path:
+        parent = self.place.parent
+        return (
+            parent.parent if self.out_of_sight and not parent.is_mount() else parent
+        ) / f".{self.place.name}.partial"
+
+    def written_bytes(self) -> int:
+        return sum(path.stat().st_size for path in (self.folder / "files").rglob("*"))
+
+    def require_free(self) -> None:
+        taken = f"{self.target} already exists, and nothing was overwritten."
+        if not is_export(place := self.place):
+            if place.is_file() or (place.exists() and not all(map(folders.is_litter, place.iterdir()))):
+                raise InputError(f"{taken} Choose a new folder.")
+        elif work := users_work(place):
+            raise InputError(f"{self.target} also holds {work}. Move that out, or choose a new folder.")
+        elif not self.overwrite:
+            remedy = "Choose a new folder, or replace that export with --overwrite."
+            raise NeedsConsent(f"{taken} It holds an earlier export.", remedy, "overwrite")
+
+    @contextlib.contextmanager
+    def filling(self, fingerprint: str) -> Iterator[Path]:
+        """The folder to fill, with what an earlier try with the same `fingerprint` wrote. It becomes the target."""
+        files, stamp = self.folder / "files", self.folder / "fingerprint"
+        try:
+            self.place.parent.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(exist_ok=True)
+        except OSError as error:
+            raise InputError(f"{self.target} cannot be written ({error.strerror}). Choose another folder.") from None
+        if (lock := system.take_lock(self.folder / "owner.lock")) is None:
+            raise InputError(f"Another export is writing {self.target}. Wait for it, or choose another folder.")
+        try:
+            with writer_lock(files):
+                if not stamp.exists() or stamp.read_text("ascii") != fingerprint:
+                    system.remove_folder(files)
+                    system.write_file(stamp, fingerprint.encode())
+                files.mkdir(exist_ok=True)
+                for leftover in files.glob("..*"):  # A note of progress that was itself being written.
+                    system.remove_file(leftover)
+            yield files
+            self._publish(files)
+        finally:
+            lock.release()
+            if not self.written_bytes():
+                self.discard()
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            system.remove_folder(self.folder)
+
+    def _publish(self, files: Path) -> None:
+        self.require_free()
+        if self.place.exists() and any(self.place.iterdir()):
+            system.remove_folder(self.folder / "replaced")
+            system.rename(self.place, self.folder / "replaced")
+        try:
+            system.publish(files, self.place)
+        except OSError:
+            if (self.folder / "replaced").exists() and not self.place.exists():
+                system.rename(self.folder / "replaced", self.place)
+            raise

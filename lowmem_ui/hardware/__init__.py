@@ -1,0 +1,1 @@
+"""What this machine has: memory, disks, devices and installed libraries."""

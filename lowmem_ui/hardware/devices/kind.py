@@ -1,0 +1,117 @@
+"""What must be said of a kind of device, for the plan, the gauge and the worker to use it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from lowmem_ui.failures import Pool
+from lowmem_ui.hardware.readings import Memory
+
+Compute = Literal["fp32", "bf16", "fp16"]
+
+
+@dataclass(frozen=True)
+class DeviceReading:
+    """One device, as it is now."""
+
+    kind: "DeviceKind"
+    index: int  # torch's number for it.
+    name: str
+    uuid: str  # Empty for the CPU.
+    has_bf16: bool
+    memory: Memory | None = None  # None if it has no memory of its own.
+    is_measured: bool = True  # If not, only the size of its memory is known, and it is taken to be empty.
+
+    @property
+    def setting(self) -> str:
+        """How a budget names it."""
+        return self.kind.name if self.kind.is_cpu else f"{self.kind.name}:{self.index}"
+
+    @property
+    def free_bytes(self) -> int:
+        return self.memory.free_bytes if self.memory else 0
+
+    @property
+    def warning(self) -> str | None:
+        text = (
+            f"The driver does not say how much of {self.name} is in use, so the gauge and the plan take it to be "
+            "empty. A run measures it for itself."
+        )
+        return None if self.is_measured else text
+
+
+class DeviceKind(ABC):
+    """The defaults are those of an ordinary graphics card.
+
+    The page's process uses this too, so it must not import torch. A worker passes in `backend`, which is torch's
+    module for the kind, such as torch.cuda.
+    """
+
+    name: str  # torch's name for it.
+    home: Pool = "vram"  # The memory that it computes in. That is "ram" for a device that shares the CPU's.
+    is_cpu = False
+    has_streams = True  # Whether it can copy while it computes, and whether there may be several of it.
+
+    runtime_ram_bytes = 1_900_000_000  # What a worker's libraries hold in RAM, as measured with the tested versions.
+    later_ram_bytes = 700_000_000  # The part of that which is loaded only during the first step.
+    context_bytes = 0  # What the driver holds of the device's own memory, until a worker has measured it.
+
+    # These two only rank layouts, and are never shown as times.
+    flops = 30e12
+    decode_seconds_per_weight = 1e-11
+
+    largest_micro_batch = 8192  # In tokens.
+    # The most weights and the most logits that exist at once: where there is room, and where there is not.
+    block_sizes = ((2**31, 2**25), (2**23, 2**22))
+    export_block_weights = 2**22
+
+    @abstractmethod
+    def usable(self) -> list[DeviceReading]:
+        """The devices that torch sees, in its order."""
+
+    def present(self, our_pids: Collection[int] = ()) -> list[DeviceReading]:
+        """The devices to show in the gauge, usable or not, with the memory that these processes hold on each."""
+        return self.usable()
+
+    def memory_of(self, uuid: str) -> Memory | None:
+        """A fresh reading that counts other programs too. Without one, a worker asks torch."""
+        return None
+
+    def driver(self) -> dict[str, str]:
+        """The driver's version under a title, for a bug report."""
+        return {}
+
+    def why_unusable(self) -> str | None:
+        """Why torch sees none of this kind, although the machine has one."""
+        return None
+
+    def unusable_warning(self, reason: str) -> str:
+        return f"torch cannot use this machine's {self.name} device ({reason}), so the CPU does the work."
+
+    def is_lasting(self, failure: str) -> bool:
+        """Whether a device that failed to start with this message will fail again until something is updated."""
+        return False
+
+    def likely_compute(self, device: DeviceReading) -> Compute:
+        """The quickest type, until a worker has timed the device."""
+        return "bf16" if device.has_bf16 else "fp16"
+
+    def can_share_key_heads(self, compute: Compute, *, with_mask: bool = False) -> bool:
+        """Whether attention is still lean when several query heads share a key head. If not, the keys are repeated."""
+        return False
+
+    def may_spill(self) -> bool:
+        """Whether the system may move the device's memory into RAM, with no error to say so."""
+        return False
+
+    def identify(self, backend: Any, device: DeviceReading) -> DeviceReading:
+        """The reading, corrected by what torch itself says of the device."""
+        return device
+
+    def pin(self, backend: Any, address: int, num_bytes: int) -> Callable[[], object] | None:
+        """Lock RAM in place for quicker copies, and return what unlocks it. None if this kind does not pin.
+
+        Raises RuntimeError if the driver refuses.
+        """
+        return None

@@ -1,0 +1,80 @@
+"""The Hub's models that lie on this machine: in huggingface_hub's usual cache, or in folders that the user chose."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import huggingface_hub as hf
+
+from lowmem_ui import drives, remembered, system
+from lowmem_ui.errors import InputError
+from lowmem_ui.models import hub_compat
+
+_WRITES_TEXT = re.compile(rb'CausalLM|LMHead|"(Gemma|Qwen3_5|Mistral3)\w*ForConditionalGeneration')
+
+
+def chosen_folder() -> str:
+    """Where new downloads go. Empty means the usual cache."""
+    return next(iter(_chosen()), None) or ""
+
+
+def choose_folder(folder: Path | None) -> None:
+    """Folders that were chosen before are remembered, so that the models in them are still found."""
+    try:
+        if folder:
+            _require_drive(folder)
+            folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{folder} cannot be made ({error.strerror}). Check that its drive is connected.") from None
+    remembered.write("downloads", list(dict.fromkeys([folder and str(folder), *_chosen()])))
+
+
+def models() -> dict[str, Path]:
+    """The language models whose weights are here, each with the folder that holds all its revisions."""
+    found = {}
+    for cache in reversed(_caches()):
+        for weights in hub_compat.weight_files(cache):
+            config = weights.with_name("config.json")
+            if config.exists() and _WRITES_TEXT.search(config.read_bytes()):
+                found[hub_compat.model_name(weights.parent)] = hub_compat.model_folder(weights.parent)
+    return dict(sorted(found.items()))
+
+
+def cache_of(name: str) -> Path:
+    """Where the model's weights are, or else where downloads go."""
+    holding = (cache for cache in _caches() if any(hub_compat.weight_files(cache, name)))
+    return next(holding, None) or _require_drive(_caches()[0])
+
+
+def _require_drive(folder: Path) -> Path:
+    if not folder.exists() and (place := drives.absent_drive(folder)):
+        raise InputError(f"Downloads go to {folder}, and no drive is mounted at {place}. Mount it, or choose another.")
+    return folder
+
+
+def snapshot_of(name: str, revision: str | None) -> Path | None:
+    config = hf.try_to_load_from_cache(name, "config.json", cache_of(name), revision)
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def snapshot_with_weights(name: str) -> Path | None:
+    """The newest revision of which weights have been downloaded, which need not be the Hub's newest."""
+    weights = hub_compat.weight_files(cache_of(name), name)
+    snapshots = {path.parent for path in weights if path.with_name("config.json").exists()}
+    return max(snapshots, key=lambda each: (each == snapshot_of(name, None), each.stat().st_mtime), default=None)
+
+
+def delete(folder: Path) -> None:
+    """By huggingface_hub, which may keep a model's bytes in a store that all models share."""
+    cache = hf.scan_cache_dir(folder.parent)
+    own = replace(cache, repos=frozenset(repo for repo in cache.repos if repo.repo_path.name == folder.name))
+    own.delete_revisions(*(revision.commit_hash for repo in own.repos for revision in repo.revisions)).execute()
+    system.remove_folder(folder)
+
+
+def _chosen() -> list[str | None]:
+    return list(remembered.read("downloads") or [])
+
+
+def _caches() -> list[Path]:
+    return [Path(folder or hf.constants.HF_HUB_CACHE) for folder in [*_chosen(), None]]

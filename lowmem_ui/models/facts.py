@@ -1,0 +1,212 @@
+"""What a model's config and file headers say about the memory that it needs."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from lowmem_ui.errors import InputError
+from lowmem_ui.models import formats
+from lowmem_ui.models.headers import Span
+from lowmem_ui.models.layers import (
+    for_any_expert,
+    is_adapted,
+    is_beside_the_text,
+    is_quantised,
+    layers_of,
+    place_in_a_stack,
+)
+from lowmem_ui.settings.schema import Quant
+
+_Shape = tuple[int, int]
+# These activations are written out in Python, so autograd keeps their intermediate results too.
+_SPELLED_OUT_ACTIVATIONS = ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_python")
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """Layers are taken to be alike; the figures are those of the largest."""
+
+    num_layers: int
+    hidden_size: int
+    vocab_size: int
+    layer_bytes: int  # As stored, after quantisation.
+    head_bytes: int
+    float_type: str  # Of unquantised weights: fp32, bf16 or fp16.
+    decoded_type: str | None  # What quantised weights decode to, if there are any.
+    matrices: tuple[_Shape, ...]  # Of one layer, apart from its experts.
+    expert_matrices: tuple[_Shape, ...]  # Of one expert.
+    experts_per_token: int
+    adapted_width: int  # The inputs and outputs of all adapted matrices, in all layers.
+    side_width: int  # The values of a token that reach layers beside the hidden state.
+    recurrent_width: int  # The values of a token that a layer of linear attention gives.
+    norm_width: int  # The values of a token that one layer normalises.
+    num_heads: int
+    attention_width: int  # The values of a token's queries.
+    shared_head_width: int  # The values of a token that are saved by heads sharing their keys and values.
+    cached_width: int  # The values that generation keeps of a token, in all layers.
+    eager_attention: bool
+    changes_logits: bool
+    spelled_out_activation: bool
+    sliding_window: int | None
+    rope_threshold: int | None  # Rows longer than this get other position encodings.
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.decoded_type is not None
+
+    @cached_property
+    def widths(self) -> list[int]:
+        """Of each matrix, the side that is not the hidden size. A token's experts count as one, so much the wider."""
+        common, of_expert = (
+            [rows + columns - self.hidden_size for rows, columns in shapes]
+            for shapes in (self.matrices, self.expert_matrices)
+        )
+        return common + [self.experts_per_token * width for width in of_expert]
+
+    @cached_property
+    def inner_size(self) -> int:
+        """Of the feed-forward block. Some families join its gate and its input in one matrix, twice as wide."""
+        widest = max(self.widths)
+        return widest // 2 if self.widths.count(widest) == 1 and widest // 2 in self.widths else widest
+
+    @cached_property
+    def is_gated(self) -> bool:
+        return self.inner_size < max(self.widths) or self.widths.count(self.inner_size) >= 3
+
+    @cached_property
+    def layer_weights(self) -> int:
+        """Those that one token passes through."""
+        return sum(map(math.prod, self.matrices + self.experts_per_token * self.expert_matrices))
+
+    @cached_property
+    def largest_matrix_weights(self) -> int:
+        return max(map(math.prod, self.matrices + self.expert_matrices))
+
+    def adapter_weights(self, rank: int) -> int:
+        return rank * self.adapted_width
+
+
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    return {**config, **(config.get("text_config") or {})}
+
+
+def has_several_parts(config: dict[str, Any]) -> bool:
+    """Whether the text model is one part of a model that also sees or hears."""
+    return any(config.get(f"{part}_config") for part in ("text", "vision", "audio"))
+
+
+def context_length(config: dict[str, Any]) -> int | None:
+    return _first(text_config(config), "max_position_embeddings", "n_positions", "max_seq_len")
+
+
+def rope_threshold(config: dict[str, Any]) -> int | None:
+    config = text_config(config)
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if rope.get("rope_type", rope.get("type")) not in ("longrope", "su"):
+        return None
+    return _first({**rope, **config}, "original_max_position_embeddings")
+
+
+def read_facts(
+    config: dict[str, Any], tensors: dict[str, Span], quant: Quant, modules: str | None = None
+) -> ModelFacts:
+    layers, text = layers_of(tensors), text_config(config)
+    tables = [
+        span
+        for key, span in tensors.items()
+        if len(span.shape) == 2 and not place_in_a_stack(key) and not is_beside_the_text(key) and "per_layer" not in key
+    ]
+    if not layers or not tables:
+        raise InputError("This model has no stack of layers and embeddings. Choose a text-generation model.")
+    table = max(tables, key=lambda span: (span.shape[1] > 1, span.shape[0], -span.num_bytes))
+    vocab_size, hidden_size = table.shape
+    stated = formats.stated_format(config)
+    weight_format = stated or formats.FORMATS.get(quant)
+    to_quantise: Quant = "none" if stated else quant
+    layer = max(layers, key=lambda spans: _stored_bytes(spans, to_quantise))
+    matrices, expert_matrices = _matrices(layer, hidden_size)
+    if not matrices:
+        raise InputError("This model's layers have no linear weights to adapt. Choose a text-generation model.")
+    num_heads = _first(text, "num_attention_heads", "n_head", "n_heads") or 8
+    num_key_heads = _first(text, "num_key_value_heads") or num_heads
+    head_size = _first(text, "head_dim") or hidden_size // num_heads
+    norms = [span.shape[0] for key, span in layer.items() if key.endswith("weight") and len(span.shape) == 1]
+    float_type = {"BF16": "bf16", "F16": "fp16"}.get(table.dtype, "fp32")
+    top_k = _first(text, "num_experts_per_tok", "top_k_experts", "experts_per_token", "moe_topk", "moe_k") or 2
+    shared_keys = 8 * num_key_heads * head_size * bool(text.get("num_kv_shared_layers"))
+    return ModelFacts(
+        num_layers=len(layers),
+        hidden_size=hidden_size,
+        vocab_size=vocab_size,
+        layer_bytes=_stored_bytes(layer, to_quantise),
+        head_bytes=table.num_bytes,
+        float_type=float_type,
+        decoded_type=(weight_format.decoded_type or float_type) if weight_format else None,
+        matrices=tuple(matrices.values()),
+        expert_matrices=tuple(expert_matrices.values()),
+        experts_per_token=top_k * bool(expert_matrices),
+        adapted_width=_adapted_width(layers, hidden_size, modules, has_experts=bool(expert_matrices)),
+        side_width=len(layers) * (_first(text, "hidden_size_per_layer_input") or 0) + shared_keys,
+        recurrent_width=(_first(text, "linear_num_value_heads") or 0) * (_first(text, "linear_value_head_dim") or 0),
+        norm_width=sum(width if width >= hidden_size else width * num_heads for width in norms),
+        num_heads=num_heads,
+        attention_width=num_heads * head_size,
+        shared_head_width=2 * (num_heads - num_key_heads) * head_size,
+        cached_width=2 * num_key_heads * head_size * len(layers),
+        eager_attention=bool(text.get("attn_logit_softcapping")),
+        changes_logits=any(text.get(name) for name in ("final_logit_softcapping", "logit_scale", "logits_scaling")),
+        spelled_out_activation=text.get("hidden_act", text.get("activation_function")) in _SPELLED_OUT_ACTIVATIONS,
+        sliding_window=_first(text, "sliding_window") if text.get("use_sliding_window", True) else None,
+        rope_threshold=rope_threshold(config),
+    )
+
+
+def _stored_bytes(layer: dict[str, Span], quant: Quant) -> int:
+    return math.ceil(
+        sum(
+            math.prod(span.shape) * formats.FORMATS[quant].bytes_per_weight
+            if quant != "none" and is_quantised(name, span.shape)
+            else span.num_bytes
+            for name, span in layer.items()
+            if len(span.shape) < 4
+        )
+    )
+
+
+def _matrices(layer: dict[str, Span], hidden_size: int) -> tuple[dict[str, _Shape], dict[str, _Shape]]:
+    """Those that every token passes through, and those of one expert."""
+    common: dict[str, _Shape] = {}
+    of_expert: dict[str, _Shape] = {}
+    for name, span in layer.items():
+        if is_quantised(name, span.shape):
+            is_common = len(span.shape) == 2 and for_any_expert(name) == name
+            (common if is_common else of_expert)[for_any_expert(name)] = _shape(name, layer, hidden_size)
+    return common, of_expert
+
+
+def _adapted_width(layers: list[dict[str, Span]], hidden_size: int, modules: str | None, *, has_experts: bool) -> int:
+    linears = [
+        (name.removesuffix(".weight"), shape)
+        for layer in layers
+        for name, shape in _matrices(layer, hidden_size)[0].items()
+    ]
+    names = sorted({name for name, _ in linears if is_adapted(name, "all", has_experts=has_experts)})
+    for wanted in modules.split(",") if modules else []:
+        if not any(is_adapted(name, wanted, has_experts=has_experts) for name in names):
+            raise InputError(
+                f'This model has no module "{wanted}" that can take an adapter. Set modules to all, attention or mlp, '
+                f"or to some of {', '.join(dict.fromkeys(name.rpartition('.')[2] for name in names))}."
+            )
+    return sum(sum(shape) for name, shape in linears if is_adapted(name, modules, has_experts=has_experts))
+
+
+def _shape(key: str, layer: dict[str, Span], hidden_size: int) -> _Shape:
+    if (count := formats.num_weights(key, layer)) != math.prod(layer[key].shape):
+        return count // hidden_size, hidden_size  # The header hides a packed matrix's shape, but one side is known.
+    rows, columns = layer[key].shape[-2:]
+    return rows, columns
+
+
+def _first(config: dict[str, Any], *names: str) -> int | None:
+    return next((config[name] for name in names if isinstance(config.get(name), int) and config[name] > 0), None)

@@ -1,0 +1,47 @@
+"""One entry for each form, other than plain floats, in which a checkpoint may store its matrices."""
+
+import math
+from typing import Any
+
+from lowmem_ui.errors import InputError
+from lowmem_ui.models.formats.bnb_4bit import FourBit
+from lowmem_ui.models.formats.bnb_int8 import Int8
+from lowmem_ui.models.formats.weight_format import WeightFormat
+from lowmem_ui.models.headers import Span
+
+FORMATS: dict[str, WeightFormat] = {each.name: each for each in (Int8(), FourBit())}
+
+
+def stated_format(config: dict[str, Any]) -> WeightFormat | None:
+    """The format that a model's config says its weights come in. None for floats, and for an unknown one."""
+    options = config.get("quantization_config")
+    return next((each for each in FORMATS.values() if options and each.is_stated_by(options)), None)
+
+
+def stored_quantisation(config: dict[str, Any]) -> str | None:
+    return found.name if (found := stated_format(config)) else None
+
+
+def format_of(key: str, tensors: dict[str, Span]) -> WeightFormat | None:
+    """None if the tensor is stored plainly."""
+    return next((each for each in FORMATS.values() if each.holds(key, tensors)), None)
+
+
+def is_companion(key: str) -> bool:
+    """Whether a tensor only says how to decode another, as scales do."""
+    return any(mark in key for each in FORMATS.values() for mark in each.companion_marks)
+
+
+def num_weights(key: str, tensors: dict[str, Span]) -> int:
+    found = format_of(key, tensors)
+    return found.num_weights(tensors[key]) if found else math.prod(tensors[key].shape)
+
+
+def require_decodable(tensors: dict[str, Span]) -> None:
+    """8-bit floats mean nothing without the scales that a format applies."""
+    for key, span in tensors.items():
+        if span.dtype.startswith("F8") and not is_companion(key) and not format_of(key, tensors):
+            raise InputError(
+                f"{span.path.name} stores {key} as {span.dtype}, which cannot be trained. "
+                "Choose the model's 16-bit version."
+            )

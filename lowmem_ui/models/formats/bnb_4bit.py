@@ -1,0 +1,73 @@
+"""bitsandbytes' NF4, and its FP4, which has the same size. Both decode to the float type that they were made from."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from lowmem_ui.models.formats.weight_format import Encoding, Parts, RowRanges, WeightFormat
+from lowmem_ui.models.headers import Span
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class FourBit(WeightFormat):
+    name, bytes_per_weight = "nf4", 0.5 + 4 / 64
+    companion_marks = (".weight.",)
+
+    def is_stated_by(self, quantization_config: dict[str, Any]) -> bool:
+        is_own = quantization_config.get("quant_method", "bitsandbytes") == "bitsandbytes"
+        return is_own and not quantization_config.get("load_in_8bit")
+
+    def holds(self, key: str, tensors: dict[str, Span]) -> bool:
+        return _description(key, tensors) is not None
+
+    def num_weights(self, span: Span) -> int:
+        return 2 * span.num_bytes  # The header shows one column of bytes, or of whatever type they are stored under.
+
+    def encoding(self, key: str, tensors: dict[str, Span]) -> Encoding:
+        description = _description(key, tensors)
+        assert description
+        state = json.loads(description.read())
+        names = ("absmax", "nested_absmax", "nested_quant_map") if "nested_offset" in state else ("absmax",)
+        packed = replace(tensors[key], dtype="U8", shape=(tensors[key].num_bytes, 1))
+        spans = {"weight": packed} | {name: tensors[f"{key}.{name}"] for name in names}
+        shape, size = tuple(state["shape"]), state["blocksize"]
+        return Encoding(shape, spans, partial(decode, state), size // math.gcd(size, shape[1]))
+
+
+def _description(key: str, tensors: dict[str, Span]) -> Span | None:
+    return tensors.get(f"{key}.quant_state.bitsandbytes__nf4") or tensors.get(f"{key}.quant_state.bitsandbytes__fp4")
+
+
+def decode(state: dict[str, Any], parts: Parts, ranges: RowRanges) -> Iterator[Tensor]:
+    """`state` is the description that bitsandbytes stores beside the matrix."""
+    import torch
+    from bitsandbytes.functional import QuantState, dequantize_4bit, dequantize_blockwise
+
+    scales, size, columns = parts["absmax"], state["blocksize"], state["shape"][1]
+    if "nested_offset" in state:  # The scales are quantised in their turn.
+        inner = QuantState(
+            parts["nested_absmax"],
+            code=parts["nested_quant_map"],
+            blocksize=state["nested_blocksize"],
+            dtype=torch.float32,
+        )
+        scales = dequantize_blockwise(scales, inner) + state["nested_offset"]
+    for start, stop in ranges:
+        first, last = start * columns, stop * columns
+        # bitsandbytes' AVX-512 kernel takes the wrong scales where a group spans two rows, so none may.
+        width = last - first if (last - first) % size else size
+        of_block = QuantState(
+            scales[first // size : math.ceil(last / size)],
+            shape=torch.Size(((last - first) // width, width)),
+            blocksize=size,
+            quant_type=state["quant_type"],
+            dtype=getattr(torch, state["dtype"]),
+        )
+        yield dequantize_4bit(parts["weight"][first // 2 : math.ceil(last / 2)], of_block).view(-1, columns)

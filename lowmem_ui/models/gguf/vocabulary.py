@@ -1,0 +1,134 @@
+"""A tokenizer as a GGUF states it, so that llama.cpp gives the ids that were trained on.
+
+All is taken from the tokenizer as transformers has loaded it, which can differ from its files and needs no
+tokenizer.model.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from gguf import TokenType
+from tokenizers import Regex, pre_tokenizers
+
+from lowmem_ui.errors import InputError
+from lowmem_ui.models.tokenizer import end_tokens, turn_end
+
+_ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_WORDS = rf"{_ENDINGS}|{_LEAD}\p{{L}}+"
+_CASED_WORDS = rf"{_LEAD}(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
+_MARKS, _SPACES = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+# llama.cpp's names for the ways to split text before merging.
+_SPLITS = {
+    "gpt-2": [_GPT2],
+    "smollm": [r"\p{N}", _GPT2],
+    "llama-bpe": [rf"{_WORDS}|\p{{N}}{{1,3}}|{_MARKS}[\r\n]*|{_SPACES}"],
+    "qwen2": [rf"{_WORDS}|\p{{N}}|{_MARKS}[\r\n]*|{_SPACES}"],
+    "qwen35": [rf"{_ENDINGS}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"],
+    "tekken": [rf"{_CASED_WORDS}|\p{{N}}|{_MARKS}[\r\n/]*|{_SPACES}"],
+    "gpt-4o": [rf"{_CASED_WORDS}{_ENDINGS}?|\p{{N}}{{1,3}}|{_MARKS}[\r\n/]*|{_SPACES}"],
+}
+_PROBE = "It's camelCase, I'LL pay $1234567 for 3.5!\n\n/a:\r\n  (naïve e\u0331) 模型です。 🙂\t x  \n"
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+_NEVER = -1e9  # The score of a piece that no merge makes.
+
+
+def gguf_obstacle(tokenizer: Any) -> str | None:
+    if getattr(tokenizer.backend_tokenizer.model, "byte_fallback", False) or _split_name(tokenizer):
+        return None
+    return (
+        "This model's tokenizer splits text in a way that has no GGUF mapping here. It trains, and exports for "
+        "transformers, but not for Ollama or LM Studio."
+    )
+
+
+def _split_name(tokenizer: Any) -> str | None:
+    """Told by how it behaves, since one way can be spelled in many."""
+    inner = tokenizer.backend_tokenizer
+    if inner.pre_tokenizer is None or type(inner.model).__name__ != "BPE":
+        return None
+    for name, patterns in _SPLITS.items():
+        steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+        splitter = pre_tokenizers.Sequence([*steps, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+        if splitter.pre_tokenize_str(_PROBE) == inner.pre_tokenizer.pre_tokenize_str(_PROBE):
+            return "dbrx" if name == "llama-bpe" and not inner.model.ignore_merges else name
+    return None
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, generation_settings: Mapping[str, Any]) -> None:
+        if obstacle := gguf_obstacle(tokenizer):
+            raise InputError(obstacle)
+        self.tokenizer = tokenizer
+        self.stop_tokens: list[str] = [
+            token for token in tokenizer.convert_ids_to_tokens(end_tokens(tokenizer, generation_settings)) if token
+        ]
+        hello = [{"role": "user", "content": "Hello there"}, {"role": "assistant", "content": "Good day"}]
+        self._chat = tokenizer.chat_template and tokenizer.apply_chat_template(hello, tokenize=False)
+        # A chat is trained as its template writes it, so a template that leaves BOS out has the last word.
+        self.adds_bos: bool = tokenizer.encode("text")[0] == tokenizer.bos_token_id and (
+            not self._chat or self._chat.startswith(tokenizer.bos_token)
+        )
+
+    def describe(self, writer: Any, num_rows: int, name: str) -> None:
+        """Add it to a GGUFWriter, cut or padded to the embedding's rows."""
+        tokenizer = self.tokenizer
+        model = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
+        tokens, types = self._tokens(num_rows, model["byte_fallback"])
+        if model["byte_fallback"]:
+            # SentencePiece joins the neighbours whose join scores best, which is the merge that comes first.
+            ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(model["merges"])))}
+            writer.add_tokenizer_model("llama")
+            writer.add_tokenizer_pre("default")
+            writer.add_token_scores([-float(ranks[token]) if token in ranks else _NEVER for token in tokens])
+            writer.add_add_space_prefix(self._adds_spaces())
+        else:
+            writer.add_tokenizer_model("gpt2")
+            writer.add_tokenizer_pre(_split_name(tokenizer))
+            # llama.cpp insists on one merge. Bytes are spelled without ♦, so this one never applies.
+            writer.add_token_merges([" ".join(pair) for pair in model["merges"]] or ["♦ ♦"])
+        writer.add_token_list(tokens)
+        writer.add_token_types(types)
+        numbers = {kind: getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos", "unk", "pad")}
+        for kind, number in {**numbers, "eot": turn_end(tokenizer)}.items():
+            if number is not None and number < num_rows:
+                getattr(writer, f"add_{kind}_token_id")(number)
+        writer.add_add_bos_token(self.adds_bos)
+        writer.add_add_eos_token(False)
+        if tokenizer.chat_template:
+            writer.add_chat_template(tokenizer.get_chat_template())
+        writer.add_name(self._name(name, tokens))
+
+    def _tokens(self, num_rows: int, is_sentencepiece: bool) -> tuple[list[str], list[int]]:
+        added = self.tokenizer.added_tokens_decoder
+        known = {number: token for token, number in self.tokenizer.get_vocab().items()}
+        tokens, types = [], []
+        for number in range(num_rows):
+            token, kind = known.get(number, f"[PAD{number}]"), TokenType.NORMAL
+            if number not in known:
+                kind = TokenType.UNUSED
+            elif number in added:
+                kind = TokenType.CONTROL if added[number].special else TokenType.USER_DEFINED
+            elif is_sentencepiece and _BYTE_TOKEN.fullmatch(token):
+                kind = TokenType.BYTE
+            # A run of ▁ among the added tokens is never typed; merging makes it, from spaces.
+            if kind == TokenType.USER_DEFINED and is_sentencepiece and not token.strip("▁"):
+                kind = TokenType.NORMAL
+            tokens.append(token)
+            types.append(int(kind))
+        return tokens, types
+
+    def _adds_spaces(self) -> bool:
+        """llama.cpp adds a space at the start and after every special token, or nowhere. Chats decide which."""
+        text = self._chat or "Hello there"
+        pieces = self.tokenizer.convert_ids_to_tokens(self.tokenizer.encode(text, add_special_tokens=False))
+        return bool("".join(pieces).count("▁") > text.count(" "))
+
+    def _name(self, name: str, tokens: list[str]) -> str:
+        """llama.cpp drops the spaces after special tokens, as Phi-3's tokenizer does, if the name says Phi-3."""
+        strips = any(token.rstrip for token in self.tokenizer.added_tokens_decoder.values())
+        name = re.sub(r"(?i)(phi)-?3", r"\1 3", name)
+        return f"{name} (Phi-3)" if strips and {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= set(tokens) else name

@@ -1,0 +1,37 @@
+"""Every reach into the internals of huggingface_hub. tests/models/test_hub_compat.py holds each to its contract.
+
+Its cache is laid out as `models--owner--name/snapshots/COMMIT/FILE`, where a file is a link into `blobs/`. We read
+and write that layout, so that a download can go on where it broke and other programs still find the result.
+"""
+
+import glob
+from collections.abc import Iterator
+from pathlib import Path
+
+# Its own downloads use these, and the top-level package does not offer them.
+from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status  # type: ignore[attr-defined]
+
+__all__ = ["build_hf_headers", "disable_progress_bars", "hf_raise_for_status"]
+
+
+def weight_files(cache: Path, name: str | None = None) -> Iterator[Path]:
+    """The weights of every revision of one model, or of all models."""
+    return cache.glob(f"models--{glob.escape(name.replace('/', '--')) if name else '*'}/snapshots/*/model*.safetensors")
+
+
+def model_folder(snapshot: Path) -> Path:
+    """The folder that holds all of a model's revisions."""
+    return snapshot.parents[1]
+
+
+def model_name(snapshot: Path) -> str:
+    return model_folder(snapshot).name.removeprefix("models--").replace("--", "/")
+
+
+def blob_of(snapshot: Path, checksum: str) -> Path:
+    return model_folder(snapshot) / "blobs" / Path(checksum).name
+
+
+def is_cut_short(error: BaseException) -> bool:
+    """Whether a download ended early. The library says so with a plain OSError."""
+    return isinstance(error, OSError) and str(error).startswith("Consistency check failed")

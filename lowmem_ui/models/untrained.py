@@ -1,0 +1,28 @@
+"""Whether a base model has ever learned to write a token. One that it has not is out of an adapter's reach."""
+
+import numpy as np
+
+from lowmem_ui.models.base import Base
+from lowmem_ui.models.headers import Span
+
+_NEIGHBOURS = 24
+_ALIKE = 0.02
+_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+
+
+def is_untrained(base: Base, token: int) -> bool:
+    """Tokens that were never seen get the same push at every step, so their rows of the head end up alike."""
+    tables = {key: span for key, span in base.tensors().items() if len(span.shape) == 2 and span.dtype in _TYPES}
+    head = tables[max(tables, key=lambda key: (tables[key].shape[0], "head" in key or "embed_out" in key))]
+    if token >= head.shape[0]:
+        return True
+    first, last = max(token - _NEIGHBOURS, 0), max(head.shape[0] - _NEIGHBOURS, token + _NEIGHBOURS)
+    spans = [head.rows(first, token + _NEIGHBOURS)] + [head.rows(last, head.shape[0])] * (last < head.shape[0])
+    rows = np.concatenate([_values(base, span) for span in spans])
+    own, others = rows[token - first], np.delete(rows, token - first, 0)
+    return bool(np.linalg.norm(others - own, axis=1).min() <= _ALIKE * np.linalg.norm(own))
+
+
+def _values(base: Base, span: Span) -> np.ndarray:
+    values = np.frombuffer(base.read(span), _TYPES[span.dtype]).reshape(span.shape)
+    return (values.astype("<u4") << 16).view("<f4") if span.dtype == "BF16" else values.astype("<f4")

@@ -1,0 +1,12 @@
+"""One entry for each thing that a run can minimise. The setting `method` chooses among them."""
+
+from lowmem_ui.objectives.dpo import Dpo
+from lowmem_ui.objectives.objective import Objective
+from lowmem_ui.objectives.sft import Sft
+
+# Left to the data, a run takes the first whose rows suit it.
+OBJECTIVES: dict[str, Objective] = {each.name: each for each in (Sft(), Dpo())}
+
+
+def default_objective(*, for_pairs: bool) -> Objective:
+    return next(each for each in OBJECTIVES.values() if each.takes_pairs == for_pairs)

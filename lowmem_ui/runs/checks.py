@@ -1,0 +1,41 @@
+"""What the jobs that test a model or this machine are asked, and what they answer."""
+
+from pathlib import Path
+from typing import TypedDict
+
+from pydantic import BaseModel
+
+from lowmem_ui.jobs import Job
+
+
+class Diagnosis(TypedDict):
+    facts: dict[str, str]
+    problems: list[str]
+
+
+class SelfCheckRequest(BaseModel):
+    folder: Path
+    keys: list[str]  # The names of the tensors in the model's files.
+
+
+class SelfCheck(TypedDict):
+    may_pack: bool
+
+
+class ProbeRequest(BaseModel):
+    tiny_model: Path | None  # A folder to write a tiny model into.
+
+
+class RehearsalRequest(BaseModel):
+    undisturbed: Path
+    disturbed: Path
+    starve_after: int
+    stop_after: int
+
+
+SELF_CHECK: Job[SelfCheckRequest, SelfCheck] = Job(
+    "lowmem_ui.worker.self_check", "Checking the model's architecture", SelfCheckRequest
+)
+PROBE: Job[ProbeRequest, Diagnosis] = Job("lowmem_ui.worker.probe", "The test of the libraries", ProbeRequest)
+# It answers once the undisturbed run has finished, and ends once the disturbed one has stopped.
+REHEARSAL: Job[RehearsalRequest, None] = Job("lowmem_ui.worker.rehearsal", "The worker", RehearsalRequest)

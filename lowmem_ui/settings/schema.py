@@ -1,0 +1,264 @@
+"""Every setting, with its default and its help. Flags, presets and the page derive from these models."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
+
+from lowmem_ui.errors import InputError
+from lowmem_ui.hardware.devices.kind import Compute
+from lowmem_ui.objectives import OBJECTIVES, default_objective
+from lowmem_ui.objectives.objective import Objective
+from lowmem_ui.settings import spelling
+
+Quant = Literal["none", "nf4", "int8"]
+if TYPE_CHECKING:
+    Method = str
+else:
+    Method = Literal[*OBJECTIVES]
+Target = Literal["adapter", "merged", "nf4", "int8", "gguf"]
+GgufType = Literal["f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m"]
+
+
+_Tidy = BeforeValidator(spelling.tidied)
+_Text = Annotated[str | None, BeforeValidator(lambda value: str(value) if value and str(value).strip() else None)]
+Size = Annotated[ByteSize | None, BeforeValidator(spelling.size_as_typed), AfterValidator(spelling.require_unit)]
+
+
+class _Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _number_as_typed(cls, value: Any, info: ValidationInfo) -> Any:
+        """1,000 or 1.000 steps, a rate of 0,001 and a share of 5%."""
+        annotation = cls.model_fields[info.field_name or ""].annotation
+        kinds = (annotation, *get_args(annotation)) if isinstance(value, str) else ()
+        if int in kinds and re.fullmatch(r"[1-9]\d{0,2}([., ]\d{3})+", value.strip()):
+            return re.sub(r"\D", "", value)
+        if float in kinds:
+            text = spelling.with_decimal_point(value.strip())
+            return float(text[:-1]) / 100 if re.fullmatch(r"\d+(\.\d+)? ?%", text) else text
+        return value
+
+
+class Recipe(_Settings):
+    """What is learned. Nothing changes it once a run has begun."""
+
+    quant: Annotated[Quant, _Tidy] = Field(
+        "none", description="Store the frozen weights as they are (none), in 4 bits (nf4, QLoRA) or in 8 (int8)."
+    )
+    epochs: float = Field(1, gt=0, description="Passes over the data.")
+    lr: float = Field(
+        2e-4, gt=0, le=1, description="The peak learning rate. Too high, and the loss jumps about or rises."
+    )
+    batch_size: int = Field(8, ge=1, description="Examples in one step. It does not have to fit in memory at once.")
+    max_length: Annotated[int | None, _Tidy] = Field(
+        None, ge=2, description="Tokens in an example; longer ones are split or cut. Auto: 1024 to 4096, by the data."
+    )
+    rank: int = Field(16, ge=1, le=1024, description="The adapter's rank. Higher can learn more and takes more memory.")
+    alpha: float = Field(32, gt=0, description="The adapter's output is scaled by alpha / rank.")
+    max_steps: Annotated[int | None, _Tidy] = Field(
+        None, ge=1, description="Train for exactly this many steps, whatever the epochs."
+    )
+    warmup: Annotated[int | None, _Tidy] = Field(
+        None, ge=0, description="Steps over which the rate first rises. Auto: a twentieth of the run."
+    )
+    schedule: Annotated[Literal["linear", "cosine", "constant"], _Tidy] = Field(
+        "linear", description="After its peak the rate falls to zero, linear or cosine, or stays constant."
+    )
+    weight_decay: float = Field(0, ge=0, le=1, description="AdamW's pull of the adapter towards zero.")
+    dropout: float = Field(0, ge=0, lt=1, description="The share of the adapter's inputs that is dropped in training.")
+    scaling: Annotated[Literal["standard", "rslora"], _Tidy] = Field(
+        "standard", description="rslora scales by alpha / sqrt(rank) instead, which suits a high rank."
+    )
+    modules: Annotated[str | None, BeforeValidator(spelling.names_as_typed)] = Field(
+        None,
+        description="What gets an adapter: all, attention, mlp, or names such as q_proj,v_proj. "
+        "Auto: all, but only attention in a mixture of experts.",
+    )
+    method: Annotated[Method | None, _Tidy] = Field(
+        None,
+        description="".join(f"{each.name} {each.description}. " for each in OBJECTIVES.values())
+        + "Auto: dpo if the data has both, unless an answer column is named.",
+    )
+    dpo_beta: float = Field(0.1, gt=0, le=10, description="In dpo, how firmly the model is held to its base.")
+    seed: int = Field(0, ge=0, lt=2**32, description="Decides the order of examples and the adapter's first values.")
+    compute: Annotated[Compute | None, _Tidy] = Field(
+        None, description="The arithmetic: fp32, bf16 or fp16. Auto: bf16 or else fp16 on a card, fp32 on a CPU."
+    )
+    eval_fraction: Annotated[float | None, _Tidy] = Field(
+        None, ge=0, lt=1, description="The share of examples held out to judge the run. Auto: 5%, at most 128."
+    )
+    eval_every: Annotated[int | None, _Tidy] = Field(
+        None, ge=1, description="Steps between held-out evaluations. Auto: a tenth of the run, at least 10."
+    )
+    early_stop: Annotated[Literal["never", "held-out", "smoothed"], _Tidy] = Field(
+        "never", description="End the run once the held-out loss, or the smoothed training loss, stops falling."
+    )
+    patience: int = Field(3, ge=1, description="Evaluations in a row with no new low, after which early_stop acts.")
+    keep_every: Annotated[int | None, _Tidy] = Field(
+        None, ge=1, description="Keep the adapter of every so many steps. Auto: only the best, and those that you keep."
+    )
+    samples: int = Field(3, ge=0, le=16, description="How many held-out prompts are answered now and then. 0: none.")
+    sample_prompts: Annotated[_Text, BeforeValidator(spelling.lines_as_typed)] = Field(
+        None, description="Your own prompts to answer in their place, one a line."
+    )
+    learn: Annotated[Literal["answers", "everything"], _Tidy] = Field(
+        "answers", description="Of a chat, learn only the answers, or everything, the prompts too."
+    )
+    system_prompt: _Text = Field(None, description="Put before every chat that has none. It goes with the export.")
+    prompt_column: _Text = Field(None, description="The column of questions. Auto: by its name.")
+    context_column: _Text = Field(None, description="A column that is added below each question. Auto: by its name.")
+    answer_column: _Text = Field(None, description="The column of answers. Auto: by its name.")
+    chosen_column: _Text = Field(None, description="For dpo, the column of better answers. Auto: by its name.")
+    rejected_column: _Text = Field(None, description="For dpo, the column of worse answers. Auto: by its name.")
+    text_column: _Text = Field(None, description="A column to learn as plain text, in place of questions and answers.")
+    speaker: _Text = Field(None, description="In a chat history, whose messages are learned as the answers.")
+    sheet: _Text = Field(None, description="The sheet of an Excel workbook. Auto: the only one with a table.")
+    read_as: Annotated[Literal["text", "table", "json"] | None, _Tidy] = Field(
+        None, description="Read the files as text, table or json. Auto: by their names and content."
+    )
+    encoding: Annotated[str | None, _Tidy, AfterValidator(spelling.encoding_name)] = Field(
+        None, description="The files' text encoding, such as utf-8 or cp1251. Auto: detected."
+    )
+
+    @property
+    def objective(self) -> Objective:
+        """A run's `method` is settled by its data before it begins. Until then, this is the one for plain answers."""
+        return OBJECTIVES[self.method] if self.method else default_objective(for_pairs=False)
+
+    @property
+    def wants_pairs(self) -> bool | None:
+        """Whether the data must have a chosen and a rejected answer. None leaves that to the data."""
+        return self.objective.takes_pairs if self.method else None
+
+
+COLUMN_SETTINGS = (
+    "prompt_column",
+    "context_column",
+    "answer_column",
+    "chosen_column",
+    "rejected_column",
+    "text_column",
+)
+# Those that the examples and their tokens depend on.
+DATA_SETTINGS = {
+    *COLUMN_SETTINGS, "sheet", "read_as", "encoding", "system_prompt", "learn", "max_length", "eval_fraction", "seed",
+    "method", "speaker", "samples", "sample_prompts",
+}  # fmt: skip
+DECIDED_BY_DATA = ("max_length", "method")  # Left on auto, these are settled as a run is made.
+
+
+class Budget(_Settings):
+    """Where and how fast a run goes. Any budget learns the same thing."""
+
+    ram: Size = Field(None, description="The most RAM that the run may hold, such as 6GB. Auto: what is free.")
+    vram: Size = Field(
+        None,
+        description="The most VRAM to take on a card, CUDA's own share included; 0 uses the CPU. Auto: what is free.",
+    )
+    keep_free: Size = Field(None, description="Available RAM to leave to other programs. Auto: 5%, at least 0.5GB.")
+    devices: Annotated[str | None, _Tidy, AfterValidator(spelling.device_names)] = Field(
+        None, description="Share each step among several cards: all, or a list such as 0,1. Auto: the emptiest card."
+    )
+    save_every: Annotated[int | None, _Tidy] = Field(
+        None, ge=1, description="Steps between checkpoints. Auto: by the clock, more often when memory is tight."
+    )
+
+
+class Export(_Settings):
+    """What an export writes, and where its arithmetic is done."""
+
+    to: Annotated[Target, _Tidy] = Field(
+        "merged",
+        description="adapter: the adapter alone. merged: the base with the adapter added in. "
+        "nf4, int8: the same in 4 or 8 bits, for transformers. gguf: one file for Ollama, LM Studio and llama.cpp.",
+    )
+    gguf_type: Annotated[GgufType, _Tidy] = Field(
+        "q8_0", description="From exact to small: f16, bf16, q8_0, q6_k, q5_k_m or q4_k_m."
+    )
+    strength: float = Field(1, ge=-4, le=4, description="Scales what the adapter changes: 0 is the base, 1 as trained.")
+    merge_into: Annotated[Literal["original", "nf4", "int8"] | None, _Tidy] = Field(
+        None,
+        description="The weights that the adapter is added to: original, nf4 or int8. "
+        "Auto: those that it was trained against, which for another tool's adapter are taken to be the original.",
+    )
+    shard_size: Annotated[ByteSize, BeforeValidator(spelling.size_as_typed)] = Field(
+        "5GB", ge=1000, validate_default=True, description="The largest safetensors file."
+    )
+    device: Annotated[str | None, _Tidy, AfterValidator(spelling.device_name)] = Field(
+        None, description="cpu, or a card such as cuda:0. Auto: a card with room that no run needs, or else the CPU."
+    )
+
+
+class Answering(_Settings):
+    """How a chat answers."""
+
+    max_tokens: int = Field(ge=1, description="The longest answer, in tokens.")
+    temperature: float = Field(ge=0, description="0 gives the likeliest answer; 0.7 varies it.")
+
+
+class Copying(_Settings):
+    """How a run is backed up."""
+
+    backup_minutes: float = Field(ge=0, description="Minutes between copies to the backup folder.")
+
+
+_S = TypeVar("_S", bound=_Settings)
+
+
+def parse(kind: type[_S], values: Mapping[str, Any]) -> _S:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problems = (
+            _describe(kind, str(problem["loc"][0]), problem["input"], problem["msg"]) for problem in error.errors()
+        )
+        raise InputError("\n".join(problems), code="bad_setting", setting=str(error.errors()[0]["loc"][0])) from None
+
+
+def parse_both(values: Mapping[str, Any]) -> tuple[Recipe, Budget]:
+    of_budget = {name: value for name, value in values.items() if name in Budget.model_fields}
+    of_recipe = {name: value for name, value in values.items() if name not in of_budget}
+    return parse(Recipe, of_recipe), parse(Budget, of_budget)
+
+
+def backup_seconds(minutes: float | str) -> float:
+    return 60 * parse(Copying, {"backup_minutes": minutes}).backup_minutes
+
+
+def parse_size(name: str, value: str | int) -> int:
+    try:
+        size: int | None = TypeAdapter(Size).validate_python(value)
+    except ValidationError:
+        size = None
+    if size is None:
+        raise InputError(
+            f"{name} cannot be {value!r}. Give a size with its unit, such as 6GB.", code="bad_setting", setting=name
+        )
+    return int(size)
+
+
+def _describe(kind: type[_Settings], name: str, value: object, problem: str) -> str:
+    if name in kind.model_fields:
+        problem = problem.removeprefix("Value error, ").replace("Input should", "it must").partition(", unable")[0]
+        return f"{name} cannot be {value!r}: {problem[0].lower()}{problem[1:]}. ({kind.model_fields[name].description})"
+    if name in Recipe.model_fields and kind is Budget:
+        return f"{name} is part of the recipe, which is fixed once a run has begun. Start a new run to change it."
+    known = [*kind.model_fields, *(Budget.model_fields if kind is Recipe else ())]
+    close = difflib.get_close_matches(name, known, n=1)
+    return f"There is no setting {name!r}. " + (f"Did you mean {close[0]}?" if close else f"Use {', '.join(known)}.")

@@ -1,0 +1,77 @@
+"""Settings as people type them: any letter case, a decimal comma, a size with its unit, a card by its number."""
+
+import codecs
+import io
+import re
+from typing import Any
+
+from lowmem_ui.hardware.devices import ACCELERATORS
+
+
+def tidied(value: Any) -> Any:
+    """Letter case and stray spaces do not matter, and "auto" is how a flag or a preset leaves a choice to us."""
+    if not isinstance(value, str):
+        return value
+    word = value.strip().lower()
+    return None if word == "auto" else word
+
+
+def with_decimal_point(text: str) -> str:
+    """1,500 may mean either, and is left to be refused."""
+    return re.sub(r"^(0(?=,)|\d+(?=,\d\d?(?!\d))),", r"\1.", text)
+
+
+def size_as_typed(value: Any) -> Any:
+    """pydantic would read the 0 of 0,5GB and drop the rest."""
+    if not isinstance(text := tidied(value), str):
+        return text
+    text = with_decimal_point(text)
+    is_ambiguous = re.fullmatch(r"[1-9]\d{0,2}\.\d{3} *[km]i?b?", text)  # 16.384MB may mean thousands.
+    if is_ambiguous or not re.fullmatch(r"(\d+|\d*\.\d+) *([kmgt]i?b?|b)?", text):
+        raise ValueError("give a size with its unit, such as 1.5GB")
+    return text + "b" * text.endswith(tuple("kmgti"))
+
+
+def names_as_typed(value: Any) -> Any:
+    """Names, in a list or with any separators, as one text with commas."""
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else tidied(value)
+    return ",".join(re.findall(r"[\w.]+", text.lower())) or None if isinstance(text, str) else text
+
+
+def lines_as_typed(value: Any) -> Any:
+    return "\n".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+
+def require_unit(size: int | None) -> int | None:
+    if size is not None and 0 < size < 10**6:
+        raise ValueError("give the size with its unit, such as 6GB")
+    return size
+
+
+def device_name(name: str | None) -> str | None:
+    """A number alone is a card of the first kind, and a kind alone is its first device."""
+    if name is None or name == "cpu":
+        return name
+    kinds = [kind.name for kind in ACCELERATORS]
+    kind, colon, index = (kinds[0], ":", name) if name.isdecimal() else name.partition(":")
+    if kind not in kinds or (colon and not index.isdecimal()):
+        raise ValueError("give auto, cpu or a card such as cuda:0")
+    return f"{kind}:{index or 0}"
+
+
+def device_names(names: str | None) -> str | None:
+    if names in (None, "all"):
+        return names
+    devices = [device_name(part) or "" for part in re.split(r"[\s,]+", names or "") if part]
+    if not devices or any(devices.count(name) > 1 for name in devices if name != "cpu"):
+        raise ValueError("name each card once")
+    if "cpu" in devices and set(devices) != {"cpu"}:
+        raise ValueError("a card would only wait for the CPU, so give cards alone")
+    return ",".join(devices)
+
+
+def encoding_name(name: str | None) -> str | None:
+    try:
+        return name and io.TextIOWrapper(io.BytesIO(), codecs.lookup(name).name).encoding
+    except LookupError:
+        raise ValueError("there is no such text encoding") from None

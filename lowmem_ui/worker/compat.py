@@ -1,0 +1,154 @@
+"""Every reach into the internals of torch, transformers and PEFT. Each has a contract test in test_compat.py.
+
+transformers and PEFT take seconds to import, and an export often needs neither, so they are imported where used. Two
+workarounds must come before any import, and so are in this package's `__init__.py`.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+from lowmem_ui import system
+
+_LEAST_ONEDNN_VALUES = 2**14
+
+# torch
+
+# The documented way to write a tensor subclass uses both of these, although their names are private.
+tensor_without_storage: Any = torch.Tensor._make_wrapper_subclass
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+
+
+def is_parameter(module: nn.Module, name: str) -> bool:
+    return name in module._parameters
+
+
+def set_tensor(module: nn.Module, name: str, value: Any) -> None:
+    """Replace a parameter or a buffer. `setattr` would insist on an `nn.Parameter`, which cannot be part of a graph."""
+    (module._parameters if name in module._parameters else module._buffers)[name] = value
+
+
+def has_quicker_product(left: torch.Tensor) -> bool:
+    """torch multiplies with MKL, which leaves an AMD processor's AVX-512 unused. oneDNN is up to half quicker."""
+    return left.is_cpu and left.dtype == torch.float32 and left.numel() >= _LEAST_ONEDNN_VALUES and _suits_onednn()
+
+
+def quicker_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.T, None, "none", [], "")  # type: ignore[no-any-return]
+
+
+@cache
+def _suits_onednn() -> bool:
+    has_operator = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return has_operator and torch.backends.cpu.get_cpu_capability() == "AVX512" and system.has_amd_processor()
+
+
+# transformers
+
+
+@cache
+def _stock_attention_helpers() -> tuple[Any, Any]:
+    from transformers.integrations import sdpa_attention
+
+    return sdpa_attention.use_gqa_in_sdpa, sdpa_attention.repeat_kv
+
+
+def allow_shared_key_heads(allowed: bool, *, with_masks: bool) -> None:
+    """transformers takes any card to have the kernel for this, and a CPU to lack it where there is a mask.
+
+    It also repeats a single key head as a view. With a mask, no gradient and a length of 1 mod 32, CUDA's efficient
+    attention then gets the last position wrong (pytorch/pytorch#191937). So heads are repeated as copies.
+    """
+    from transformers.integrations import sdpa_attention
+
+    may_share, repeat = _stock_attention_helpers()
+    sdpa_attention.use_gqa_in_sdpa = may_share if allowed and not with_masks else lambda *_: allowed
+    sdpa_attention.repeat_kv = lambda heads, times: repeat(heads, times).contiguous()
+
+
+def wrap_attention(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Replace fused attention in every model. Registering a new name would lose the masks that go with "sdpa"."""
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    ALL_ATTENTION_FUNCTIONS["sdpa"] = wrap(sdpa_attention_forward)
+
+
+def rope_frequencies(kind: str, config: Any, layer_type: str | None) -> tuple[torch.Tensor, float]:
+    """Scaled RoPE's inverse frequencies, and its factor on queries and keys, exactly as the model computes them."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
+    return frequencies, scale
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """How transformers makes one of a model's tensors out of several in a checkpoint."""
+
+    patterns: list[str]  # Each matches the keys of one part.
+    operations: list[tuple[str, int | None]]  # Their names and dimensions.
+
+
+class LoadingRules:
+    """transformers' rules for renaming and joining a checkpoint's tensors, without loading any."""
+
+    def __init__(self, model: Any, state: dict[str, torch.Tensor]) -> None:
+        from transformers import core_model_loading as loading
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        transforms = get_model_conversion_mapping(model)
+        self._renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
+        self._converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
+        self._rename, self._prefix, self._state = loading.rename_source_key, model.base_model_prefix, state
+        self.natural_order: Callable[[str], Any] = loading.dot_natural_key
+
+    def target_of(self, key: str) -> tuple[str, str | None]:
+        """The model's name for a key's tensor, and the pattern that the key matches if it is only a part of that."""
+        name, pattern = self._rename(key, self._renamings, self._converters, self._prefix, self._state)
+        return name, pattern
+
+    def conversion_with(self, pattern: str) -> Conversion:
+        converter = next(each for each in self._converters if pattern in each.source_patterns)
+        operations = [(type(each).__name__, getattr(each, "dim", None)) for each in converter.operations]
+        return Conversion(converter.source_patterns, operations)
+
+
+# PEFT, whose LoRA modules have no public way to reach their parts. Training's adapter has PEFT's default name.
+
+
+def lora_modules(module: nn.Module) -> Iterator[Any]:
+    from peft.tuners.lora import LoraLayer
+
+    return (each for each in module.modules() if isinstance(each, LoraLayer))
+
+
+def lora_parts(lora: Any) -> tuple[Any, Any, Any, Any, float]:
+    """The frozen module, the dropout, A, B and the factor on their product."""
+    name = "default"
+    return lora.base_layer, lora.lora_dropout[name], lora.lora_A[name], lora.lora_B[name], lora.scaling[name]
+
+
+def set_lora_dropout(lora: Any, dropout: nn.Module) -> None:
+    lora.lora_dropout["default"] = dropout
+
+
+def initialise_lora(lora: Any) -> None:
+    """Draw A and clear B as PEFT does, so that a seed gives the adapter that it would give there."""
+    lora.reset_lora_parameters("default", init_lora_weights=True)
+
+
+def set_strength(model: nn.Module, adapter: str, strength: float) -> None:
+    for lora in lora_modules(model):
+        lora.set_scale(adapter, strength)
+
+
+def new_rows_key(module: str) -> str:
+    """How the key ends under which PEFT loads the trained rows of an embedding or a head."""
+    return f"{module}.token_adapter.trainable_tokens_delta"

@@ -1,0 +1,60 @@
+"""Which type each tensor of a GGUF gets, and its rows to and from that type's bytes."""
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as Type
+
+from lowmem_ui.settings.schema import GgufType
+from lowmem_ui.worker.gguf import kquants
+from lowmem_ui.worker.weights import files
+
+_MAIN_TYPES = {
+    "f16": Type.F16,
+    "bf16": Type.BF16,
+    "q8_0": Type.Q8_0,
+    "q6_k": Type.Q6_K,
+    "q5_k_m": Type.Q5_K,
+    "q4_k_m": Type.Q4_K,
+}
+# For rows that are not a whole number of a type's blocks.
+_FALLBACKS = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
+FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
+_K_QUANTS = {Type.Q4_K: kquants.q4_k, Type.Q5_K: kquants.q5_k, Type.Q6_K: kquants.q6_k}
+
+
+def type_of(name: str, shape: tuple[int, ...], mix: GgufType, num_layers: int, *, is_head: bool) -> Type:
+    """llama.cpp's mixes: the head, and some layers' most sensitive matrices, get more bits."""
+    if len(shape) == 1 or ".ffn_gate_inp" in name or ".ssm_conv1d." in name:
+        return Type.F32
+    chosen = _MAIN_TYPES[mix]
+    if mix.endswith("_m") and (is_head or _is_sensitive(name, num_layers)):
+        chosen = Type.Q6_K
+    candidates = (chosen, _FALLBACKS.get(chosen, Type.F16), Type.F16)
+    return next(kind for kind in candidates if shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] == 0)
+
+
+def _is_sensitive(name: str, num_layers: int) -> bool:
+    if not name.endswith((".attn_v.weight", ".attn_qkv.weight", ".ffn_down.weight", ".ffn_down_exps.weight")):
+        return False
+    layer, eighth = int(name.split(".")[1]), num_layers // 8
+    return layer < eighth or layer >= 7 * num_layers // 8 or (layer - eighth) % 3 == 2
+
+
+def size_of(shape: tuple[int, ...], kind: Type) -> int:
+    return int(np.prod(gguf.quant_shape_to_byte_shape(shape, kind)))
+
+
+def encode(rows: torch.Tensor, kind: Type) -> memoryview:
+    if kind in FLOATS:
+        return files.raw_bytes(rows.to(FLOATS[kind]))
+    if kind in _K_QUANTS:
+        return files.raw_bytes(_K_QUANTS[kind](rows))
+    return files.raw_bytes(torch.from_numpy(gguf.quantize(rows.float().cpu().numpy(), kind)))
+
+
+def decode(content: torch.Tensor, kind: Type) -> torch.Tensor:
+    """From rows of bytes, by the gguf package, so that a check does not rest on our own idea of a format."""
+    if kind in FLOATS:
+        return content.view(FLOATS[kind]).float()
+    return torch.from_numpy(gguf.dequantize(content.numpy(), kind))

@@ -1,0 +1,31 @@
+"""The one way in which PEFT's LoRA modules are put into a model: for training, for a chat and for an export's check."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model, set_peft_model_state_dict
+
+from lowmem_ui.runs.renaming import AdapterFiles
+
+
+def attach(model: Any, config: LoraConfig, tensors: dict[str, torch.Tensor] | None, name: str = "default") -> Any:
+    """Changes `model` in place, and returns PEFT's wrapper of it. Pass that wrapper to attach a further adapter.
+
+    `tensors` go by the keys that PEFT saves them under. Without them, the new modules hold no weights at all.
+    """
+    if isinstance(model, PeftModel):
+        model.add_adapter(name, config)
+    else:
+        model = get_peft_model(model, config, name, low_cpu_mem_usage=tensors is None)
+    if tensors is not None:
+        set_peft_model_state_dict(model, tensors, name)
+    return model.eval()
+
+
+def config_of(adapter: AdapterFiles, **changes: Any) -> LoraConfig:
+    """A saved adapter's config for inference, without the keys that other tools or a newer PEFT have added."""
+    known = {field.name for field in dataclasses.fields(LoraConfig) if field.init} - {"runtime_config"}
+    options = {name: value for name, value in adapter.config.items() if name in known}
+    options |= {"task_type": "CAUSAL_LM", "inference_mode": True, "init_lora_weights": True}
+    return LoraConfig(**options | {"base_model_name_or_path": None} | changes)
