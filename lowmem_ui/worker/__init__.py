@@ -6,13 +6,13 @@ import sys
 
 from lowmem_ui import system
 
-# A worker under `accelerate launch` is not started by us, so it has not been given these.
+# A worker under `accelerate launch` is not started by us, so it has not inherited these thread settings.
 for _name, _value in system.THREAD_SETTINGS.items():
     os.environ.setdefault(_name, _value)
 
 # transformers and PEFT import torchao wherever it is installed, and Colab's is too old for them. We never use it.
 sys.modules.setdefault("torchao", None)  # type: ignore[arg-type]
 
-# On some CPUs, importing bitsandbytes fetches code from the Hub and loads it, for a product that we never use.
+# On some CPUs, importing bitsandbytes fetches code from the Hub and loads it, for a matmul kernel that we never use.
 os.environ.setdefault("LOCAL_KERNELS", f"kernels-community/quantization-bitsandbytes={os.devnull}")
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)

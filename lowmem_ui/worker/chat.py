@@ -1,4 +1,4 @@
-"""The job that answers, with stock `generate` on the streamed model and within a budget. It stays loaded."""
+"""The chat job: it keeps a streamed model loaded, and answers with stock `generate` within a memory budget."""
 
 import contextlib
 import os
@@ -36,6 +36,8 @@ from lowmem_ui.worker.weights import files
 
 
 class Chat:
+    """A base model with one or two adapters. Each side of the chat ("tuned", "beside" or "base") answers separately."""
+
     def __init__(
         self, trained: Trained, device: Device, budget: Budget, send: jobs.Notify, beside: Trained | None = None
     ) -> None:
@@ -50,7 +52,7 @@ class Chat:
             )
         self._shares_a_batch = all(change.is_linear for change in changes)
         self._trained, self._budget, self._tokenizer = trained, budget, tokenizer_of(trained)
-        # Each side is prompted as it was trained, and the base as the first.
+        # Each adapter is prompted with the template it was trained on; the base model uses the first adapter's.
         tokenizers = {"tuned": self._tokenizer, "base": self._tokenizer, "beside": beside and tokenizer_of(beside)}
         self._templates = {
             side: Template(each, Findings()) for side, each in tokenizers.items() if each and each.chat_template
@@ -64,8 +66,8 @@ class Chat:
         self._model = StreamedModel(
             trained.base, trained.quant, device, DTYPES[self._compute], jobs.progress(send, "Quantising")
         )
-        self._arrange(1, is_lean=True)  # DoRA reads the weights as it loads.
-        # Both are fitted first, since PEFT renames the modules that it wraps.
+        self._arrange(1, is_lean=True)  # DoRA reads the base weights as it loads, so they need a layout already.
+        # Both adapters are matched to the model's names before either is attached, since PEFT renames what it wraps.
         fitted = {side: for_chat(self._model.module, each) for side, each in adapters.items()}
         self._tuned = self._model.module
         for side, adapter in fitted.items():
@@ -119,7 +121,7 @@ class Chat:
             generate(self._model, list(prompts.values()), self._end_tokens, **options)
 
     def _prompt_ids(self, side: str, messages: list[Any]) -> list[int]:
-        """Through the template that was trained on. With none at all, the last message is a text to continue."""
+        """Tokenise the chat with this side's template. Without a template, the last message is a text to continue."""
         if side not in self._templates:
             return list(self._tokenizer.encode(messages[-1]["content"]))
         try:
@@ -129,7 +131,10 @@ class Chat:
         return list(self._tokenizer.encode(text, add_special_tokens=False))
 
     def _arrange(self, num_tokens: int, *, is_lean: bool) -> bool:
-        """Plans as for training on one row this long, which holds more than a cache of keys and values does."""
+        """Choose and apply a layout for this many tokens, and return whether any layer must be streamed.
+
+        It plans as if training on one row this long, which needs more memory than a key-value cache does.
+        """
         device, recipe = self._model.device, Recipe(quant=self._trained.quant, rank=self._rank)
         workload = workload_of(self._trained.base, recipe, Rows([num_tokens], num_tokens), self._compute, device.kind)
         room = room_on_machine(self._budget, read_ram([os.getpid()]), device.memory())
@@ -148,7 +153,7 @@ class _Streamer:
         self._first_at = 0.0
 
     def put(self, tokens: torch.Tensor) -> None:
-        if tokens.dim() > 1:  # The prompt.
+        if tokens.dim() > 1:  # `generate` passes the prompt first.
             return
         self._steps.append(tokens.tolist())
         self._first_at = self._first_at or time.monotonic()

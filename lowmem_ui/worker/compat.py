@@ -1,4 +1,4 @@
-"""Every reach into the internals of torch, transformers and PEFT. Each has a contract test in test_compat.py.
+"""All uses of the internals of torch, transformers and PEFT. Each has a contract test in test_compat.py.
 
 transformers and PEFT take seconds to import, and an export often needs neither, so they are imported where used. Two
 workarounds must come before any import, and so are in this package's `__init__.py`.
@@ -35,11 +35,15 @@ def set_tensor(module: nn.Module, name: str, value: Any) -> None:
 
 
 def has_quicker_product(left: torch.Tensor) -> bool:
-    """torch multiplies with MKL, which leaves an AMD processor's AVX-512 unused. oneDNN is up to half quicker."""
+    """Whether to multiply `left` with oneDNN, which is up to 50% quicker on an AMD processor with AVX-512.
+
+    torch's default, MKL, leaves AVX-512 unused there.
+    """
     return left.is_cpu and left.dtype == torch.float32 and left.numel() >= _LEAST_ONEDNN_VALUES and _suits_onednn()
 
 
 def quicker_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Compute `left @ right` with oneDNN."""
     return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.T, None, "none", [], "")  # type: ignore[no-any-return]
 
 
@@ -60,10 +64,11 @@ def _stock_attention_helpers() -> tuple[Any, Any]:
 
 
 def allow_shared_key_heads(allowed: bool, *, with_masks: bool) -> None:
-    """transformers takes any card to have the kernel for this, and a CPU to lack it where there is a mask.
+    """Set whether attention uses SDPA's own grouped-query support, or repeats the key and value heads as copies.
 
-    It also repeats a single key head as a view. With a mask, no gradient and a length of 1 mod 32, CUDA's efficient
-    attention then gets the last position wrong (pytorch/pytorch#191937). So heads are repeated as copies.
+    transformers assumes that every card has that kernel, and that a CPU lacks it where there is a mask. It also repeats
+    a single key head as a view, for which CUDA's efficient attention gets the last position wrong given a mask, no
+    gradient and a length of 1 mod 32 (pytorch/pytorch#191937).
     """
     from transformers.integrations import sdpa_attention
 
@@ -81,7 +86,7 @@ def wrap_attention(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> 
 
 
 def rope_frequencies(kind: str, config: Any, layer_type: str | None) -> tuple[torch.Tensor, float]:
-    """Scaled RoPE's inverse frequencies, and its factor on queries and keys, exactly as the model computes them."""
+    """Return scaled RoPE's inverse frequencies and its factor on queries and keys, as the model computes them."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
@@ -93,7 +98,7 @@ class Conversion:
     """How transformers makes one of a model's tensors out of several in a checkpoint."""
 
     patterns: list[str]  # Each matches the keys of one part.
-    operations: list[tuple[str, int | None]]  # Their names and dimensions.
+    operations: list[tuple[str, int | None]]  # Each operation's class name, and the dimension it acts on.
 
 
 class LoadingRules:
@@ -110,7 +115,7 @@ class LoadingRules:
         self.natural_order: Callable[[str], Any] = loading.dot_natural_key
 
     def target_of(self, key: str) -> tuple[str, str | None]:
-        """The model's name for a key's tensor, and the pattern that the key matches if it is only a part of that."""
+        """Return the model's name for a checkpoint key, and the pattern it matches if it is only part of a tensor."""
         name, pattern = self._rename(key, self._renamings, self._converters, self._prefix, self._state)
         return name, pattern
 
@@ -130,7 +135,7 @@ def lora_modules(module: nn.Module) -> Iterator[Any]:
 
 
 def lora_parts(lora: Any) -> tuple[Any, Any, Any, Any, float]:
-    """The frozen module, the dropout, A, B and the factor on their product."""
+    """Return a LoRA module's frozen base layer, dropout, A, B and scaling factor."""
     name = "default"
     return lora.base_layer, lora.lora_dropout[name], lora.lora_A[name], lora.lora_B[name], lora.scaling[name]
 
@@ -140,7 +145,7 @@ def set_lora_dropout(lora: Any, dropout: nn.Module) -> None:
 
 
 def initialise_lora(lora: Any) -> None:
-    """Draw A and clear B as PEFT does, so that a seed gives the adapter that it would give there."""
+    """Randomise A and zero B as PEFT does, so that a seed gives the same adapter as in PEFT."""
     lora.reset_lora_parameters("default", init_lora_weights=True)
 
 
@@ -150,5 +155,5 @@ def set_strength(model: nn.Module, adapter: str, strength: float) -> None:
 
 
 def new_rows_key(module: str) -> str:
-    """How the key ends under which PEFT loads the trained rows of an embedding or a head."""
+    """Return the end of the key under which PEFT loads the trained token rows of an embedding or a head."""
     return f"{module}.token_adapter.trainable_tokens_delta"

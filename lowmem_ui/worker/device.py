@@ -29,43 +29,44 @@ _TIMED_WIDTH, _TIMED_ROUNDS = 2048, 4
 
 
 class Device:
-    """The CPU, and the interface of every other device."""
+    """The CPU as a compute device, and the base class of every other device."""
 
     kind: DeviceKind = CPU.kind
     torch_device = HOST
     best_compute: Compute = "fp32"
     shares_ram = False  # Whether other ranks on this machine use the same frozen weights.
     uuid = ""
-    context_bytes = 0  # What the driver and its libraries hold on the device.
+    context_bytes = 0  # The memory that the driver and its libraries hold on the device.
 
     def __init__(self) -> None:
         self._resident_at_start = system.resident_bytes()
 
     @property
     def home(self) -> Pool:
-        """The home whose layers need no fetching."""
+        """The memory that this device computes in. Layers kept there need no fetching."""
         return self.kind.home
 
     def place(self, home: Home) -> torch.device:
+        """Return the torch device for a tensor that is kept in `home`."""
         return self.torch_device if home == self.home else HOST
 
     def buffer(self, num_bytes: int, home: Home) -> torch.Tensor:
-        """Uninitialised bytes for frozen weights."""
+        """Allocate uninitialised bytes for frozen weights in `home`."""
         if home == self.home and not self.kind.is_cpu:
             return torch.empty(num_bytes, dtype=torch.uint8, device=self.torch_device)
         return self.host_buffer(num_bytes)
 
     def host_buffer(self, num_bytes: int) -> torch.Tensor:
-        """The same, where the CPU can read a file into them."""
+        """Allocate uninitialised bytes in RAM, where a file can be read straight into them."""
         return torch.frombuffer(system.own_mapping(max(num_bytes, 1)), dtype=torch.uint8)
 
     def mark(self) -> Any:
-        """A point in the queue of arithmetic, for `copying` to wait for."""
+        """Record an event on the compute stream, for `copying` to wait for. None if the device has no streams."""
         return None
 
     @contextlib.contextmanager
     def copying(self, after: Any) -> Iterator[None]:
-        """Copies made inside run beside the arithmetic, and not before the mark `after`."""
+        """Run the enclosed copies in parallel with computation, once the event `after` from `mark` has passed."""
         yield
 
     def memory(self) -> Memory | None:
@@ -73,7 +74,10 @@ class Device:
         return None
 
     def runtime_footprint(self, planned: Footprint) -> Footprint:
-        """What this process holds apart from the model. Other builds of torch can be far from what the plan assumes."""
+        """Return the memory that this process needs apart from the model.
+
+        It is measured, since another build of torch can be far from what the plan assumes.
+        """
         return Footprint(
             max(planned.ram_bytes, self._resident_at_start + self.kind.later_ram_bytes), self.context_bytes
         )
@@ -98,14 +102,14 @@ class Accelerator(Device):
         if self.kind.has_streams:
             self._backend.set_device(reading.index)
             self._copy_stream = self._backend.Stream(reading.index)
-        # Only a real product proves that this build of torch has kernels for the device.
+        # Only a real matrix product proves that this build of torch has kernels for the device.
         ones = torch.ones(8, 8, device=self.torch_device)
         (ones @ ones).sum().item()
         self.best_compute = self._quickest_type(reading)
         keep_trial(reading, CardTrial(compute=self.best_compute))
         after, usual = self.kind.memory_of(self.uuid), self.kind.context_bytes
         measured = before.free_bytes - after.free_bytes - self._reserved_bytes() if before and after else 0
-        # Another program may have moved in between, and kernels are loaded as they are first used.
+        # Another program may have changed the free memory between the readings, and more kernels load on first use.
         self.context_bytes = measured + _LATER_KERNEL_BYTES if 0 < measured < 3 * usual else usual
         super().__init__()
 
@@ -115,7 +119,8 @@ class Accelerator(Device):
         try:
             mapping.before_release = self.kind.pin(self._backend, buffer.data_ptr(), len(mapping))
         except RuntimeError:
-            with contextlib.suppress(RuntimeError):  # The next kernel reports the refusal; let it be this one.
+            # A failed pin is reported again by the next kernel launch, so absorb that error here.
+            with contextlib.suppress(RuntimeError):
                 torch.zeros(1, device=self.torch_device)
         return buffer
 
@@ -143,7 +148,7 @@ class Accelerator(Device):
         return Memory(total, free, self._reserved_bytes() + self.context_bytes)
 
     def cap(self, num_bytes: int) -> None:
-        """Without this, Windows spills VRAM into RAM and crawls instead of raising an error."""
+        """Cap this process's VRAM. Otherwise Windows spills it into RAM and crawls instead of raising an error."""
         if self.home == "vram":
             total = self._backend.get_device_properties(self.torch_device).total_memory
             share = min(max(num_bytes - self.context_bytes, 0) / total, 1.0)
@@ -157,8 +162,9 @@ class Accelerator(Device):
         return int(self._backend.memory_reserved(self.torch_device))
 
     def _quickest_type(self, reading: DeviceReading) -> Compute:
-        """A GTX 1660 has a T4's capability and is several times slower in fp16 than in fp32, so only a timing tells.
+        """Choose the compute type: bf16 if the card has it, or else fp16 or fp32 by timing them.
 
+        Only a timing tells: a GTX 1660 has a T4's compute capability, yet is several times slower in fp16 than in fp32.
         The answer is kept, so that a run does not change its type from one start to the next.
         """
         if reading.has_bf16:
@@ -170,7 +176,7 @@ class Accelerator(Device):
         return quickest
 
     def _product_seconds(self, dtype: torch.dtype) -> float:
-        """The best of a few rounds, since the first loads the kernel and wakes the card."""
+        """Time a matrix product. The best of a few rounds counts, as the first loads the kernel and wakes the card."""
         matrix, times = torch.ones(_TIMED_WIDTH, _TIMED_WIDTH, dtype=dtype, device=self.torch_device), []
         for _ in range(_TIMED_ROUNDS):
             self._backend.synchronize()
@@ -182,12 +188,12 @@ class Accelerator(Device):
 
 
 def open_device(budget: Budget, *, cpu_if_full: bool = False) -> tuple[Device, str | None]:
-    """The first of the chosen devices that starts, and any warning, such as why that is the CPU.
+    """Open the first of the budget's devices that starts, or else the CPU. Return it with any warning for the user.
 
     A device that is too full to start raises, so that a run can wait for it, unless `cpu_if_full` is set.
     """
     found = usable_accelerators()
-    # torch's build for AMD cards calls them cuda. Nothing describes them without torch, so only a worker finds them.
+    # torch's build for AMD cards calls them cuda. They cannot be detected without torch, so only a worker finds them.
     is_amd = not found and bool(torch.version.hip) and torch.cuda.is_available()
     if is_amd:
         found = [DeviceReading(Cuda(), index, "An AMD card", "", False) for index in range(torch.cuda.device_count())]

@@ -1,4 +1,4 @@
-"""The one way to generate: stock `generate` on a streamed model, with all the prompts in one batch."""
+"""All text generation goes through here: stock `generate` on a streamed model, with the prompts in one batch."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ def generate(
     wrapper: Any = None,
     **options: Any,
 ) -> list[list[int]]:
-    """The tokens of each answer, padded with the first end token. A temperature of 0 gives the likeliest answer.
+    """Return the tokens of each answer, padded with the first end token. A temperature of 0 decodes greedily.
 
     `wrapper` is PEFT's model around `model`, if it must see the call. `options` go to its `generate`.
     """

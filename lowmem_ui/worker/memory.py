@@ -1,4 +1,4 @@
-"""Reads the gauge for a live run, carries out the steering's moves, and repeats work that ran out of memory."""
+"""Keeps a live run within its memory budget: reads free memory, changes the layout, and retries what ran out."""
 
 import math
 import os
@@ -34,7 +34,7 @@ _T = TypeVar("_T")
 
 
 class NeedsFreshProcess(Exception):
-    """Even the leanest layout ran out of RAM. A heap with holes can be the cause, and only a new process has none."""
+    """Even the leanest layout ran out of RAM. A fragmented heap can be the cause, and only a new process cures that."""
 
 
 class ChangesDevice(Exception):
@@ -46,7 +46,7 @@ class _LayoutOutgrown(Exception):
 
 
 class _Saver(Protocol):
-    """What a kind of run does to keep its work safe. `train/saver.py` describes each of these."""
+    """The checkpointing that `MemoryController` needs from a run. `train/saver.py` describes each method."""
 
     @property
     def step(self) -> int: ...
@@ -61,13 +61,16 @@ class _Requests(Protocol):
 
 
 class MemoryController:
+    """Runs work in a layout that fits the budget and the free memory, and changes the layout as they change."""
+
     def __init__(
         self, run: RunFolder, device: Device, workload: Workload, report: Report, saver: _Saver, requests: _Requests
     ) -> None:
         self._run, self._device, self._report, self._saver, self._requests = run, device, report, saver, requests
-        self.on_layout: Callable[[Layout], None] = lambda layout: None  # Moves the model, once there is one.
+        # Applies a new layout to the model. The owner sets it once the model is loaded.
+        self.on_layout: Callable[[Layout], None] = lambda layout: None
         self._steering, self._spills = Steering(workload), SpillWatch()
-        self._arranged: Layout | None = None  # None also when arranging failed halfway.
+        self._arranged: Layout | None = None  # The layout in effect. It is also None if applying one failed halfway.
         self._announced: Layout | None = None
         self._is_waiting = self._is_outgrown = False
         self._trim_above_bytes = math.inf
@@ -76,7 +79,7 @@ class MemoryController:
         self.budget = Budget()
         self._started_at, self._reported_at = time.monotonic(), -math.inf
         self._read_gauge()
-        self.devices = self.budget.devices  # Those that the ranks were started for.
+        self.devices = self.budget.devices  # The devices that the ranks were started for.
 
     @property
     def layout(self) -> Layout:
@@ -89,15 +92,17 @@ class MemoryController:
 
     @property
     def spare_bytes(self) -> int:
-        """What the budget allows on the device beyond the layout's peak."""
+        """The device memory that the budget allows beyond the layout's estimated peak."""
         workload = self._steering.workload
         allowed = within_budget(steady(self._room), self.budget).of(workload.device_home)
         return max(allowed - peak(workload, self.layout).of(workload.device_home), 0)
 
     def start_leaner_than(self, failed_bytes: int, pool: Pool) -> None:
+        """Aim below the memory use at which an earlier worker of this run died."""
         self._steering.was_killed(failed_bytes, pool)
 
     def took_step(self, seconds: float, tokens: int) -> None:
+        """Record a finished step, and shrink the layout if its timing shows that VRAM has spilled into RAM."""
         self._steering.took_step(time.monotonic())
         vram = self._device.memory() if self._device.kind.may_spill() else None
         has_spilled = vram and self._spills.has_spilled(self.layout, seconds, tokens, vram)
@@ -108,7 +113,7 @@ class MemoryController:
             self._device.give_back()
 
     def attempt(self, action: Callable[[], _T]) -> _T:
-        """Do `action` in a layout that fits, as often as it takes. It must be safe to abandon and to repeat."""
+        """Run `action` in a layout that fits, retrying when memory runs out. It must be safe to abandon and repeat."""
         failures = 0
         while True:
             try:
@@ -123,12 +128,12 @@ class MemoryController:
             else:
                 self._stop_waiting()
                 return result
-            # Out here the traceback is gone, and with it the tensors that it held.
+            # Recover outside the `except` block, where the traceback and the tensors that it held have been freed.
             failures += 1
             self._recover(self._device.home if pool == "vram" else pool, failures)
 
     def watch(self) -> None:
-        """For use inside an action: abandons it if its layout no longer fits."""
+        """Check requests and memory from inside an `attempt`, and abandon the action if its layout no longer fits."""
         if system.resident_bytes() > self._trim_above_bytes:
             system.trim_heap()
         if time.monotonic() - self._read_at >= _READING_SECONDS:
@@ -139,13 +144,15 @@ class MemoryController:
                 raise _LayoutOutgrown
 
     def _read_gauge(self) -> None:
-        self.budget = self._run.read_budget(self.budget)  # The last one holds while the run's drive is away.
+        # The last budget that was read stays in force while the run's drive is unreachable.
+        self.budget = self._run.read_budget(self.budget)
         ram, vram = read_ram([os.getpid()]), self._device.memory()
-        if (num_ranks := self._steering.workload.num_ranks) > 1:  # The others are taken to hold as much as this one.
+        # Assume that each other rank uses as much RAM as this one.
+        if (num_ranks := self._steering.workload.num_ranks) > 1:
             ram = replace(ram, ours_bytes=num_ranks * system.private_resident_bytes())
         self._room: Footprint = room_on_machine(self.budget, ram, vram)
         self._read_at = time.monotonic()
-        # Often at first, and later as rarely as a chart of the whole run needs.
+        # Report often at first, and later only as often as a chart of the whole run needs.
         if self._read_at - self._reported_at >= min(1 + (self._read_at - self._started_at) / 200, 30):
             self._reported_at = self._read_at
             self._report(MemoryRead(ram_bytes=ram.ours_bytes, vram_bytes=vram.ours_bytes if vram else 0))
@@ -154,7 +161,7 @@ class MemoryController:
         move = self._decide()
         if self._steering.layout is None:
             move = self._wait_for_room(move)
-        if move and move.is_forced:  # A kill may follow.
+        if move and move.is_forced:  # Memory is short, so the system may soon kill this process.
             self._saver.save_now()
         if self._arranged != self.layout:
             self._arrange(self.layout)
@@ -162,7 +169,8 @@ class MemoryController:
 
     def _decide(self) -> Move | None:
         self._requests.check()
-        if not self._is_outgrown:  # Act on the reading that cost a step, or a passing dip could cost one after another.
+        # If a reading made us abandon a step, act on that reading. Otherwise brief dips could abandon step after step.
+        if not self._is_outgrown:
             self._read_gauge()
         self._is_outgrown = False
         if target := self._other_device():
@@ -174,7 +182,7 @@ class MemoryController:
         return move
 
     def _other_device(self) -> str | None:
-        """Where the budget now wants the run, in words, if that is not where it is."""
+        """Describe the device that the budget now calls for, or return None if the run is already on it."""
         if self.budget.vram == 0 and not self._device.kind.is_cpu:
             return "the CPU, since the budget allows no VRAM"
         if self.budget.devices != self.devices:
@@ -188,7 +196,7 @@ class MemoryController:
         needs = peak(self._steering.workload, layout)
         self._device.cap(max(self._room.vram_bytes, needs.vram_bytes))
         self.on_layout(layout)
-        # Small tensors leave holes in the heap, which no plan can count. Closing them costs time, so it waits for need.
+        # Small tensors fragment the heap, which no plan can count. Trimming it is slow, so that waits for a threshold.
         share = 0.97 if layout.is_roomy else _TRIM_SHARE
         self._trim_above_bytes = share * needs.ram_bytes if self._device.kind.is_cpu else math.inf
         self._arranged = layout

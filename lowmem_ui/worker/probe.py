@@ -16,7 +16,7 @@ def _job(request: ProbeRequest, send: jobs.Send[Diagnosis]) -> None:
     send(Result(Diagnosis(facts={"Training device": description}, problems=[warning] if warning else [])))
     send(Result(_try_quantising(device)))
 
-    # Only now, so that the device is reported even if transformers or PEFT does not load.
+    # Imported only now, so that the device is reported even if transformers or PEFT does not load.
     from lowmem_ui.worker import rehearsal, self_check
 
     self_check.check_libraries()
@@ -25,7 +25,7 @@ def _job(request: ProbeRequest, send: jobs.Send[Diagnosis]) -> None:
 
 
 def _try_quantising(device: Device) -> Diagnosis:
-    if not can_quantise():  # Where it should be installed, the check of the versions says so.
+    if not can_quantise():  # If bitsandbytes ought to be installed here, the version check reports that it is missing.
         return {"facts": {"nf4 and int8": "not available without bitsandbytes"}, "problems": []}
     try:
         from bitsandbytes.functional import dequantize_4bit, quantize_4bit

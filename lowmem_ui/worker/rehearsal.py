@@ -1,4 +1,4 @@
-"""The job in `lowmem doctor --full` that makes a real run lack memory, and the tiny model that the run trains."""
+"""The job in `lowmem doctor --full` that makes a real run go out of memory, and the tiny model that it trains."""
 
 import contextlib
 from pathlib import Path
@@ -28,7 +28,7 @@ _IMPOSSIBLE_BYTES = 2**50
 
 
 def save_tiny_model(folder: Path) -> None:
-    """A random Llama of 0.6 million weights, whose tokens are bytes."""
+    """Save a randomly initialised Llama of 0.6 million weights, with a byte-level tokenizer."""
     tokens = [*_SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -44,7 +44,7 @@ def save_tiny_model(folder: Path) -> None:
 
 
 def _train(run: RunFolder, device: Device, starve_after: int | None = None, stop_after: int | None = None) -> None:
-    """One worker's life. In the step that follows `starve_after`, the device is asked for more than it can have."""
+    """Run a training worker in this process, forcing an out-of-memory error in the step after `starve_after`."""
 
     def ask_too_much(*_: object) -> None:
         cleanup.close()
@@ -53,7 +53,7 @@ def _train(run: RunFolder, device: Device, starve_after: int | None = None, stop
     def report(event: Message) -> None:
         log.report(event)
         match event:
-            case ActivityChanged(state="waiting"):  # A real run would wait for as long as it takes.
+            case ActivityChanged(state="waiting"):  # A real run would wait indefinitely; a rehearsal fails instead.
                 raise JobError(event.text.removesuffix(WAITS_FOR_ROOM))
             case StepTaken() if event.step == starve_after:
                 cleanup.enter_context(torch.nn.modules.module.register_module_forward_hook(ask_too_much))

@@ -30,15 +30,15 @@ from lowmem_ui.worker.model.skeleton import Skeleton, model_loader, read_config
 from lowmem_ui.worker.model.streamed import StreamedModel
 from lowmem_ui.worker.train.step import Stepper
 
-# Rounding grows with depth, and the copy is as deep as the model. A broken rule shows as far more.
+# Rounding error grows with depth, and the copy is as deep as the model. A real fault gives a far larger error.
 _TOLERANCE = 2e-3
 _LENGTHS = (2 * WINDOW + 4, 2 * WINDOW + 1, WINDOW - 2)
 
 
 def check(folder: Path, keys: list[str]) -> bool:
-    """Refuses the model with the config in `folder`, and these keys in its files, unless it trains exactly.
+    """Raise InputError unless the model trains exactly, and return whether its rows may also be packed.
 
-    Returns whether its rows may also be packed.
+    `folder` holds the model's config, and `keys` are the tensor names in its weight files.
     """
     config = read_config(folder)
     try:
@@ -62,7 +62,7 @@ def check(folder: Path, keys: list[str]) -> bool:
 
 
 def check_libraries() -> None:
-    """A plain Llama always passes the trial. If it does not, this machine's libraries are at fault."""
+    """Raise JobError if a plain Llama fails the trial, which means that this machine's libraries are at fault."""
     try:
         error, _ = _trial(tiny_config(AutoConfig.for_model("llama", num_hidden_layers=2)))
         if not error < _TOLERANCE:
@@ -83,7 +83,10 @@ def _not_the_model(failure: Exception) -> JobError:
 
 
 def random_model(config: Any) -> Any:
-    """Stock transformers' plainest form of it. No weight is left at one or zero, where its absence would not show."""
+    """Build a random stock model with eager attention and experts.
+
+    Noise is added to every weight, since one left at one or zero could be ignored without changing the result.
+    """
     torch.manual_seed(0)
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
     model = model_loader(config).from_config(config, dtype=torch.float32, **options).eval()
@@ -97,7 +100,10 @@ def random_model(config: Any) -> Any:
 
 
 def _soften_attention(module: Any) -> None:
-    """Gemma 4 leaves the scaling of scores to its learned norms. Left near one, they make rounding grow to percents."""
+    """Scale down the query norm of a model that, like Gemma 4, leaves the scaling of attention scores to its norms.
+
+    With norm weights near one, rounding error would grow to several percent.
+    """
     norm_weight = getattr(getattr(module, "q_norm", None), "weight", None)
     if norm_weight is not None and getattr(module, "scaling", None) == 1:
         norm_weight /= norm_weight.shape[-1] ** 0.5
@@ -109,7 +115,8 @@ def _trial(config: Any) -> tuple[float, bool]:
         Row(ids, [IGNORED, IGNORED, *ids[2:]]) for ids in (torch.randint(VOCAB_SIZE, (n,)).tolist() for n in _LENGTHS)
     ]
     with system.scratch_folder() as folder:
-        system.despite_scanners(lambda: plain.save_pretrained(folder), SafetensorError)  # It renames a new file.
+        # safetensors renames a new file, which a virus scanner may be holding open.
+        system.despite_scanners(lambda: plain.save_pretrained(folder), SafetensorError)
         stepper = _stepper(str(folder))
         base = find_base(str(folder))
         may_pack = _packs_exactly(stepper, read_facts(base.config, base.tensors(), "none"))
@@ -133,9 +140,12 @@ def _trial(config: Any) -> tuple[float, bool]:
 
 
 def _packs_exactly(stepper: Stepper, facts: ModelFacts) -> bool:
-    """Not where anything but attention mixes tokens, nor where attention picks among them by a rule of its own."""
+    """Whether packed rows give the same gradients as padded ones.
+
+    They do not if anything but attention mixes tokens, or if attention selects tokens by a rule of its own.
+    """
     packed = Batching.of(facts, may_pack=True, shared_prefix=0, has_dropout=False)
-    # A recurrent layer, which its convolution gives away, would pad each packed token to a chunk: gigabytes, even here.
+    # A convolution marks a recurrent layer, which would pad each packed token to a whole chunk: gigabytes, even here.
     if not packed.packs_up_to or any(isinstance(each, torch.nn.Conv1d) for each in stepper.model.layers.modules()):
         return False
     longest, opening = min(packed.packs_up_to, 4 * WINDOW), torch.randint(VOCAB_SIZE, (2,)).tolist()

@@ -1,4 +1,4 @@
-"""The job that checks an export: a few examples go through the base, through base + adapter, and through its files.
+"""The job that checks an export by running a few examples through the base, base + adapter, and the exported files.
 
 The adapter is applied by PEFT, so none of the merge's arithmetic is shared. Each pass reads its weights a block at a
 time, and so takes less memory than any training step.
@@ -41,6 +41,7 @@ _LOGITS_AT_ONCE = 2**22
 
 
 def measure(request: ExportRequest, device: Device, on_progress: Callable[[int, int], None]) -> dict[str, Predictions]:
+    """Return the predictions of the "tuned", "base" and "exported" models on the same examples."""
     trained, rows = request.trained, rows_to_check(request.trained)
     if trained.base.download_bytes():
         raise InputError("the base model is not on this machine")
@@ -67,7 +68,10 @@ def _model(config: Any, weights: Mapping[str, Weight], device: Device) -> FileMo
 
 
 def _without_adapter(trained: Trained, merged: Merged, device: Device) -> FileModel:
-    """Where the adapter adds tokens, its tables stand in: the base could not read the examples otherwise."""
+    """Build the base model.
+
+    If the adapter adds tokens, its embedding and head are used, since the base could not read the examples otherwise.
+    """
     weights = {
         key: each.original if each.original.shape == each.shape else each.start for key, each in merged.weights.items()
     }
@@ -75,7 +79,10 @@ def _without_adapter(trained: Trained, merged: Merged, device: Device) -> FileMo
 
 
 def _with_adapter(trained: Trained, merged: Merged, strength: float, device: Device) -> FileModel:
-    """PEFT cannot copy into a weight that stays in its file, so tensors that the adapter saved whole go in first."""
+    """Build the base model with the adapter applied by PEFT.
+
+    Tensors that the adapter saved whole are installed first, since PEFT cannot copy into a file-backed weight.
+    """
     if strength != 1 and not all(change.is_linear for change in read_changes(trained.adapter).values()):
         raise InputError("PEFT cannot run this kind of adapter at another strength, so there is nothing to compare")
     weights = {key: weight.start for key, weight in merged.weights.items()}
@@ -93,7 +100,7 @@ def _with_adapter(trained: Trained, merged: Merged, strength: float, device: Dev
             module_name = name.removesuffix(".weight")
             tokens[module_name] = list(change.row_numbers)
             state[KEY_PREFIX + compat.new_rows_key(module_name)] = files.read(change.new_rows)
-    # Each module is named outright, so that PEFT has no ties to follow and nothing to copy.
+    # Each target module is named in full, so that PEFT has no tied weights to follow and no modules to copy.
     unused = dict.fromkeys(["modules_to_save", "layers_to_transform", "layers_pattern", "ensure_weight_tying"])
     config = config_of(adapter, target_modules=targets, trainable_token_indices=tokens or None, **unused)
     compat.set_strength(attach(model.module, config, state), "default", strength)
@@ -131,6 +138,7 @@ def _predict(model: FileModel, rows: list[Row], on_layer: Callable[[int], None])
 
 
 def measure_anywhere(request: ExportRequest, device: Device, send: jobs.Notify) -> dict[str, Predictions]:
+    """Run `measure` on `device`, and again on the CPU if VRAM runs out."""
     try:
         return measure(request, device, jobs.progress(send, "Checking"))
     except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""A GGUF file from the merged model."""
+"""Builds a GGUF file and its Modelfile from the merged model."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "repetit
 
 @dataclass(frozen=True)
 class _Tensor:
-    weights: dict[str, MergedWeight]  # One, or that of each of a layer's experts.
+    weights: dict[str, MergedWeight]  # A single weight, or one for each of a layer's experts.
     form: Form
     shape: tuple[int, ...]
     kind: Any
@@ -46,7 +46,8 @@ class _Tensor:
         order = self.form.row_order
         for weight in self.weights.values():
             blocks = weight.blocks(pipe, self._encoded, self.form.head_rows, stored_as=encoding.FLOATS.get(self.kind))
-            if order:  # Each row is encoded by itself, so this holds the matrix only in its small form.
+            # Rows are encoded independently, so they are reordered afterwards, when the matrix is at its smallest.
+            if order:
                 rows = np.frombuffer(b"".join(blocks), np.uint8).reshape(len(order), -1)
                 yield from (rows[number].data for number in order)
             else:

@@ -1,4 +1,4 @@
-"""The base with the adapter added in, as weights that are worked out a block at a time as they are read."""
+"""The base model with the adapter merged in, as weights that are computed a block at a time as they are read."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ _Result = TypeVar("_Result")
 @dataclass(frozen=True)
 class MergedWeight:
     key: str
-    original: Weight  # The way round that its layer holds it.
+    original: Weight  # The base's weight, oriented as its layer stores it.
     dtype: str
     change: Change | None = None
     inputs_first: bool = False
@@ -34,7 +34,7 @@ class MergedWeight:
 
     @property
     def start(self) -> Weight:
-        """What LoRA is added to."""
+        """The weight that LoRA's update is added to: the adapter's replacement if it has one, or else the original."""
         return Plain.at(self.change.replacement) if self.change and self.change.replacement else self.original
 
     @property
@@ -50,9 +50,9 @@ class MergedWeight:
         outputs_first: bool = False,
         stored_as: torch.dtype | None = None,
     ) -> Iterator[_Result]:
-        """What `encode` makes of each block of merged rows. It is called on the pipe's device.
+        """Yield `encode(block)` for each block of merged rows. `encode` is called on the pipe's device.
 
-        `stored_as` is the float type that `encode` will cast to, if any. Changed rows come rounded to it already.
+        `stored_as` is the float type that `encode` will cast to, if any. Changed rows arrive already rounded to it.
         """
         turn = outputs_first and self.inputs_first
         arithmetic = self.change and _Arithmetic(self, self.change, pipe.block_weights)
@@ -78,7 +78,8 @@ class _Arithmetic:
             self._product = ExactProduct(a.T, b.T) if weight.inputs_first else ExactProduct(b, a)
         if change.offset:
             self._offset = _floats(change.offset) * change.scale
-        if change.magnitude and weight.inputs_first:  # An output is a column here, so its length takes a first pass.
+        # Each output is a column here, so DoRA's norms need a first pass over all the rows.
+        if change.magnitude and weight.inputs_first:
             blocks = weight.start.read_blocks(block_weights)
             squares = sum(self._with_lora(first, block.float()).double().square().sum(0) for first, block in blocks)
             self._column_factors = _floats(change.magnitude).flatten() / torch.as_tensor(squares).sqrt().float()
@@ -96,7 +97,8 @@ class _Arithmetic:
         for place, number in enumerate(change.row_numbers):
             if change.new_rows and rows.start <= number < rows.stop:
                 result[number - first] = _floats(change.new_rows.rows(place, place + 1))[0].to(block.device)
-        if self._weight.strength != 1:  # Not by lerp, whose last bit depends on whether a device fuses its steps.
+        # Avoid `lerp`, whose last bit depends on whether the device fuses its operations.
+        if self._weight.strength != 1:
             before = self._before(first, block).to(torch.float32, copy=True)
             result = subtract(before, (before - result) * self._weight.strength)
         return result
@@ -105,7 +107,7 @@ class _Arithmetic:
         return self._product.add_to(block, first) if self._product else block
 
     def _before(self, first: int, block: torch.Tensor) -> torch.Tensor:
-        """The base's own rows, where `block` replaces them. Rows of added tokens have none."""
+        """Return the base's original rows for `block`. Rows of added tokens have no original, and stay as they are."""
         original = self._weight.original
         if not self._change.replacement or first >= original.shape[0]:
             return block
@@ -115,12 +117,12 @@ class _Arithmetic:
 
 @dataclass(frozen=True)
 class Merged:
-    weights: dict[str, MergedWeight]  # By the keys of the base's files.
+    weights: dict[str, MergedWeight]  # Keyed by the tensor names in the base's files.
     config_changes: dict[str, Any]
 
     @classmethod
     def of(cls, trained: Trained, quant: Quant, strength: float = 1.0) -> "Merged":
-        """The adapter added to the base's weights, as they are after `quant`."""
+        """Merge the adapter into the base's weights as they are after quantising with `quant`."""
         base, tensors = trained.base, trained.base.tensors()
         changes, copies, tables = place_changes(base, read_changes(trained.adapter))
         turned = set(layer_matrices(tensors) if stores_inputs_first(base.config) else ())
@@ -146,11 +148,15 @@ class Merged:
 
 
 def place_changes(base: Base, changes: dict[str, Change]) -> tuple[dict[str, Change], dict[str, str], list[str]]:
-    """The changes by key; the keys to add, as copies of others; and the embedding's and head's keys, if they matter."""
+    """Match the adapter's changes to the tensors in the base's files.
+
+    Returns the changes by key; the new keys needed to untie weights, each with the key that it copies; and the keys of
+    the embedding and the head, if either is changed.
+    """
     tensors = base.tensors()
     stored, in_layers = match_names(changes, tensors), set(layer_matrices(tensors))
     require_distinct(stored)
-    # None of these can be a table of tokens, which may be tied or may grow.
+    # None of these can be the embedding or the head, which may be tied or may gain rows.
     by_key = {
         key: changes[name]
         for name, key in stored.items()
@@ -160,7 +166,7 @@ def place_changes(base: Base, changes: dict[str, Change]) -> tuple[dict[str, Cha
     if not changes:
         return by_key, {}, []
 
-    # Only the model itself can say, and building it costs seconds of imports.
+    # Only the built model can place the remaining changes. Its imports take seconds, so they are left until here.
     from lowmem_ui.worker.model.fitting import model_names
     from lowmem_ui.worker.model.skeleton import Skeleton, read_config
 
@@ -189,7 +195,7 @@ def place_changes(base: Base, changes: dict[str, Change]) -> tuple[dict[str, Cha
 
 
 def _parted(change: Change, num_rows: dict[str, int]) -> dict[str, Change]:
-    """The change to a matrix whose rows are stored under several keys."""
+    """Split the change to a matrix whose rows are stored under several keys into one change for each key."""
     parts, start = {}, 0
     for key, count in num_rows.items():
         spans = {name: getattr(change, name) for name in ("replacement", "b", "offset", "magnitude")}
@@ -199,7 +205,10 @@ def _parted(change: Change, num_rows: dict[str, int]) -> dict[str, Change]:
 
 
 def _seen_through_tie(own: Change, other: Change) -> Change:
-    """PEFT's LoRA and its saved modules change one side of a tie; whatever it writes into the tensor changes both."""
+    """Return the change to one of two tied weights, including what reaches it from the other.
+
+    PEFT's LoRA and `modules_to_save` affect only one side; whatever PEFT writes into the tensor affects both.
+    """
     if not own.replacement and not other.is_private:
         own = replace(own, replacement=other.replacement)
     return own if own.new_rows else replace(own, new_rows=other.new_rows, row_numbers=other.row_numbers)

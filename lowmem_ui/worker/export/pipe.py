@@ -16,6 +16,8 @@ _MOST_THREADS = 8
 
 
 class Pipe:
+    """Maps a function over blocks of weights, on a card or in a pool of CPU threads."""
+
     def __init__(self, device: Device, on_note: Callable[[str], None]) -> None:
         self._device, self._on_note = device, on_note
         self._num_threads = min(torch.get_num_threads(), _MOST_THREADS)
@@ -27,7 +29,7 @@ class Pipe:
         return self._device.kind.export_block_weights
 
     def map(self, work: Callable[[_Item, torch.device], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
-        """The result for each item, in order. `work` must leave its item as it was, so that it can be done again."""
+        """Yield `work(item, device)` for each item, in order. `work` may be retried, so it must not alter its item."""
         pending: deque[Future[_Result]] = deque()
         for item in items:
             if not self._device.kind.is_cpu:

@@ -1,21 +1,21 @@
-"""Arithmetic that keeps a small update, and that gives the same bits on any device and in blocks of any size."""
+"""Merge arithmetic that preserves small updates, and gives the same bits on any device and for any block size."""
 
 import hashlib
 import math
 
 import torch
 
-# How many of an fp32's last bits each type lacks.
+# How many low mantissa bits of an fp32 each type lacks.
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 _FP32_DIGITS, _FP64_DIGITS = 24, 53
 _LEAST_EXPONENT = -100  # Keeps a grid's step within fp32's normal range.
 
 
 class ExactProduct:
-    """left x right, whatever the order in which a library adds its terms.
+    """The matrix product `left @ right`, with the same bits whatever the order in which a library adds its terms.
 
-    Each row of `left` and each column of `right` is put on a grid so fine that fp32 hardly notices, and so coarse that
-    every partial sum fits fp64 exactly.
+    Each row of `left` and each column of `right` is rounded to a grid that is fine enough to lose almost nothing of
+    fp32, and coarse enough that every partial sum is exact in fp64.
     """
 
     def __init__(self, left: torch.Tensor, right: torch.Tensor) -> None:
@@ -34,15 +34,18 @@ def _on_grid(factor: torch.Tensor, dim: int, digits: int) -> torch.Tensor:
 
 
 def subtract(block: torch.Tensor, amounts: torch.Tensor) -> torch.Tensor:
-    """In place in both. Adding 0 turns -0 into 0, and subtracting 0 leaves every bit alone, even the sign of a zero."""
+    """Subtract `amounts` from `block`, modifying both, so that a zero amount leaves every bit of `block` alone.
+
+    Adding 0 first turns -0 into 0, whose subtraction keeps even the sign of a zero.
+    """
     return block.sub_(amounts.add_(0.0))
 
 
 class StochasticRounding:
-    """Rounds up with a probability equal to the share of the way up, so that an update survives on average.
+    """Rounds to a 16-bit type at random, favouring the nearer neighbour, so that an update survives on average.
 
-    Weights that lie on a 16-bit grid would otherwise fall back onto it whenever they moved by less than half a step.
-    An element's noise is a multiplicative hash: the top bits of its row's random number times its column's.
+    Rounding to nearest would undo any update of less than half a step to a weight that started in that type. An
+    element's noise is a multiplicative hash: the top bits of its row's random number times its column's.
     """
 
     def __init__(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
@@ -56,7 +59,7 @@ class StochasticRounding:
         return dtype in _DROPPED_BITS
 
     def __call__(self, block: torch.Tensor, first_row: int) -> torch.Tensor:
-        """`block` is in fp32. A value that the type holds exactly is kept, and a finite one stays finite."""
+        """Round an fp32 block. A value that the type holds exactly is kept, and a finite one stays finite."""
         most = torch.finfo(self._dtype).max
         if all(abs(end.item()) <= most for end in block.aminmax()):
             return self._rounded(block, first_row)

@@ -60,7 +60,7 @@ def _quantised(key: str, weight: MergedWeight, quant: Quant, pipe: Pipe) -> _Gro
 
 
 def _quantisation(base: Base, merged: Merged, quant: Quant) -> tuple[set[str], dict[str, Any]]:
-    """The keys to quantise, and the config that tells transformers so."""
+    """Return the keys to quantise, and the `quantization_config` that tells transformers so."""
     from transformers import BitsAndBytesConfig
 
     from lowmem_ui.worker.model.skeleton import Skeleton, read_config
@@ -85,7 +85,10 @@ def _quantisation(base: Base, merged: Merged, quant: Quant) -> tuple[set[str], d
 
 
 def _suits_cpu_kernel(module: Any) -> bool:
-    """On CPUs with AVX-512, bitsandbytes crashes on 4-bit matrices of other sizes, such as Qwen3.5's small gates."""
+    """Whether bitsandbytes can run a 4-bit matrix of this shape on a CPU with AVX-512.
+
+    It crashes on other shapes, such as Qwen3.5's small gates.
+    """
     return getattr(module, "out_features", 0) % 32 == getattr(module, "in_features", 0) % GROUP_SIZE == 0
 
 

@@ -32,9 +32,9 @@ _UNKNOWN_OPTIONS = (
 
 
 def write(request: ExportRequest, device: Device, send: jobs.Notify) -> None:
-    """Fill the order's folder, or finish filling it."""
+    """Write the export into the request's folder, resuming from whatever is already there."""
     trained, settings = request.trained, request.settings
-    changes = read_changes(trained.adapter)  # An adapter that is refused should not cost a download first.
+    changes = read_changes(trained.adapter)  # Read first, so that an unusable adapter is refused before any download.
     if unknown := unknown_options(read_json(trained.adapter / ADAPTER_CONFIG)):
         send(Notice(_UNKNOWN_OPTIONS.format(", ".join(unknown))))
     companions = {name: [_copy_of(path)] for name, path in trained.companions().items()}
@@ -103,7 +103,10 @@ def _is_off(name: str, value: object) -> bool:
 
 
 def _fitted(trained: Trained) -> AdapterFiles:
-    """Asking transformers for the model's names costs seconds of imports, so it is done only where they may differ."""
+    """Return the adapter with its tensors named as the model names them.
+
+    Asking transformers for those names costs seconds of imports, so it is done only where they may differ.
+    """
     if has_stored_names(trained):
         return AdapterFiles.of(trained.adapter)
     from lowmem_ui.worker.model.fitting import for_export

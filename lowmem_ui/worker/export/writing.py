@@ -16,7 +16,7 @@ _SYNC_BYTES = 2**27
 
 @dataclass(frozen=True)
 class Piece:
-    """A stretch of a file that is worked out only as it is written."""
+    """A part of a file whose size is known in advance, and whose bytes are computed only as it is written."""
 
     num_bytes: int
     chunks: Callable[[], Iterable[bytes | memoryview]]
@@ -49,7 +49,7 @@ def write_files(folder: Path, files: Mapping[str, Sequence[Piece]], on_progress:
 def _write(path: Path, pieces: Sequence[Piece], on_written: Callable[[int], None]) -> None:
     partial, kept = _beside(path, "partial"), _bytes_on_disk(path)
     partial.touch()
-    # Syncing runs beside the arithmetic, so that the end has little left to wait for.
+    # fsync runs in the background while later pieces are computed, so that the final sync is short.
     with partial.open("r+b") as file, ThreadPoolExecutor(1) as background:
 
         def sync(num_bytes: int) -> None:
@@ -76,7 +76,7 @@ def _write(path: Path, pieces: Sequence[Piece], on_written: Callable[[int], None
 
 
 def _bytes_on_disk(path: Path) -> int:
-    """How much of a file would survive a power cut."""
+    """Return how many bytes of a finished or partial file are synced, and so would survive a power cut."""
     if path.exists():
         return path.stat().st_size
     partial, synced = _beside(path, "partial"), _beside(path, "synced")

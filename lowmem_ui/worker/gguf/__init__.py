@@ -1,1 +1,1 @@
-"""A GGUF's tensors and settings to and from transformers' own. `models/gguf/` has the parts that need no torch."""
+"""Converts tensors and settings between transformers and GGUF. `models/gguf/` has the parts that need no torch."""

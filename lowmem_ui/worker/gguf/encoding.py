@@ -1,4 +1,4 @@
-"""Which type each tensor of a GGUF gets, and its rows to and from that type's bytes."""
+"""Chooses the type of each tensor in a GGUF, and converts rows to and from that type's bytes."""
 
 import gguf
 import numpy as np
@@ -17,14 +17,14 @@ _MAIN_TYPES = {
     "q5_k_m": Type.Q5_K,
     "q4_k_m": Type.Q4_K,
 }
-# For rows that are not a whole number of a type's blocks.
+# The types to use instead when a row's length is not a multiple of a type's block size.
 _FALLBACKS = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
 FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 _K_QUANTS = {Type.Q4_K: kquants.q4_k, Type.Q5_K: kquants.q5_k, Type.Q6_K: kquants.q6_k}
 
 
 def type_of(name: str, shape: tuple[int, ...], mix: GgufType, num_layers: int, *, is_head: bool) -> Type:
-    """llama.cpp's mixes: the head, and some layers' most sensitive matrices, get more bits."""
+    """Choose a tensor's type as llama.cpp's mixes do: the head and some layers' sensitive matrices get more bits."""
     if len(shape) == 1 or ".ffn_gate_inp" in name or ".ssm_conv1d." in name:
         return Type.F32
     chosen = _MAIN_TYPES[mix]
@@ -54,7 +54,7 @@ def encode(rows: torch.Tensor, kind: Type) -> memoryview:
 
 
 def decode(content: torch.Tensor, kind: Type) -> torch.Tensor:
-    """From rows of bytes, by the gguf package, so that a check does not rest on our own idea of a format."""
+    """Decode rows of bytes to fp32. It uses the gguf package, so that the export's check is independent of our code."""
     if kind in FLOATS:
         return content.view(FLOATS[kind]).float()
     return torch.from_numpy(gguf.dequantize(content.numpy(), kind))

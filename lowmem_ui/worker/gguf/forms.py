@@ -13,7 +13,7 @@ from lowmem_ui.models.gguf.families import GGUF_ARCHITECTURES, LAYERS_OF_27B, as
 from lowmem_ui.worker.gguf.hyperparameters import head_size
 from lowmem_ui.worker.model.skeleton import Skeleton
 
-# What the gguf package's table lacks, by the name within a layer.
+# GGUF names that the gguf package's table lacks, keyed by the tensor's name within its layer.
 _NAMES = {
     "linear_attn.dt_bias": "ssm_dt.bias",
     "router.scale": "ffn_gate_inp.scale",
@@ -24,14 +24,18 @@ _OF_EXPERTS = {"gate_up_proj": ["ffn_gate_exps", "ffn_up_exps"], "down_proj": ["
 
 @dataclass(frozen=True)
 class Form:
-    """A tensor in a GGUF is (transformers' + shift) x factor, perhaps with its rows or columns in another order."""
+    """A tensor's name in a GGUF, and how its values there differ from transformers'.
+
+    The GGUF holds (value + shift) x factor, perhaps with the rows or columns in another order.
+    """
 
     name: str
     shift: float = 0.0
     factor: float = 1.0
     is_logarithm: bool = False  # transformers stores the logarithm of the negated value.
-    head_rows: int = 1  # Above 1: RoPE pairs neighbouring rows, where transformers pairs the head's two halves.
-    row_order: tuple[int, ...] = ()  # This one is not applied by `to_gguf`, which sees only a block of rows.
+    # The head size, if rows are permuted for RoPE: llama.cpp pairs neighbours, transformers a head's two halves.
+    head_rows: int = 1
+    row_order: tuple[int, ...] = ()  # The caller applies this, since `to_gguf` sees only a block of rows.
     column_order: tuple[int, ...] = ()
 
     def to_gguf(self, rows: torch.Tensor) -> torch.Tensor:
@@ -75,13 +79,13 @@ class Forms:
         return _form(found, self._architecture, self._text)
 
     def of_experts(self, name: str) -> list[Form]:
-        """For a layer's experts whose gates and ups are stored apart."""
+        """Return the forms of a layer's stacked expert weight. A fused gate and up projection gives two."""
         layer, within = self._skeleton.place_in_stack(name) or (None, "")
         return [Form(f"blk.{layer}.{short}.weight") for short in _OF_EXPERTS[within.rpartition(".")[2]]]
 
 
 def forms_of(config: Any, keys: Iterable[str]) -> dict[Form, list[str]]:
-    """The text model's tensors, each with its key in the checkpoint, or with those of a layer's experts in turn."""
+    """Map each text-model tensor's form to its checkpoint keys: a single key, or one for each expert in order."""
     skeleton = Skeleton(config, torch.float32)
     placement, forms = skeleton.place(keys), Forms(config, skeleton)
     if joined := [name for name in placement.joined if name.startswith(forms.prefix)]:
@@ -113,7 +117,10 @@ def _form(name: str, architecture: str, config: Any) -> Form:
 
 
 def _of_gemma(name: str, architecture: str, config: Any) -> Form:
-    """A GGUF cannot state Gemma's attention scale, so one that llama.cpp would not assume goes into the queries."""
+    """Return a Gemma tensor's form.
+
+    A GGUF cannot state the attention scale, so any difference from what llama.cpp assumes is folded into the queries.
+    """
     sizes = (config.num_hidden_layers, config.hidden_size, config.num_attention_heads, head_size(config))
     assumed = assumed_query_scalar(architecture, *sizes)
     scales_queries = (".attn_q_norm." if architecture == "gemma3" else ".attn_q.") in name
@@ -122,7 +129,10 @@ def _of_gemma(name: str, architecture: str, config: Any) -> Form:
 
 
 def _of_qwen35(name: str, config: Any) -> Form:
-    """In linear attention, transformers keeps the value heads of a key head together; llama.cpp deals them out."""
+    """Return a Qwen3.5 tensor's form.
+
+    In linear attention, transformers groups the value heads by key head, while llama.cpp interleaves them.
+    """
     part = name.split(".")[2] if name.startswith("blk.") else name
     form = Form(name, shift=float(name.endswith("norm.weight") and part != "ssm_norm"), is_logarithm=part == "ssm_a")
     num_keys, num_values = config.linear_num_key_heads, config.linear_num_value_heads

@@ -1,4 +1,4 @@
-"""A model's config as a GGUF states it."""
+"""Writes a model's config as GGUF metadata."""
 
 import dataclasses
 import math
@@ -23,12 +23,13 @@ def head_size(config: Any) -> int:
 
 
 def unknown_keys(config: Any) -> set[str]:
-    """Those that the installed transformers declares for a text model, and that a newer release may have added."""
+    """Return the text config's keys that `families` does not list, such as those added by a newer transformers."""
     declared, of_all = ({field.name for field in dataclasses.fields(each)} for each in (config, PreTrainedConfig))
     return declared - of_all - families.WRITTEN - families.FIXED - families.HARMLESS
 
 
 def require_statable(config: Any) -> None:
+    """Raise InputError if the config has a setting that a GGUF cannot express."""
     text = config.get_text_config()
     unusual = [key for key in sorted(unknown_keys(text)) if getattr(text, key) != getattr(type(text), key, None)]
     settings = [*families.unstatable_keys(config.to_dict()), *(f"{key} = {getattr(text, key)}" for key in unusual)]
@@ -59,7 +60,7 @@ def describe(writer: Any, whole_config: Any, on_note: Callable[[str], None]) -> 
     if writer.arch == "phi3":
         writer.add_sliding_window(config.sliding_window or 0)
     if writer.arch.startswith("gemma"):
-        # transformers does not cap the logits of a Gemma 3 that also sees.
+        # transformers does not soft-cap the logits of a multimodal Gemma 3.
         _gemma(writer, config, config.final_logit_softcapping if config is whole_config else None)
     if writer.arch.startswith("qwen35"):
         _linear_attention(writer, config)
@@ -112,8 +113,8 @@ def _linear_attention(writer: Any, config: Any) -> None:
     writer.add_ssm_group_count(config.linear_num_key_heads)
     writer.add_ssm_time_step_rank(config.linear_num_value_heads)
     writer.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
-    # Text has one position on all three axes, so `mrope_section` changes nothing in transformers. llama.cpp would
-    # leave a pair unturned unless the sections deal all of them out in turn.
+    # Text has the same position on all three axes, so `mrope_section` changes nothing in transformers. llama.cpp would
+    # leave a pair of dimensions unrotated unless the sections share all pairs among the axes in turn.
     num_pairs = _rotated_size(writer.arch, config) // 2
     writer.add_rope_dimension_sections([*(len(range(axis, num_pairs, 3)) for axis in range(3)), 0])
 
@@ -156,6 +157,9 @@ def _rope(writer: Any, config: Any) -> dict[str, torch.Tensor]:
 
 
 def _rotated_size(architecture: str, config: Any) -> int:
-    """transformers' code for the other families turns the whole head, whatever the config says."""
+    """Return how many of a head's dimensions RoPE rotates.
+
+    Outside the families named here, transformers rotates the whole head, whatever the config says.
+    """
     is_partial = architecture in ("phi3", "qwen35", "qwen35moe")
     return int(head_size(config) * (config.rope_parameters.get("partial_rotary_factor", 1) if is_partial else 1))

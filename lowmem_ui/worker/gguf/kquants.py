@@ -33,7 +33,10 @@ def q6_k(weights: Tensor) -> Tensor:
 
 
 def _with_minimums(weights: Tensor, top: int, stretches: list[float]) -> tuple[Tensor, Tensor]:
-    """Each superblock's first 16 bytes, and its codes from 0 to `top`. A weight is scale x code - minimum."""
+    """Quantise for Q4_K or Q5_K: return each superblock's 16 bytes of scales and minimums, and its codes.
+
+    The codes run from 0 to `top`, and a weight is scale x code - minimum.
+    """
     blocks = weights.float().reshape(-1, 8, 32)
     found = torch.stack(_scales_and_minimums(blocks.view(-1, 32).T.contiguous(), top, stretches)).view(2, -1, 8)
     units = found.amax(2, keepdim=True) / 63
@@ -42,7 +45,8 @@ def _with_minimums(weights: Tensor, top: int, stretches: list[float]) -> tuple[T
     scales, minimums = (units.float() * steps)[..., None]
     codes = _ratio(blocks + minimums, scales).round_().clamp_(0, top).to(torch.uint8)
 
-    # Six bits each: the first four of a kind take a byte, whose spare bits hold the top of the last four.
+    # Pack the 6-bit scales and minimums: the first four of each take a byte, whose spare bits hold the top bits of the
+    # last four.
     first, last = steps.to(torch.uint8).split(4, 2)
     shared = first | (last >> 4 << 6)
     rest = (last[0] & 15) | (last[1] << 4)
@@ -50,7 +54,10 @@ def _with_minimums(weights: Tensor, top: int, stretches: list[float]) -> tuple[T
 
 
 def _scales_and_minimums(x: Tensor, top: int, stretches: list[float]) -> tuple[Tensor, Tensor]:
-    """Spread each block's range over a little more or less than the codes, fit a line to each try, keep the best."""
+    """Find each block's scale and minimum.
+
+    Each try stretches the block's range over slightly more or less than the codes and fits a line; the best wins.
+    """
     importance = x.square().mean(0).sqrt() + x.abs()
     weighted = importance * x
     sum_w, sum_x = importance.sum(0), weighted.sum(0)
@@ -82,7 +89,7 @@ def _scales_and_minimums(x: Tensor, top: int, stretches: list[float]) -> tuple[T
 
 
 def _symmetric_scales(x: Tensor) -> Tensor:
-    """Put each block's largest weight at a little more or less than code -32, and keep the scale that fits best."""
+    """Find each block's scale, by trying its largest weight at values near code -32 and keeping the best fit."""
     peak = _signed_peak(x, 0)
     x = _ratio(x, peak)  # Small weights would underflow in the powers below.
     importance = x.square()
@@ -105,12 +112,12 @@ def _signed_peak(values: Tensor, axis: int) -> Tensor:
 
 
 def _ratio(values: Tensor, by: Tensor) -> Tensor:
-    """Zero where `by` is."""
+    """Return `values / by`, or zero where `by` is zero."""
     return values * by.reciprocal().nan_to_num_(0, 0, 0)
 
 
 def _packed(codes: Tensor, bits: int) -> Tensor:
-    """Codes that differ only in their third index share a byte, lowest first."""
+    """Pack codes into bytes. Codes that differ only in their third index share a byte, the first in the lowest bits."""
     result = codes[:, :, 0].clone()
     for place in range(1, codes.shape[2]):
         result |= codes[:, :, place] << (place * bits)

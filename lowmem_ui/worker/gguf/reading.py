@@ -1,4 +1,4 @@
-"""A written GGUF as a model for the check. Its sizes, its settings and its tensors' places all come from the file."""
+"""Loads an exported GGUF as a model for the export's check, taking its config and tensors from the file alone."""
 
 import math
 from dataclasses import dataclass, replace
@@ -62,6 +62,8 @@ def _expert(entry: Entry, number: int) -> Entry:
 
 @dataclass(frozen=True, eq=False)
 class _Written(Weight):
+    """A tensor in a GGUF file, decoded and converted back to transformers' form as it is read."""
+
     span: Span
     kind: Any
     form: Form

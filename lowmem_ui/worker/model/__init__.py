@@ -1,1 +1,1 @@
-"""transformers' own model, given frozen weights that stay in their homes, and its adapter."""
+"""transformers' own model, with frozen weights that are fetched from VRAM, RAM or disk on use, and its adapter."""

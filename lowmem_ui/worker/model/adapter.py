@@ -1,4 +1,4 @@
-"""The adapter: PEFT's LoRA modules, whose values live in one flat tensor a layer, in VRAM or in RAM."""
+"""The adapter: PEFT's LoRA modules, whose values live in one flat tensor per layer, in VRAM or in RAM."""
 
 import contextlib
 import copy
@@ -29,7 +29,7 @@ from lowmem_ui.worker.model.streamed import StreamedModel
 
 @dataclass
 class LayerState:
-    """One layer's share of everything that training changes, each flat and in fp32."""
+    """One layer's adapter weights, gradients and AdamW moments, each as a flat fp32 tensor."""
 
     weights: torch.Tensor
     gradients: torch.Tensor
@@ -76,27 +76,27 @@ class Adapter:
             self.layers = [self._new_state(index, device) for index in range(len(model.layers))]
 
     def move(self, device: torch.device) -> None:
-        """Move the state a tensor at a time. If that fails halfway, every value is still somewhere."""
+        """Move the state to `device` a tensor at a time. If that fails halfway, no value is lost."""
         self.unbind()
         for state in self.layers:
             for field in fields(state):
                 setattr(state, field.name, getattr(state, field.name).to(device))
 
     def named(self, flats: list[torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Views of one flat tensor a layer, under PEFT's keys."""
+        """Split one flat tensor per layer into views of its A and B matrices, under PEFT's keys."""
         return {key: view for index, flat in enumerate(flats) for key, view in self._views(index, flat).items()}
 
     def keys(self, index: int) -> list[str]:
         return list(self._shapes[index])
 
     def values(self, index: int) -> torch.Tensor:
-        """A layer's weights where and as the model computes, to `bind`."""
+        """Return a layer's flat weights on the compute device and in the compute type, ready for `bind`."""
         values = self.layers[index].weights.to(self._model.device.torch_device).to(self._model.dtype)
         return torch.zeros_like(values) if self._is_off else values
 
     @contextlib.contextmanager
     def turned_off(self) -> Iterator[None]:
-        """Meanwhile the model is the base."""
+        """Disable the adapter within this context, so that the model behaves as the base model."""
         self._is_off = True
         try:
             yield
@@ -104,7 +104,7 @@ class Adapter:
             self._is_off = False
 
     def bind(self, index: int, flat: torch.Tensor) -> None:
-        """Have a layer's LoRA modules compute with `flat`, so that its gradient is theirs."""
+        """Make a layer's LoRA modules compute with views of `flat`, so that their gradients flow into it."""
         for key, view in self._views(index, flat).items():
             compat.set_tensor(self._matrices[index][key], "weight", view)
 
@@ -114,11 +114,11 @@ class Adapter:
                 compat.set_tensor(module, "weight", None)
 
     def drop_by(self, token_keys: torch.Tensor | None) -> None:
-        """Set the dropout masks of the next calls, from `dropout_keys`. None turns dropout off."""
+        """Set the per-token keys, from `dropout_keys`, that decide the next dropout masks. None turns dropout off."""
         self._dropout_keys.of_tokens = token_keys
 
     def _saved_keys(self) -> dict[int, str]:
-        """The key that PEFT saves each A and B weight by. Asking walks the whole model, so it is done once."""
+        """Map the id of each A and B weight to its PEFT key. This walks the whole model, so it is called only once."""
         weights = {name: weight for name, weight in self._peft_model.named_parameters() if ".lora_" in name}
         saved = get_peft_model_state_dict(self._peft_model, state_dict=weights, save_embedding_layers=False)
         return {id(weight): key for key, weight in saved.items()}
@@ -129,7 +129,7 @@ class Adapter:
         return {key: piece.view(shape) for (key, shape), piece in zip(shapes.items(), pieces, strict=True)}
 
     def _new_state(self, index: int, device: torch.device) -> LayerState:
-        # Drawn on the CPU, so that a seed means the same on every device.
+        # Initialise on the CPU, so that a seed gives the same weights on every device.
         weights = torch.zeros(sum(math.prod(shape) for shape in self._shapes[index].values()))
         self.bind(index, weights)
         for lora in compat.lora_modules(self._model.layers[index]):
@@ -139,7 +139,7 @@ class Adapter:
 
 
 def _forward(lora: Any, inputs: torch.Tensor) -> Any:
-    """PEFT's sum, but added into the frozen product as it is made, which spares two passes over the output."""
+    """PEFT's LoRA forward pass, but adding into the frozen output in place, which saves two passes over it."""
     frozen, dropout, a, b, scale = compat.lora_parts(lora)
     flat = inputs.flatten(0, -2)
     low = a(dropout(flat))
@@ -154,7 +154,7 @@ def _is_matrix(module_name: str) -> bool:
 
 
 def _adapted(skeleton: Skeleton, recipe: Recipe) -> dict[str, str]:
-    """The modules that get an adapter, each with its name within its layer."""
+    """Map the full name of each module that gets an adapter to its name within its layer."""
     within = {name: place[1] for name in skeleton.linears if (place := skeleton.place_in_stack(name))}
     adapted = {
         name: short
@@ -167,7 +167,10 @@ def _adapted(skeleton: Skeleton, recipe: Recipe) -> dict[str, str]:
 
 
 def _target_modules(skeleton: Skeleton, adapted: dict[str, str]) -> list[str] | str:
-    """Short names, which other tools expect, unless PEFT would take them for other modules too, or for experts."""
+    """Return PEFT's `target_modules` for the adapted modules.
+
+    Other tools expect short names, so those are used unless they would also match other modules or experts.
+    """
     short = sorted({name.rpartition(".")[2] for name in adapted})
     names = [name for name, _ in skeleton.module.named_modules()]
     names += [name for name, _ in skeleton.module.named_parameters()]
@@ -179,6 +182,7 @@ def _target_modules(skeleton: Skeleton, adapted: dict[str, str]) -> list[str] | 
 
 
 def dropout_keys(seed: list[int], count: int) -> torch.Tensor:
+    """Return `count` seeded random 32-bit integers, from which `_Dropout` hashes its masks."""
     return torch.from_numpy(np.random.RandomState(seed).randint(-(2**31), 2**31, count, dtype=np.int32))
 
 
@@ -188,7 +192,7 @@ class _DropoutKeys:
 
 
 class _Dropout(nn.Module):
-    """Drops by a hash of the token's key and the feature's, not by the global generator.
+    """Dropout whose mask is a hash of a key per token and a key per feature, not drawn from the global generator.
 
     So a mask is the same in any micro-batch, on any device, and when its layer is recomputed.
     """

@@ -1,4 +1,4 @@
-"""The one way in which PEFT's LoRA modules are put into a model: for training, for a chat and for an export's check."""
+"""Attaches PEFT's LoRA modules to a model. Training, chat and an export's check all do it through here."""
 
 import dataclasses
 from typing import Any
@@ -10,9 +10,9 @@ from lowmem_ui.runs.renaming import AdapterFiles
 
 
 def attach(model: Any, config: LoraConfig, tensors: dict[str, torch.Tensor] | None, name: str = "default") -> Any:
-    """Changes `model` in place, and returns PEFT's wrapper of it. Pass that wrapper to attach a further adapter.
+    """Attach an adapter to `model` in place, and return PEFT's wrapper. Pass that wrapper to attach a further adapter.
 
-    `tensors` go by the keys that PEFT saves them under. Without them, the new modules hold no weights at all.
+    `tensors` are keyed as PEFT saves them. Without them, the new modules hold no weights at all.
     """
     if isinstance(model, PeftModel):
         model.add_adapter(name, config)

@@ -1,4 +1,4 @@
-"""An adapter fitted to the names of the model that the installed transformers builds, so that PEFT loads all of it."""
+"""Renames an adapter's tensors to match the model that the installed transformers builds, so that PEFT loads all."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -18,7 +18,7 @@ from lowmem_ui.worker.model.skeleton import Skeleton, read_config
 
 
 def model_names(module: Any, base: Base, names: Collection[str]) -> dict[str, str]:
-    """The model's own name for each of an adapter's changes that it has a place for."""
+    """Map the tensor names in an adapter to the model's own, leaving out those that the model lacks."""
     by_key = {key: name for name, key in Placement.of(module, base.tensors()).keys.items()}
     as_stored = {name: by_key[key] for name, key in match_names(names, by_key).items()}
     matches = as_stored | match_names(names, module.state_dict())
@@ -27,7 +27,7 @@ def model_names(module: Any, base: Base, names: Collection[str]) -> dict[str, st
 
 
 def for_text(module: Any, trained: Trained) -> AdapterFiles:
-    """For a model that will read only text, and that may have been built without its vision tower."""
+    """Return the adapter renamed for a text-only model, which may have been built without its vision tower."""
     changes = read_changes(trained.adapter)
     names = model_names(module, trained.base, changes)
     if lost := [name for name in changes if name not in names and not is_beside_the_text(name)]:
@@ -39,7 +39,7 @@ def for_text(module: Any, trained: Trained) -> AdapterFiles:
 
 
 def for_chat(module: Any, trained: Trained) -> AdapterFiles:
-    """The same, except that names which PEFT loads by itself are left as they are."""
+    """Return the adapter renamed as by `for_text`, unless PEFT can already load its names as they are."""
     adapter = AdapterFiles.of(trained.adapter) if has_stored_names(trained) else for_text(module, trained)
     if not adapter.tensors:
         raise InputError("This adapter changes only how the model sees or hears, which a chat in text cannot show.")
@@ -47,7 +47,10 @@ def for_chat(module: Any, trained: Trained) -> AdapterFiles:
 
 
 def for_export(trained: Trained) -> AdapterFiles:
-    """For the class that it fits as it is, or else the first that it can be fitted to. Its config names that class."""
+    """Return the adapter renamed for the model class that it fits best, with that class named in its config.
+
+    Of two classes that place equally many of its tensors, one that needs no renaming is preferred.
+    """
     adapter, changes = AdapterFiles.of(trained.adapter), read_changes(trained.adapter)
     config = read_config(trained.base.folder)
     modules = [Skeleton(config, torch.float32).module]
@@ -56,7 +59,7 @@ def for_export(trained: Trained) -> AdapterFiles:
             modules.append(AutoModelForImageTextToText.from_config(config))
     fits = [(module, model_names(module, trained.base, changes)) for module in modules]
     module, names = max(fits, key=lambda fit: (len(fit[1]), all(old == new for old, new in fit[1].items())))
-    # What is left are names that PEFT converts itself as it loads, such as those of single experts.
+    # Unmatched names are kept: PEFT converts them itself as it loads, as it does those of single experts.
     adapter = adapter.renamed({name: names.get(name, name) for name in changes})
     mapping = {"base_model_class": type(module).__name__, "parent_library": type(module).__module__}
     return replace(adapter, config={**adapter.config, "auto_mapping": mapping})

@@ -1,7 +1,7 @@
-"""A tensor that stands where a frozen matrix would, and holds no memory.
+"""A tensor that stands in for a frozen weight matrix, and holds no memory.
 
-A model's own code uses it like any weight. Products and look-ups are caught and done from the stored form, so no
-module is replaced and no family needs code of ours.
+A model's own code uses it like any weight. Matrix products and embedding look-ups are intercepted and computed from the
+stored form, so no module is replaced and no model family needs code of ours.
 """
 
 from collections.abc import Callable
@@ -32,28 +32,34 @@ class WeightContext:
     homes: Homes
     device: torch.device
     dtype: torch.dtype
-    bundles: dict[Stored, Bundle] = field(default_factory=dict)  # A weight that has none stays in its file.
+    # A weight that is in no bundle is read from its file at each use.
+    bundles: dict[Stored, Bundle] = field(default_factory=dict)
     block_weights: int = 2**20
     shortcut: Shortcut = field(default_factory=Shortcut)
     _scratch: torch.Tensor | None = None
 
     def converted(self, block: torch.Tensor) -> torch.Tensor:
-        """Good until the next is asked for. On a CPU one buffer serves all, as fresh pages cost more than the copy."""
+        """Return `block` on the compute device and in the compute type. It is valid only until the next call.
+
+        On a CPU one buffer is reused, since allocating fresh pages costs more than the copy.
+        """
         if self.device.type != "cpu" or block.dtype == self.dtype or block.numel() > self.block_weights:
             return block.to(self.device, self.dtype)
         if self._scratch is None or len(self._scratch) != self.block_weights:
-            self._scratch = None  # Before the next is made.
+            self._scratch = None  # Free the old buffer before allocating the new one.
             self._scratch = torch.empty(self.block_weights, dtype=self.dtype)
         return self._scratch[: block.numel()].view(block.shape).copy_(block)
 
 
 @dataclass(frozen=True)
 class Matrix:
+    """A frozen weight's arithmetic, done a block of rows at a time from wherever the weight is stored."""
+
     stored: Weight
     context: WeightContext
 
     def blocks(self, max_weights: int | None = None) -> Blocks:
-        """Blocks of rows in the compute type. Each is good only until the next is asked for."""
+        """Yield blocks of rows in the compute type. Each is valid only until the next is asked for."""
         context, first_row = self.context, 0
         max_weights = max_weights or context.block_weights
         for piece in self.stored.pieces if isinstance(self.stored, Joined) else [self.stored]:
@@ -67,7 +73,7 @@ class Matrix:
 
     @cached_property
     def experts(self) -> list["Matrix"]:
-        """None, unless it holds a matrix for each."""
+        """The matrix of each expert, or an empty list if this weight is not a stack of experts."""
         return [Matrix(piece, self.context) for piece in self.stored.pieces] if isinstance(self.stored, Experts) else []
 
     def product(self, left: torch.Tensor, *, transposed: bool) -> torch.Tensor:
@@ -104,7 +110,7 @@ class Matrix:
 
 class FrozenWeight(torch.Tensor):
     matrix: Matrix
-    transposed: bool  # Whether the model sees the stored matrix turned over.
+    transposed: bool  # Whether the model sees the transpose of the stored matrix.
 
     def __new__(cls, matrix: Matrix, transposed: bool = False) -> "FrozenWeight":
         shape = matrix.stored.shape[::-1] if transposed else matrix.stored.shape
@@ -130,7 +136,7 @@ class FrozenWeight(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Any other use gets a whole copy of the weight: costly, but right."""
+        """Run any operation that is not intercepted on a full copy of the weight, which is costly but correct."""
 
         def copy(weight: FrozenWeight) -> torch.Tensor:
             return weight.matrix.whole().T if weight.transposed else weight.matrix.whole()
@@ -140,7 +146,10 @@ class FrozenWeight(torch.Tensor):
 
 
 class _FrozenProduct(torch.autograd.Function):
-    """Saves a handle for the backward pass, never the weight: by then its buffer holds another layer."""
+    """A product with a frozen matrix.
+
+    It saves a handle for the backward pass, never the weight, whose buffer holds another layer by then.
+    """
 
     @staticmethod
     def forward(ctx: Any, left: torch.Tensor, matrix: Matrix, transposed: bool) -> torch.Tensor:
@@ -204,6 +213,6 @@ _CAUGHT: dict[Any, Callable[..., Any]] = {
     torch.matmul: _matmul,
     torch.Tensor.matmul: _matmul,
     torch.Tensor.__matmul__: _matmul,
-    torch.Tensor.detach: lambda weight: weight,  # As `state_dict` does to every weight.
+    torch.Tensor.detach: lambda weight: weight,  # `state_dict` detaches every weight, which must not copy it.
     torch.Tensor.T.__get__: _turned,  # type: ignore[attr-defined]
 }

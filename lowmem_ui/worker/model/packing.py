@@ -1,6 +1,6 @@
-"""Rows with no padding, and with a prefix that they share computed once.
+"""Packs rows without padding, and computes a prefix that they share only once.
 
-Only attention mixes tokens. So a packed micro-batch goes through a layer as so many rows of one token, each with its
+Only attention mixes tokens. So a packed micro-batch goes through a layer as a batch of one-token rows, each with its
 own position, and is gathered into its real rows for attention alone. No mask over all its tokens is ever made.
 """
 
@@ -15,13 +15,14 @@ from lowmem_ui.worker import compat
 
 
 class Packing:
-    """The tokens are the prefix, then the rest of each row in turn."""
+    """The token order of a packed micro-batch: the shared prefix, then the rest of each row in turn."""
 
     def __init__(self, lengths: Sequence[int], prefix: int, device: torch.device) -> None:
         self._prefix = prefix
         rests = [length - prefix for length in lengths]
         own = (prefix + torch.arange(sum(rests))).split(rests)
-        self.places = [torch.cat([torch.arange(prefix), rest]) for rest in own]  # Of each row's tokens.
+        # For each row, the indices of its tokens in the packed order.
+        self.places = [torch.cat([torch.arange(prefix), rest]) for rest in own]
         self.position_ids = self.packed([torch.arange(length) for length in lengths]).to(device)
         # Padding is on the right, where only other padding can see it, so any token will do for it.
         self._keys = pad_sequence(self.places, batch_first=True).to(device)
@@ -32,18 +33,18 @@ class Packing:
         )
 
     def packed(self, rows: Sequence[torch.Tensor]) -> torch.Tensor:
-        """One value for each token of each row, as a column."""
+        """Pack per-token values, given as one tensor for each row, into a single column."""
         return torch.cat([rows[0][: self._prefix], *(row[self._prefix :] for row in rows)])[:, None]
 
     def attend(self, attention: Callable[..., torch.Tensor], *states: torch.Tensor) -> torch.Tensor:
-        """`states` are the queries, keys and values: tokens x heads x 1 x size."""
+        """Run attention within each real row. `states` are the queries, keys and values: tokens x heads x 1 x size."""
         query, key, value = (each.squeeze(2) for each in states)
         rows = attention(
             _gathered(query, self._queries), _gathered(key, self._keys), _gathered(value, self._keys), self._mask
         )
         output = rows.flatten(0, 1).index_select(0, self._real)
         if self._prefix:
-            # Copies, since autograd would keep all that a view looks into.
+            # Clone, since autograd would keep the whole tensor behind a view alive.
             parts = (each[None, : self._prefix].clone().transpose(1, 2) for each in (query, key, value))
             opening = attention(*parts, None)
             output = torch.cat([opening[0], output])
@@ -57,7 +58,7 @@ def _gathered(tokens: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
 def _attention(
     stock: Callable[..., Any], module: Any, *arguments: Any, packing: Packing | None = None, **options: Any
 ) -> Any:
-    """transformers' own, unless the layer was called with a packing."""
+    """Run transformers' own attention, through `packing` if the layer was called with one."""
     if packing is None:
         return stock(module, *arguments, **options)
     options.pop("attention_mask", None)
@@ -65,4 +66,5 @@ def _attention(
 
 
 def allow_packing() -> None:
+    """Make every model's SDPA attention accept a `packing` argument."""
     compat.wrap_attention(lambda stock: partial(_attention, stock))

@@ -21,15 +21,16 @@ from lowmem_ui.worker.model.streamed import FileModel
 
 @dataclass(frozen=True)
 class Flow:
-    """What passes from one layer to the next."""
+    """The activations that pass from one layer to the next."""
 
     hidden: torch.Tensor
-    # Some layers hand on more: in further outputs, or in a mapping that they all get, as Gemma 4 shares its keys.
+    # Some layers pass on more: as extra outputs, or in a mapping that all layers get, as Gemma 4 shares its keys.
     outputs: tuple[Any, ...] = ()
-    shared: dict[str | int, dict[Any, Any]] = field(default_factory=dict)  # By argument.
+    # The contents of those mappings, by argument name or position.
+    shared: dict[str | int, dict[Any, Any]] = field(default_factory=dict)
 
     def tensors(self) -> list[torch.Tensor]:
-        """Those that can have a gradient."""
+        """Return the floating-point tensors, which are those that can have a gradient."""
         return [each for each in tree_leaves((self.hidden, self.outputs, self.shared)) if _is_float(each)]
 
     def detached(self, *, requires_grad: bool = False) -> "Flow":
@@ -42,7 +43,7 @@ def _is_float(value: Any) -> bool:
 
 
 class _Output:
-    """Stands for one of the last layer's further outputs, while the calls are recorded."""
+    """A placeholder for one of the previous layer's extra outputs, used while the calls are recorded."""
 
     def __init__(self, place: int) -> None:
         self.place = place
@@ -50,11 +51,11 @@ class _Output:
 
 @dataclass(frozen=True)
 class LayerCall:
-    """What the model passes to one layer beside the hidden states."""
+    """A recorded call to one layer: everything that the model passes to it apart from the hidden states."""
 
     layer: nn.Module
     arguments: dict[str | int, Any]  # By position or by name.
-    hands_on: bool = False  # Whether the next layer takes any of its further outputs.
+    hands_on: bool = False  # Whether the next layer takes any of this one's extra outputs.
 
     def __call__(self, flow: Flow) -> Flow:
         arguments, mappings = dict(self.arguments), {}
@@ -82,6 +83,8 @@ def _exit_with(value: Any) -> NoReturn:
 
 
 class Passes:
+    """Runs the parts of a model's forward pass that lie outside its layers, and records the calls to the layers."""
+
     def __init__(self, model: FileModel) -> None:
         allow_packing()
         self._model = model
@@ -96,7 +99,7 @@ class Passes:
             self.changes_logits = not torch.equal(self.after_head(logits.clone()), logits)
 
     def before_layers(self, input_ids: torch.Tensor, packing: Packing | None = None) -> tuple[Flow, list[LayerCall]]:
-        """The first layer's input, and the call to make for each layer."""
+        """Run the model up to its first layer. Return that layer's input, and the call to make for each layer."""
         calls: list[LayerCall] = []
         inputs: list[torch.Tensor] = []
 
@@ -121,7 +124,7 @@ class Passes:
         return self._run(input_ids, [*stubs, (self._model.skeleton.head, _exit_with)])  # type: ignore[no-any-return]
 
     def after_head(self, logits: torch.Tensor) -> torch.Tensor:
-        """Scaling and soft caps, on any block of the head's output."""
+        """Apply the model's logit scaling and soft cap to any block of the head's output."""
         stubs: list[Any] = [
             (self._decoder, lambda *_, **__: self._decoder_output),
             (self._model.skeleton.head, lambda _: logits[None]),
@@ -136,7 +139,7 @@ class Passes:
             return self._run(self._probe, stubs)
 
     def _run(self, input_ids: torch.Tensor, stubs: list[tuple[nn.Module, Callable[..., Any]]], **inputs: Any) -> Any:
-        # Rows are padded on the right, where a causal model cannot see it, so they need no attention mask.
+        # Rows are padded on the right, where a causal model cannot see the padding, so they need no attention mask.
         with _stubbed(stubs):
             try:
                 return self._model.module(input_ids=input_ids, use_cache=False, **inputs)

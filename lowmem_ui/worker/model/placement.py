@@ -10,22 +10,22 @@ from lowmem_ui.worker.compat import LoadingRules
 from lowmem_ui.worker.weights.assembled import Experts, Joined, with_experts_apart
 from lowmem_ui.worker.weights.stored import Weight
 
-# The conversions that need no weight read, as their operations' names and dimensions.
+# The conversions that can be done without reading the weights, as lists of (operation name, dimension).
 _JOINING = [("Concatenate", 0)]
 _STACKING = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Each goes by the model's own names."""
+    """The checkpoint keys that hold each of a model's tensors. Every mapping is keyed by the model's own names."""
 
-    keys: dict[str, str]  # Of the tensors that are stored as they are used.
-    joined: dict[str, list[str]]  # Of those whose rows are stored under several keys.
-    stacked: dict[str, list[list[str]]]  # The same, for each of a layer's experts.
+    keys: dict[str, str]  # Tensors that are stored as they are used.
+    joined: dict[str, list[str]]  # Tensors whose rows are stored under several keys.
+    stacked: dict[str, list[list[str]]]  # Stacks of experts, with a list of keys for each expert.
 
     @classmethod
     def of(cls, model: Any, keys: Iterable[str]) -> "Placement":
-        """Refuses a checkpoint that lacks one of the model's tensors."""
+        """Match a checkpoint's keys to the model's tensors. Raises InputError if a tensor is missing."""
         state = model.state_dict(keep_vars=True)
         rules = LoadingRules(model, state)
         found: dict[str, str] = {}
@@ -49,6 +49,8 @@ class Placement:
         return placement
 
     def weights(self, by_key: Mapping[str, Weight]) -> dict[str, Weight]:
+        """Assemble the model's weights, by its own names, from the checkpoint's weights by key."""
+
         def joined(keys: list[str]) -> Weight:
             return Joined.of([by_key[key] for key in keys])
 

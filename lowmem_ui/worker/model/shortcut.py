@@ -1,7 +1,7 @@
-"""Spares a recomputed layer its last frozen product, which in most families is a quarter of its arithmetic.
+"""Skips the last frozen matrix product of a recomputed layer, which in most families is a quarter of its arithmetic.
 
-A layer is run again only for the tensors that its backward pass saves. If none is saved after that product, its value
-cannot reach a gradient, and zeros will do. That is watched at every use, so no family needs to be known.
+A layer is recomputed only for the tensors that autograd saves for the backward pass. If none is saved after that
+product, its value cannot affect a gradient, and zeros will do. This is checked at every use, so it suits any family.
 """
 
 from collections.abc import Callable
@@ -20,26 +20,30 @@ class _ValueIsNeeded(Exception):
 
 class Shortcut:
     def __init__(self) -> None:
-        self.latest: object = None  # The matrix of the latest product.
+        self.latest: object = None  # The matrix used in the most recent frozen product.
         self._left_out: object = None
         self._watch = ExitStack()
         self._suits_model = True
 
     def recompute(self, call_layer: Callable[[], _Result], last_matrix: object) -> _Result:
-        """The result has the layer's true graph, and perhaps not its values."""
+        """Call the layer again, skipping its product with `last_matrix` if that is safe.
+
+        The result's autograd graph gives the right gradients, but its values may be wrong.
+        """
         if self._suits_model:
             self._left_out = last_matrix
             try:
                 with self._watch:
                     return call_layer()
-            except _ValueIsNeeded:  # As by Gemma's last norm, or by the weights of experts.
+            # A later operation saved a tensor, as Gemma's last norm and the weighting of experts do.
+            except _ValueIsNeeded:
                 self._suits_model = False
             finally:
                 self._left_out = None
         return call_layer()
 
     def skips(self, matrix: object) -> bool:
-        """Asked before each frozen product."""
+        """Return whether to skip the product with `matrix`. Every frozen product calls this first."""
         self.latest = matrix
         if matrix is self._left_out:
             self._watch.enter_context(saved_tensors_hooks(_refuse, _same))
@@ -47,7 +51,7 @@ class Shortcut:
 
 
 def unwatched() -> saved_tensors_hooks:
-    """For an operation that saves nothing which came from the frozen product before it."""
+    """Return a context that exempts an operation from the check. It must save nothing made from the skipped product."""
     return saved_tensors_hooks(_same, _same)
 
 

@@ -1,7 +1,7 @@
-"""A tiny copy of a model's architecture.
+"""Makes the config of a tiny copy of a model's architecture, for the self-check.
 
-Only widths shrink. The layers all stay, since which of them slide, share keys or hold experts is part of what is
-checked; and so does the size of a head, on which position encodings depend.
+Only widths shrink. Every layer stays, since the check must cover which ones use a sliding window, share keys or hold
+experts. The head size stays too, since position encodings depend on it.
 """
 
 import contextlib
@@ -18,13 +18,13 @@ _MOST_WEIGHTS = 60_000_000
 _HIDDEN = ("hidden_size", "n_embd", "d_model")
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "attention_heads", "decoder_attention_heads")
 _KEY_HEADS = ("num_key_value_heads", "num_kv_heads")
-# Mamba's heads must add up to a multiple of the hidden size.
+# Mamba's head count times its head size must equal the hidden size times the expansion factor.
 _MAMBA_WIDTHS = (
     ("mamba_n_heads", "mamba_d_head", "mamba_expand"),
     ("mamba_num_heads", "mamba_head_dim", "expand"),
     ("num_heads", "head_dim", "expand"),
 )
-# The most that a setting may be, by how its name ends.
+# The upper limit for a setting, keyed by the endings of its name.
 _CAPS = {
     ("intermediate_size", "intermediate_size_mlp", "n_inner", "ffn_dim", "ffn_hidden_size", "d_ff", "dff"): _INNER_SIZE,
     ("vocab_size", "vocab_size_per_layer_input"): VOCAB_SIZE,
@@ -37,7 +37,7 @@ _CAPS = {
     ("topk_group", "mamba_n_groups", "n_groups"): 1,
     ("lora_rank", "lru_width", "laurel_rank"): 32,
     ("linear_num_key_heads", "linear_num_heads", "swa_num_attention_heads", "swa_num_key_value_heads"): 2,
-    ("index_n_heads",): 24,  # With few, keys tie at a score of zero, and padding decides which are attended to.
+    ("index_n_heads",): 24,  # With few heads, keys tie at a score of zero, and padding decides which are attended to.
     ("linear_num_value_heads",): 4,
     (
         "linear_head_dim",
@@ -53,7 +53,7 @@ _CAPS = {
 
 
 def tiny_config(config: Any) -> Any:
-    # Most families let the hidden size differ from that of all heads together, which makes a far smaller copy.
+    # Most families let the hidden size differ from heads x head size, which allows a far smaller copy.
     with contextlib.suppress(Exception):
         return _checked(config, narrow=True)
     return _checked(config, narrow=False)
@@ -94,7 +94,7 @@ def _shrunk_value(name: Any, value: Any, narrow: bool) -> Any:
         return _shrunk(value, narrow)
     if isinstance(value, list):
         return [_shrunk_value(name, each, narrow) for each in value]
-    if name == "n_inner" and value is None:  # It stands for four times the hidden size.
+    if name == "n_inner" and value is None:  # None means four times the hidden size.
         return _INNER_SIZE
     if isinstance(value, bool) or not isinstance(value, int | float):
         return value

@@ -39,26 +39,33 @@ def read_config(folder: Path, changes: Mapping[str, Any] | None = None) -> Any:
         ) from None
     if model_loader(config) is None or getattr(config, "is_encoder_decoder", False):
         raise InputError(f"{config.model_type} is not a causal language model. Choose a text-generation model.")
-    config.__dict__.pop("quantization_config", None)  # Stored weights are decoded by us, not by its modules.
+    # We decode quantised weights ourselves, so transformers must not swap in its own modules.
+    config.__dict__.pop("quantization_config", None)
     for part in (config, config.get_text_config()):
         part.update(dict(changes or {}))
     return config
 
 
 def model_loader(config: Any) -> Any:
-    """Some models that also see are known to transformers only as such."""
+    """Return the Auto class that builds this model, or None. Some multimodal models have no causal-LM class."""
     if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
         return AutoModelForCausalLM
     return AutoModelForImageTextToText if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING else None
 
 
 def attention_kind(config: Any) -> dict[str, str]:
-    """Fused attention has no soft cap, and some transformers releases drop it there without a word."""
+    """Return the options that select eager attention if the model soft-caps its attention scores.
+
+    Fused attention has no soft cap, and some transformers releases silently drop it.
+    """
     return {"attn_implementation": "eager"} if getattr(config.get_text_config(), "attn_logit_softcapping", None) else {}
 
 
 class _NoLargeAllocations(TorchFunctionMode):
-    """accelerate drops a weight only once it is allocated, which for a layer's experts takes gigabytes."""
+    """Puts large new tensors on the meta device.
+
+    accelerate discards a weight only after allocating it, which for a layer's experts takes gigabytes.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -71,9 +78,9 @@ class _NoLargeAllocations(TorchFunctionMode):
 
 class Skeleton:
     def __init__(self, config: Any, dtype: torch.dtype) -> None:
-        # Buffers are built for real: `inv_freq` and its like are in no file.
+        # Buffers are really allocated, since `inv_freq` and its like are in no checkpoint.
         with init_empty_weights(include_buffers=False), _NoLargeAllocations():
-            # The eager experts ask for one matrix at a time, where the others want them all at once.
+            # The eager experts use one matrix at a time, whereas the other implementations need them all at once.
             self.module = model_loader(config).from_config(
                 config, dtype=dtype, experts_implementation="eager", **attention_kind(config)
             )
@@ -96,7 +103,7 @@ class Skeleton:
 
     @property
     def table_names(self) -> tuple[str, str]:
-        """Of the embedding's weight and the head's, which some models tie."""
+        """The names of the embedding's weight and the head's weight, which some models tie."""
         return self.weight_name(self.module.get_input_embeddings()), self.weight_name(self.head)
 
     def _find_layers(self) -> tuple[str, nn.ModuleList]:
@@ -111,9 +118,10 @@ class Skeleton:
         return name, lists[name]
 
     def place_in_stack(self, name: str) -> tuple[int, str] | None:
-        """The number of the layer that holds a module or a tensor, and its name there."""
+        """Return the index of the layer that holds a module or tensor and its name within that layer, or None."""
         number, _, within = name.removeprefix(f"{self.stack_name}.").partition(".")
         return (int(number), within) if name.startswith(f"{self.stack_name}.") else None
 
     def place(self, keys: Iterable[str]) -> Placement:
+        """Match a checkpoint's keys to this model's tensors."""
         return Placement.of(self.module, keys)

@@ -22,7 +22,10 @@ from lowmem_ui.worker.weights.stored import Plain, Stored, Weight
 
 
 class FileModel:
-    """Reads a block of a matrix from its file at each use, which suits a single pass in the least memory."""
+    """A model that reads its matrices from their files, a block at a time, at each use.
+
+    This suits a single pass in the least memory.
+    """
 
     def __init__(self, config: Any, device: Device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
@@ -33,7 +36,10 @@ class FileModel:
         self._context = WeightContext(Homes(device), device.torch_device, dtype)
 
     def install(self, weights: Mapping[str, Weight]) -> None:
-        """`weights` go by the model's own names. Matrices become handles; the rest is small, and is read now."""
+        """Give the model its weights, keyed by its own names.
+
+        Matrices become `FrozenWeight` handles; the rest are small, and are read now.
+        """
         for name, weight in weights.items():
             self._install(name, weight)
         for module in self.module.modules():
@@ -63,7 +69,7 @@ class FileModel:
 
 
 class StreamedModel(FileModel):
-    """Keeps each layer in the home that a layout gives it."""
+    """A model that keeps each layer's frozen weights in VRAM, in RAM or on disk, as a layout says."""
 
     def __init__(
         self,
@@ -96,7 +102,7 @@ class StreamedModel(FileModel):
         self._context.homes.arrange(homes, read_ahead=layout.read_ahead)
 
     def expect_pass(self, *, backward: bool) -> None:
-        """Start reading ahead for one pass up through the layers and the head, and perhaps back down."""
+        """Start reading ahead for a forward pass through the layers and the head, and optionally a backward pass."""
         down = self._layer_bundles[::-1] if backward else []
         self._context.homes.expect([*self._layer_bundles, *self._head_bundles, *down])
 
@@ -110,7 +116,7 @@ class StreamedModel(FileModel):
         return bundle
 
     def _sliced(self, head: Weight) -> Weight:
-        """The head can outweigh many layers, so it travels in slices that fit a layer's buffer."""
+        """Split the head into slices that fit a layer's buffer, since it can be larger than many layers together."""
         if not isinstance(head, Plain):
             return head
         span = head.spans["weight"]

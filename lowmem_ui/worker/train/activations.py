@@ -1,4 +1,4 @@
-"""Where the layers' inputs wait for the backward pass: in VRAM, in RAM or in a file."""
+"""Keeps the layers' input activations for the backward pass: in VRAM, in RAM or in a file."""
 
 import tempfile
 from collections.abc import Callable
@@ -14,14 +14,14 @@ from lowmem_ui.worker.weights import files
 
 
 class ActivationStore:
-    """Serves one wave. Its file has no name, so nothing is left of it after a kill."""
+    """Holds the layer inputs of one wave of micro-batches. Its file has no name, so a kill leaves nothing behind."""
 
     def __init__(self, device: Device, home: Home) -> None:
         self._device, self._home = device, home
         self._file: IO[bytes] | None = None
 
     def put(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
-        """Returns what fetches it back to the compute device."""
+        """Store `tensor`, and return a function that fetches it back to the compute device."""
         device = self._device.torch_device
         if self._home != "disk":
             kept = tensor.to(self._device.place(self._home))
@@ -52,6 +52,7 @@ class ActivationStore:
 
     def _opened(self) -> IO[bytes]:
         if self._file is None:
-            folders.cache().mkdir(parents=True, exist_ok=True)  # The system's own temporary folder may be RAM.
+            # Use the cache folder, since the system's temporary folder may be in RAM.
+            folders.cache().mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=folders.cache())  # noqa: SIM115 (`close` does)
         return self._file

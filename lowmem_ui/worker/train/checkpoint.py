@@ -1,4 +1,4 @@
-"""What a checkpoint holds: a stock PEFT adapter, AdamW's state and the run's progress. The frozen model has no part."""
+"""What a checkpoint holds: a stock PEFT adapter, AdamW's state and the run's progress, but no base weights."""
 
 import json
 from dataclasses import dataclass, replace
@@ -22,10 +22,10 @@ Tensors = dict[str, torch.Tensor]
 
 @dataclass(frozen=True)
 class State:
-    """Views of the live tensors, or after `snapshot` copies that training cannot change."""
+    """A checkpoint's contents. The tensors are views of the live ones; `snapshot` makes copies that stay fixed."""
 
     weights: Tensors
-    moments: Tensors  # And whatever else only further training needs.
+    moments: Tensors  # AdamW's moments, and any other tensors that are needed only to resume training.
     texts: dict[str, bytes]
 
     @classmethod
@@ -49,7 +49,7 @@ class State:
         return replace(self, weights=weights, moments=moments)
 
     def write(self, folder: Path, *, with_optimizer: bool = True) -> None:
-        """Tensor by tensor through RAM, so it allocates nothing on a card."""
+        """Write the checkpoint. Tensors are copied to RAM one at a time, so nothing is allocated on a card."""
         contents: dict[str, checkpoints.Pieces] = {name: [text] for name, text in self.texts.items()}
         contents[ADAPTER_WEIGHTS] = files.serialised(self.weights)
         if with_optimizer:
@@ -64,7 +64,7 @@ class State:
 
 
 def start_from(adapter: Adapter, folder: Path) -> None:
-    """Take another adapter's weights. A module that it lacks keeps its start, at which it changes nothing."""
+    """Initialise `adapter` from the saved one in `folder`. A module missing there keeps its initial, no-op weights."""
     matrices = matrices_of(folder)
     for key, tensor in adapter.named([state.weights for state in adapter.layers]).items():
         module, _, side = key.removesuffix(".weight").rpartition(".lora_")

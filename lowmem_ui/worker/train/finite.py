@@ -1,4 +1,4 @@
-"""Keeps numbers that are not finite away from the adapter, and in fp16 keeps the loss scale as high as it can be."""
+"""Keeps NaN and infinity out of the adapter, and in fp16 keeps the loss scale as high as it can be."""
 
 import math
 
@@ -23,7 +23,7 @@ class FiniteGuard:
         self._tries = 0
 
     def accepts(self, loss: float, gradient_norm: float) -> bool:
-        """False means that the step must be taken again. Raises where that would not help."""
+        """Return whether the step may be applied; if not, it must be repeated. Raises if repeating would not help."""
         progress = self._progress
         if math.isfinite(loss) and math.isfinite(gradient_norm):
             return True
@@ -50,6 +50,7 @@ class FiniteGuard:
             progress.loss_scale *= 2
 
     def refuse_evaluation(self) -> None:
+        """Handle a held-out loss that is not finite: switch from fp16 to fp32, or else report that it is left out."""
         self._leave_fp16()
         self._report(Notice("The held-out loss was not a finite number, and is left out.", self._progress.step))
 

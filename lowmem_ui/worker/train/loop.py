@@ -50,7 +50,8 @@ class Training:
         try:
             self._loop()
         except (OSError, RuntimeError, InputError):
-            self._weights.require_unchanged()  # A file that is cut short or gone fails to be read.
+            # A weight file that was truncated or removed causes such errors, so report that as the cause.
+            self._weights.require_unchanged()
             raise
 
     def _loop(self) -> None:
@@ -73,7 +74,7 @@ class Training:
         self._sampler.at_the_end(stepper)
 
     def _take_step(self, stepper: Stepper, step: int) -> float:
-        """Returns the seconds that it took."""
+        """Take one optimizer step, repeating it if its loss or gradient is not finite, and return its seconds."""
         recipe, adapter = self._recipe, stepper.adapter
         examples, seed = self._schedule.examples(step), [recipe.seed, step] if recipe.dropout else None
         while True:
@@ -118,7 +119,7 @@ class Training:
             self.saver.save_milestone(is_marked=False)
 
     def _stops_early(self) -> bool:
-        """Every rank has the same losses, and so comes to the same answer."""
+        """Whether early stopping ends the run now. Every rank has the same losses, and so comes to the same answer."""
         kind, step = self._recipe.early_stop, self._progress.step
         lowest = self._progress.lowest.get(kind)
         if lowest is None or not self._schedule.is_out_of_patience(step, lowest.step):
@@ -129,7 +130,7 @@ class Training:
     def _load(self) -> Stepper:
         base, quant, layout = self._run.record.base, self._recipe.quant, self.memory.layout
         on_quantising = progress_reporter(self._report, self._requests.check, "Quantising")
-        # Watched before they are verified, so that no change can fall in between.
+        # Watch the files before verifying them, so that no change can slip in between.
         self._weights.add(base.weight_files)
         self._progress.base = replace(base).pinned()
         model = StreamedModel(base, quant, self._device, DTYPES[self._progress.compute], on_quantising)

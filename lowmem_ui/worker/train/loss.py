@@ -1,7 +1,7 @@
-"""Log-probabilities of the learned tokens, and their gradient, in one pass over the head.
+"""Computes the cross-entropy of the learned tokens, and its gradient, in one pass over the head.
 
-The head goes by in blocks of vocabulary while a running softmax is kept for each token, so full logits never exist.
-The target is left out of that softmax and joined at the end: subtracting it afterwards would cancel in 16 bits.
+The head is read in blocks of vocabulary while a running softmax is kept for each token, so full logits never exist. The
+target is left out of that softmax and added at the end: subtracting it afterwards would lose precision in 16 bits.
 """
 
 from dataclasses import dataclass, fields
@@ -16,15 +16,15 @@ from lowmem_ui.worker.model.streamed import StreamedModel
 
 @dataclass
 class _Tally:
-    """One row a token."""
+    """The running softmax's state, with one row for each token."""
 
     hidden: torch.Tensor
     target: torch.Tensor
     target_logit: torch.Tensor
-    peak: torch.Tensor  # The largest other logit so far.
-    mass: torch.Tensor  # The sum of exp(logit - peak) over the others.
-    pull: torch.Tensor  # The gradient of `mass` by the hidden state.
-    target_pull: torch.Tensor  # That of the target's logit.
+    peak: torch.Tensor  # The largest non-target logit so far.
+    mass: torch.Tensor  # The sum of exp(logit - peak) over the non-target logits.
+    pull: torch.Tensor  # The gradient of `mass` with respect to the hidden state.
+    target_pull: torch.Tensor  # The gradient of the target's logit with respect to the hidden state.
 
     def rows(self, start: int, stop: int) -> "_Tally":
         return _Tally(*(getattr(self, field.name)[start:stop] for field in fields(self)))
@@ -34,7 +34,7 @@ class _Tally:
 def score(
     model: StreamedModel, passes: Passes, hidden: torch.Tensor, targets: torch.Tensor, logit_block: int, *, learn: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each target's loss, and that loss's gradient by its row of `hidden`. Unless `learn`, the gradient is empty."""
+    """Return each target's loss, and its gradient with respect to that row of `hidden` (empty unless `learn`)."""
     count, width = len(hidden), hidden.shape[1] if learn else 0
 
     def filled(value: float, columns: int = 1, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -65,7 +65,7 @@ def _times(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 def _logits(
     passes: Passes, hidden: torch.Tensor, block: torch.Tensor, bias: torch.Tensor | None, first: int
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The logits as the model gives them, and their slope by the head's raw output where that is not 1."""
+    """Return a block's final logits, and their derivative with respect to the head's raw output (None if it is 1)."""
     raw = _times(hidden, block.T)
     if bias is not None:
         raw += bias[first : first + len(block)]

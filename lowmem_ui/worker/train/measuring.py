@@ -24,7 +24,7 @@ class Totals:
     sums: Counter[str] = field(default_factory=Counter)
     count: int = 0  # What the sums are divided by.
     tokens: int = 0
-    seconds: float = 0  # Without any spent waiting for memory.
+    seconds: float = 0  # This excludes time spent waiting for memory.
 
     @property
     def loss(self) -> float:
@@ -49,16 +49,17 @@ class Measurer:
         self.examples = RowFile(tokens, self._objective.rows_each)
         self.examples.hold_copy()
         num_references = len(self.examples.lengths) * self._objective.needs_reference
-        self._reference = torch.full((num_references,), torch.nan, dtype=torch.float64)  # Each row's loss.
+        # Each row's loss under the base model, or NaN until it is computed.
+        self._reference = torch.full((num_references,), torch.nan, dtype=torch.float64)
 
     def state(self, prefix: str) -> dict[str, torch.Tensor]:
-        """What belongs in a checkpoint."""
+        """Return the tensors to save in a checkpoint: the reference losses, if the objective uses them."""
         return {f"{prefix}.reference_losses": self._reference} if self._objective.needs_reference else {}
 
     def measure(
         self, stepper: Stepper, numbers: Sequence[int], *, dropout_seed: list[int] | None, scale: float | None
     ) -> Totals:
-        """With a scale, it also sets the gradients to that many times those of these examples' mean loss."""
+        """Measure the objective on these examples. With `scale`, also backpropagate `scale` x their mean loss."""
         return self._added(Totals(), stepper, numbers, dropout_seed, scale)
 
     def measure_all(self, stepper: Stepper) -> Totals:
@@ -86,7 +87,10 @@ class Measurer:
         return totals
 
     def _find_reference(self, totals: Totals, stepper: Stepper, rows: list[Row]) -> None:
-        """The reference's losses are found when a row is first met, so the first step need not wait for them all."""
+        """Compute the base model's losses for `rows`, unless all are known.
+
+        This happens when a row is first met, so that the first step need not wait for the whole data set.
+        """
         if self._reference[_numbers(rows)].isfinite().all():
             return
         own = self._ranks.share(rows, self.examples.rows_each)

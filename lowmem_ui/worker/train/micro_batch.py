@@ -1,4 +1,4 @@
-"""Some rows as the tensors that pass through the layers together: padded, or packed."""
+"""Turns rows into a micro-batch: the padded or packed tensors that pass through the layers together."""
 
 import os
 from collections.abc import Sequence
@@ -15,10 +15,12 @@ from lowmem_ui.worker.model.packing import Packing
 
 @dataclass(frozen=True)
 class Tokens:
+    """The inputs and targets of one micro-batch."""
+
     input_ids: torch.Tensor
     positions: torch.Tensor  # Flat positions that predict a learned token.
     targets: torch.Tensor
-    num_learned: list[int]  # Of the targets, how many are each row's.
+    num_learned: list[int]  # How many of the targets belong to each row.
     dropout_keys: torch.Tensor | None
     packing: Packing | None
 
@@ -51,6 +53,9 @@ class Tokens:
 
 
 def for_rows(batching: Batching, rows: Sequence[Row], *, with_dropout: bool) -> Batching:
-    """The plan counts on the prefix that all the data shares. These rows may share more."""
+    """Return `batching` with the prefix that these rows share, which may be longer than the whole data set's.
+
+    With dropout no prefix is shared, since each row has masks of its own.
+    """
     shared = os.path.commonprefix([list(row.input_ids) for row in rows])  # noqa: RUF071 (these are tokens, not paths)
     return replace(batching, shared_prefix=0 if with_dropout else len(shared))

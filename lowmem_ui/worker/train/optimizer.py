@@ -1,4 +1,4 @@
-"""Clipping and AdamW, as a pass of their own over the adapter's layers, wherever each lives."""
+"""Gradient clipping and AdamW, run as a separate pass over the adapter's layers, on the device that holds each."""
 
 import math
 
@@ -11,13 +11,13 @@ _MAX_GRADIENT_NORM = 1.0
 
 
 def gradient_norm(adapter: Adapter) -> float:
-    """Infinite or NaN if any gradient is."""
+    """Return the L2 norm of all the adapter's gradients. It is infinite or NaN if any gradient is."""
     return math.hypot(*(torch.linalg.vector_norm(state.gradients).item() for state in adapter.layers))
 
 
 @torch.no_grad()
 def update(adapter: Adapter, step: int, learning_rate: float, weight_decay: float, norm: float, scale: float) -> None:
-    """Apply gradients that are `scale` times too large and whose norm is `norm`."""
+    """Unscale and clip the gradients, and take an AdamW step. They and their `norm` are `scale` times too large."""
     factor = min(1.0, _MAX_GRADIENT_NORM / (norm / scale + 1e-6)) / scale
     # The fused kernel allocates nothing, so once these counters exist the update cannot run out of memory halfway.
     steps_done = [torch.full((), float(step - 1), device=state.weights.device) for state in adapter.layers]

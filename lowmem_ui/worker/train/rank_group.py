@@ -1,4 +1,4 @@
-"""The ranks of a run. Each takes a share of a step and retries alone; then they sum their gradients, once.
+"""The data-parallel ranks of a run. Each computes its share of a step, retrying alone; then they sum gradients once.
 
 Rank 0 leads: only it saves, reports and answers requests. The sums go over gloo, which takes no VRAM and also runs on
 Windows. They are small beside a step's arithmetic, since only the adapter has gradients.
@@ -23,11 +23,11 @@ _T = TypeVar("_T")
 
 
 class RankLost(Exception):
-    """Another rank has ended. Nothing has been changed since the last whole step."""
+    """Another rank's process has ended. Nothing has been changed since the last whole step."""
 
 
 class RankGroup:
-    """A rank on its own, and the interface of a group."""
+    """A group of just one rank, and the base class of larger groups."""
 
     rank, size, size_here = 0, 1, 1
 
@@ -36,7 +36,7 @@ class RankGroup:
         return self.rank == 0
 
     def share(self, rows: Sequence[Row], rows_each: int) -> list[Row]:
-        """This rank's rows. Those of one example stay together."""
+        """Return this rank's share of the rows. The rows of one example stay together."""
         examples = [rows[start : start + rows_each] for start in range(0, len(rows), rows_each)]
         lengths = [sum(len(row.input_ids) for row in example) for example in examples]
         return [row for place in shares(lengths, self.size)[self.rank] for row in examples[place]]
@@ -48,11 +48,11 @@ class RankGroup:
     def add_up(
         self, values: list[float], tensors: Iterable[torch.Tensor], while_waiting: Callable[[], None]
     ) -> list[float]:
-        """Wait for all, sum `tensors` over the ranks in place, and return the sums of `values`."""
+        """Wait for every rank, sum `tensors` over the ranks in place, and return the sums of `values`."""
         return values
 
     def follow_leader(self, tensors: Iterable[torch.Tensor], while_waiting: Callable[[], None]) -> None:
-        """Give `tensors` the leader's values."""
+        """Overwrite `tensors` with the leader's values."""
 
     def close(self) -> None:
         pass
@@ -60,7 +60,7 @@ class RankGroup:
 
 class GlooRankGroup(RankGroup):
     def __init__(self, store: str | None) -> None:
-        """Our supervisor's ranks meet through a file. Without one, `accelerate launch` has said where to meet."""
+        """Join the group through the file `store` from our supervisor, or else as `accelerate launch` has set up."""
         from accelerate import PartialState
 
         if store:
@@ -96,7 +96,7 @@ class GlooRankGroup(RankGroup):
         _through_ram(tensors, lambda tensor: dist.broadcast(tensor, 0))
 
     def close(self) -> None:
-        """Nobody leaves while another still has something to receive."""
+        """Wait for every rank, so that none exits while another still has something to receive."""
         with contextlib.suppress(RuntimeError):
             dist.barrier()
 

@@ -1,4 +1,4 @@
-"""What the user or the system can ask of a live run. Each way of leaving is an exception, raised once it is saved."""
+"""Handles requests to stop, pause or keep a step of a live run. A run that must leave saves first, and then raises."""
 
 import time
 
@@ -15,7 +15,10 @@ class Requests:
         self._context, self._saver, self._leads = context, saver, leads
 
     def check(self) -> None:
-        """Safe at any point outside the update, since a step changes nothing before it."""
+        """Act on any pending request.
+
+        This is safe at any point outside the optimizer update, since a step changes nothing before that.
+        """
         run, saver = self._context.run, self._saver
         if self._context.must_end():
             saver.save_now()
@@ -36,7 +39,7 @@ class Requests:
             system.remove_file(run.pause_request)
 
     def save_before_leaving(self, *, as_result: bool = False) -> None:
-        """Try until it succeeds, and answer requests meanwhile."""
+        """Save a checkpoint or the final adapter, retrying until it succeeds and answering requests meanwhile."""
         save = self._saver.save_result if as_result else self._saver.save_now
         if not save():
             text = "The run cannot write what it has learned. It holds on to it, and tries until it can."

@@ -25,7 +25,7 @@ _ANSWER_TOKENS = 48
 
 
 class _Abandoned(Exception):
-    """Carries what the steward raised past the handler of the model's own failures."""
+    """Wraps an exception from `MemoryController`, so that it is not caught as a failure to generate."""
 
 
 class Sampler:
@@ -44,7 +44,10 @@ class Sampler:
         self._step_seconds: deque[float] = deque(maxlen=9)
 
     def after_step(self, stepper: Stepper, seconds: float) -> None:
-        """The base answers after the first step, whose time says how long a round may take."""
+        """Answer the sample prompts if a round is due.
+
+        The base model answers after the first step, whose duration decides how long a round may take.
+        """
         progress, total_steps = self._progress, self._run.record.total_steps
         self._step_seconds.append(seconds)
         if self._prompts and progress.sample_seconds is None:
@@ -78,7 +81,7 @@ class Sampler:
             texts = sample_prompts.decode(self._run.data, self._answers(stepper))
         except _Abandoned as abandoned:
             raise abandoned.args[0] from None
-        except Exception as error:  # No sample is worth a run.
+        except Exception as error:  # A failed sample must never end the run.
             text = f"The sample prompts could not be answered ({error!r:.200}). Training goes on without them."
             self._report(Notice(text, progress.step))
             self._prompts = None
@@ -89,7 +92,10 @@ class Sampler:
         progress.sampled_step = progress.step if side == "tuned" else 0
 
     def _answers(self, stepper: Stepper) -> list[list[int]]:
-        """A cache of keys and values goes where a step's own work would. Without that room, each token starts anew."""
+        """Generate the answers.
+
+        The key-value cache takes the memory that a step would use. If it does not fit, every token is computed afresh.
+        """
         assert self._prompts
         prompts = [prompt["input_ids"] for prompt in self._prompts["prompts"]]
         longest, room = (
@@ -112,7 +118,7 @@ class Sampler:
 
 @contextlib.contextmanager
 def _adapter_bound_by_layer(stepper: Stepper) -> Iterator[None]:
-    """The adapter may live in another memory, so each layer's share is fetched for its call and then let go."""
+    """Bind each layer's adapter weights only during its call, since they may be kept off the compute device."""
     adapter = stepper.adapter
 
     def before_layer(index: int, *_: object) -> None:

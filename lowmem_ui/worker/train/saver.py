@@ -17,7 +17,7 @@ from lowmem_ui.words import in_words
 from lowmem_ui.worker.train.checkpoint import State
 
 _RETRY_SECONDS = 5
-_GUESSED_BYTES_PER_SECOND = 200e6  # Until a save has been timed.
+_GUESSED_BYTES_PER_SECOND = 200e6  # Assumed until a save has been timed.
 
 
 class Saver:
@@ -38,7 +38,7 @@ class Saver:
         return self._progress.step
 
     def interval_seconds(self, budget: Budget, headroom_bytes: int) -> float:
-        """0 if the user has fixed the interval in steps."""
+        """Return the seconds between saves, and report any change. It is 0 if the user has set an interval in steps."""
         since_fault = None if self._fault_at is None else time.monotonic() - self._fault_at
         seconds = 0 if budget.save_every else save_interval_seconds(headroom_bytes, self._save_seconds, since_fault)
         if not math.isclose(seconds, self._reported_interval, rel_tol=0.05):
@@ -59,7 +59,7 @@ class Saver:
             self.save_now()
 
     def save_after_fault(self) -> None:
-        """After a fault: save now, and again at the next step, so that the run advances even if it comes back."""
+        """Save now, and again after the next step, so that the run makes progress even if the fault recurs."""
         self.save_now()
         self._fault_at, self._is_urgent = time.monotonic(), True
 
@@ -70,10 +70,12 @@ class Saver:
         return is_saved or self._guarded(lambda: self._write(self._state(), self.step, time.monotonic()))
 
     def save_result(self) -> bool:
+        """Save a checkpoint and then the final adapter, and return whether the adapter was written."""
         self.save_now()
         return self._guarded(lambda: self._state().write(self._present_run().adapter, with_optimizer=False))
 
     def save_milestone(self, *, is_marked: bool) -> None:
+        """Keep this step's adapter: for good if `is_marked`, and otherwise only while it is the best."""
         try:
             target = checkpoints.path_of(self._present_run().milestones, self.step)
             if is_marked:
@@ -88,7 +90,10 @@ class Saver:
         return self.live_state()
 
     def _present_run(self) -> RunFolder:
-        """Writing where a run's drive used to be would make a folder that hides the result once the drive is back."""
+        """Return the run's folder, or raise if it has gone.
+
+        Writing where its drive used to be would make a folder that hides the result once the drive is back.
+        """
         if not is_run(self._run.path):
             raise FileNotFoundError(errno.ENOENT, "the run's folder is gone")
         return self._run
@@ -144,7 +149,7 @@ class Saver:
 
 
 class NoSaver(Saver):
-    """For a rank other than the leader, which holds nothing that the leader does not."""
+    """A saver that writes nothing, for ranks other than the leader, whose state is the same as the leader's."""
 
     def offer(self, budget: Budget, headroom_bytes: int, *, snapshot: bool) -> None:
         pass

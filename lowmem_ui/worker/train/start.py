@@ -1,4 +1,4 @@
-"""Where a worker starts from: the weights downloaded, the data verified, the newest good checkpoint found."""
+"""Finds where a worker starts from: it verifies the data, and picks the newest good checkpoint and the compute type."""
 
 import dataclasses
 import time
@@ -32,11 +32,11 @@ class Start:
     progress: Progress
     checkpoint: Path | None
     workload: Workload
-    extra_files: dict[str, bytes]  # To go with every adapter.
+    extra_files: dict[str, bytes]  # Files to save with every adapter, such as the chat template.
 
 
 def find_start(run: RunFolder, device: Device, ranks: RankGroup, report: Report, *, avoid_fp16: bool) -> Start:
-    """Only the leader reads a checkpoint. The others may be on machines that have none."""
+    """Verify the data and find where to resume. Only the leader reads a checkpoint: other machines may have none."""
     _require_intact_data(run)
     device.best_compute = common_compute(ranks.gather(device.best_compute))
     own, checkpoint = _resume_point(run, device, report, avoid_fp16=avoid_fp16) if ranks.leads else (None, None)
@@ -51,7 +51,7 @@ def _resume_point(run: RunFolder, device: Device, report: Report, *, avoid_fp16:
     checkpoint = checkpoints.newest_whole(run.checkpoints) or _second_look(run)
     if checkpoint:
         progress = Progress.of(checkpoint)
-        progress.base = record.base  # A restore may have found it in another folder.
+        progress.base = record.base  # Restoring a backup may have found the base model in another folder.
     else:
         progress = Progress(base=record.base, quant=record.recipe.quant, compute="fp32")
     report(Resumed(progress.step))
@@ -71,7 +71,10 @@ def _resume_point(run: RunFolder, device: Device, report: Report, *, avoid_fp16:
 
 
 def _second_look(run: RunFolder) -> Path | None:
-    """Starting afresh prunes every checkpoint, so one that is only out of reach must not pass for damaged."""
+    """Look again for a good checkpoint, and raise if any cannot be read.
+
+    Starting afresh prunes every checkpoint, so one that is only unreachable must not be mistaken for damaged.
+    """
     for checkpoint in checkpoints.listed(run.checkpoints):
         try:
             for path in checkpoint.iterdir():
@@ -87,7 +90,7 @@ def _second_look(run: RunFolder) -> Path | None:
 def progress_reporter(
     report: Report, check_requests: Callable[[], None], title: str, *, is_downloading: bool = False
 ) -> Callable[[int, int], None]:
-    """For slow preparations, during which a run must show signs of life and can be stopped."""
+    """Return a progress callback for slow preparations, which reports about once a second and checks for requests."""
     reported_at = -_REPORT_SECONDS
 
     def on_progress(done: int, total: int) -> None:

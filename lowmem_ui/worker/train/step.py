@@ -1,7 +1,7 @@
-"""The gradients of one step, layer by layer.
+"""Computes the gradients of one step, layer by layer.
 
-All the micro-batches of a wave pass through a layer before the next layer's turn, so one fetch serves them all.
-A row's weight does not depend on the rows beside it in a wave, so every layout gives the same gradients.
+A wave is a group of micro-batches that all pass through a layer before the next layer's turn, so one fetch serves them
+all. A row's weight in the loss does not depend on the rest of its wave, so every layout gives the same gradients.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,11 +22,13 @@ from lowmem_ui.worker.train.activations import ActivationStore
 from lowmem_ui.worker.train.loss import score
 from lowmem_ui.worker.train.micro_batch import Tokens, for_rows
 
-Weigh = Callable[[torch.Tensor], torch.Tensor]  # From the losses of rows to their weights.
+Weigh = Callable[[torch.Tensor], torch.Tensor]  # Maps the rows' losses to their weights in the step's loss.
 
 
 @dataclass
 class _Graph:
+    """A layer call whose autograd graph is kept for the backward pass."""
+
     inputs: Flow
     weights: torch.Tensor
     outputs: Flow
@@ -34,6 +36,8 @@ class _Graph:
 
 @dataclass
 class _Replay:
+    """What is needed to recompute a layer call in the backward pass."""
+
     inputs: Callable[[], Flow]
     last_matrix: object
 
@@ -42,13 +46,15 @@ class _Replay:
 class _MicroBatch:
     tokens: Tokens
     calls: list[LayerCall]
-    flow: Flow | None  # On the way up.
-    gradients: Sequence[torch.Tensor | None] = ()  # Of the flow's tensors, on the way down.
-    # What it leaves at each layer for the way back: its graph if there was room, or else what makes it again.
+    flow: Flow | None  # The current activations, during the forward pass.
+    gradients: Sequence[torch.Tensor | None] = ()  # The gradients of the flow's tensors, during the backward pass.
+    # One entry per layer for the backward pass: its graph if there was room, or else the means to recompute it.
     traces: list[_Graph | _Replay] = field(default_factory=list)
 
 
 class Stepper:
+    """Runs the forward and backward passes of a step, one layer at a time, in a given memory layout."""
+
     def __init__(
         self,
         model: StreamedModel,
@@ -62,7 +68,7 @@ class Stepper:
         self.batching = batching
         self._device = model.device.torch_device
         self.arrange(layout)
-        adapter.bind(0, adapter.values(0))  # Taking the model apart runs its first layer once.
+        adapter.bind(0, adapter.values(0))  # Building `Passes` runs the first layer once.
         self._passes = Passes(model)
         adapter.unbind()
 
@@ -82,13 +88,14 @@ class Stepper:
     def losses(
         self, rows: Sequence[Row], dropout_seed: list[int] | None = None, weight: float | Weigh | None = None
     ) -> torch.Tensor:
-        """Each row's summed loss. With a weight, also sets the adapter's gradients to those of the weighted sum."""
+        """Return each row's summed loss. With `weight`, also set the adapter's gradients to the weighted sum's."""
         batching = for_rows(self.batching, rows, with_dropout=dropout_seed is not None)
         lengths = [len(row.input_ids) for row in rows]
         waves = batching.waves(lengths, self.layout.wave_tokens, self.layout.micro_batch_tokens)
         losses = torch.zeros(len(rows), dtype=torch.float64)
         weights = None if weight is None or callable(weight) else torch.full_like(losses, weight)
-        if callable(weight) and len(waves) > 1:  # The first wave's weights may depend on the last one's losses.
+        # The first wave's weights may depend on the last wave's losses, so compute all the losses first.
+        if callable(weight) and len(waves) > 1:
             weights = weight(self.losses(rows, dropout_seed))
         if weight is not None:
             for state in self.adapter.layers:
@@ -116,7 +123,10 @@ class Stepper:
         store: ActivationStore | None,
         on_losses: Callable[[torch.Tensor], torch.Tensor | None],
     ) -> None:
-        """With a shelf there is a way back, and `on_losses` returns the rows' weights."""
+        """Run a wave's forward pass, and give its rows' losses to `on_losses`.
+
+        With a `store`, also run the backward pass, using the row weights that `on_losses` returns.
+        """
         self.model.expect_pass(backward=store is not None)
         wave = [self._micro_batch(tokens) for tokens in groups]
         # Nothing below the first adapted layer is trained, so nothing there needs a gradient.
@@ -200,13 +210,19 @@ class Stepper:
 
 
 def _stored(flow: Flow, store: ActivationStore) -> Callable[[], Flow]:
-    """Only the hidden states move. The rest is mostly the same tensors from layer to layer."""
+    """Put a flow's hidden states in `store`, and return a function that restores the flow.
+
+    Its other tensors stay where they are, since they are mostly the same from layer to layer.
+    """
     fetch, rest = store.put(flow.hidden), replace(flow, hidden=torch.empty(0))
     return lambda: replace(rest, hidden=fetch())
 
 
 def _gradients(graph: _Graph, of_outputs: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
-    """Of the adapter's weights, then of the layer's inputs. The last layer has one only for its hidden states."""
+    """Return the gradients of the adapter's weights, followed by those of the layer's inputs.
+
+    `of_outputs` may be shorter than the outputs: the last layer has a gradient only for its hidden states.
+    """
     pairs = zip(graph.outputs.tensors(), of_outputs, strict=False)
     known = [(output, gradient) for output, gradient in pairs if gradient is not None and output.requires_grad]
     if not known:

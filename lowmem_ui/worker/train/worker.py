@@ -1,4 +1,4 @@
-"""One worker's life, from the download to the way in which it ends."""
+"""A training worker from start to end: it opens the device, downloads the model, trains and picks an exit code."""
 
 import contextlib
 import os
@@ -25,6 +25,7 @@ _FULL_CARD_PAUSE_SECONDS = 10
 
 
 def live(context: WorkerContext) -> int:
+    """Open the device, join the other ranks, train, and return the process's exit code."""
     budget, options, report = context.run.read_budget(), context.options, context.report
     try:
         device, warning = open_device(budget.model_copy(update={"devices": options.get("device") or budget.devices}))
@@ -45,7 +46,7 @@ def live(context: WorkerContext) -> int:
 
 
 def work_on(context: WorkerContext, device: Device, ranks: RankGroup | None = None) -> int:
-    """Train until the run ends or this process must, and return its exit code."""
+    """Train until the run ends or this process must be replaced, and return the exit code."""
     group, report = ranks or RankGroup(), context.report
 
     def download_and_train() -> None:
@@ -58,7 +59,8 @@ def work_on(context: WorkerContext, device: Device, ranks: RankGroup | None = No
 
     try:
         return run_to_end(download_and_train, report, leads=group.leads)
-    except RankLost:  # Our supervisor knows who failed, and another launcher restarts only on failure.
+    # Our supervisor knows which rank failed; another launcher restarts the run only on a non-zero exit code.
+    except RankLost:
         return 0 if "store" in context.options else 1
     except NeedsFreshProcess:
         return OUT_OF_MEMORY_EXIT

@@ -1,4 +1,4 @@
-"""Weights that a model sees as one tensor, and that are kept as several."""
+"""Weights that a model sees as one tensor, but that are stored as several."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class _Assembled(Weight):
 
 
 class Joined(_Assembled):
-    """The rows of each piece in turn. A block ends where its piece does."""
+    """A weight made by concatenating its pieces' rows. A block never spans two pieces."""
 
     @classmethod
     def of(cls, pieces: Sequence[Weight]) -> Weight:
@@ -37,7 +37,7 @@ class Joined(_Assembled):
 
 
 class Experts(_Assembled):
-    """One matrix for each of a layer's experts."""
+    """A stack of matrices, one for each of a layer's experts."""
 
     @classmethod
     def of(cls, pieces: Sequence[Weight]) -> "Experts":
@@ -49,13 +49,14 @@ class Experts(_Assembled):
 
 
 def with_experts_apart(weight: Weight) -> Weight:
+    """Split a plain stack of experts into one weight per expert. Any other weight is returned as it is."""
     if isinstance(weight, Plain) and holds_experts(weight.shape):
         return Experts.of([Plain.at(span) for span in experts_in(weight.spans["weight"])])
     return weight
 
 
 def leaves(weight: Weight) -> Iterator[Weight]:
-    """The weights that this one is made of, or else itself."""
+    """Yield the unassembled weights that this one is made of, or the weight itself if it has no pieces."""
     if isinstance(weight, _Assembled):
         for piece in weight.pieces:
             yield from leaves(piece)

@@ -61,8 +61,8 @@ def read_rows(span: Span, rows: list[int]) -> torch.Tensor:
 
 
 def mapped(span: Span) -> torch.Tensor:
-    """The span's bytes, read-only, in pages that every process which maps them shares."""
-    with warnings.catch_warnings(action="ignore"):  # That torch has no read-only tensors.
+    """Memory-map the span's bytes read-only, so that every process which maps them shares the pages."""
+    with warnings.catch_warnings(action="ignore"):  # torch warns that it has no read-only tensors.
         return torch.from_numpy(np.memmap(span.path, np.uint8, "r", span.offset, span.num_bytes))
 
 
@@ -71,6 +71,7 @@ def typed(buffer: torch.Tensor, span: Span) -> torch.Tensor:
 
 
 def fill(file: Any, target: Any) -> None:
+    """Read from `file` until `target` is full, and raise OSError if the file ends first."""
     if file.readinto(target) != len(target):
         raise OSError(f"{file.name} is shorter than its header says.")
 
@@ -88,12 +89,12 @@ def header_bytes(contents: Contents) -> bytes:
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
-    """A tensor's bytes in RAM. One that is on a card comes over with no allocation there."""
+    """Return a tensor's bytes in RAM. A tensor on a card is copied over with no allocation there."""
     return tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data
 
 
 def serialised(tensors: Mapping[str, torch.Tensor]) -> Iterator[bytes | memoryview]:
-    """A safetensors file, piece by piece."""
+    """Yield the bytes of a safetensors file: the header, then each tensor."""
     # Widest types first, so that every tensor is aligned for readers that map the file.
     ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))
     yield header_bytes({name: (TYPE_NAMES[tensor.dtype], tuple(tensor.shape)) for name, tensor in ordered.items()})

@@ -1,4 +1,4 @@
-"""Keeps frozen weights in their homes, and brings them to the compute device when their turn comes."""
+"""Keeps frozen weights in their homes (VRAM, RAM or disk), and fetches them to the compute device when needed."""
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -15,11 +15,11 @@ from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.weights import files
 from lowmem_ui.worker.weights.stored import Stored
 
-_ALIGNMENT = 256  # CUDA's fast kernels want it.
+_ALIGNMENT = 256  # CUDA's fast kernels need this alignment.
 
 
 class Bundle:
-    """Weights that travel together as one range of bytes: a layer, or a slice of the head."""
+    """Weights that are fetched together as one range of bytes: a layer, or a slice of the head."""
 
     def __init__(self, weights: Iterable[Stored]) -> None:
         self.offsets: dict[Span, int] = {}
@@ -28,8 +28,9 @@ class Bundle:
             self.offsets[span] = self.num_bytes
             self.num_bytes += span.num_bytes + -span.num_bytes % _ALIGNMENT
         self.home: Home = "disk"
-        self.buffer: torch.Tensor | None = None  # At home, unless that is the disk.
-        self.mapped: dict[Span, torch.Tensor] = {}  # In its place, for a home in RAM that ranks share.
+        self.buffer: torch.Tensor | None = None  # The bundle's bytes in its home. None if that is the disk.
+        # Used instead of `buffer` when the home is RAM that several ranks share.
+        self.mapped: dict[Span, torch.Tensor] = {}
 
 
 class _Slot:
@@ -42,7 +43,10 @@ class _Slot:
 
 
 class Homes:
-    """Asking for a weight fetches it, so a stale buffer is never read. Announcing the route only hides the wait."""
+    """Holds the bundles, and fetches each one when it is asked for, so that a stale buffer is never read.
+
+    Announcing their order with `expect` only lets them be read ahead.
+    """
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -52,7 +56,7 @@ class Homes:
         self._route: Iterator[Bundle] = iter(())
 
     def arrange(self, homes: dict[Bundle, Home], *, read_ahead: bool) -> None:
-        """Move bundles to new homes. The files hold every weight, so moving out is only letting go."""
+        """Move bundles to new homes. The files hold every weight, so leaving a home only frees the buffer."""
         self._drop_slots()
         moving = [bundle for bundle, home in homes.items() if bundle.home != home]
         for bundle in moving:
@@ -77,7 +81,7 @@ class Homes:
             self._read_ahead()
 
     def parts(self, bundle: Bundle, stored: Stored) -> Parts:
-        """A weight's tensors on the compute device. They are good until another bundle is asked for."""
+        """Return a weight's tensors on the compute device. They are valid until another bundle is asked for."""
         if bundle.mapped and not self._is_away(bundle):
             return {name: files.typed(bundle.mapped[span], span) for name, span in stored.spans.items()}
         buffer = self._fetch(bundle) if self._is_away(bundle) else bundle.buffer
@@ -111,12 +115,13 @@ class Homes:
             return
         if len(self._slots) == 2:
             self._start_filling(self._slots[1], upcoming)
-        elif upcoming.home == "disk":  # There is no room of ours to read it into, but the system may have some.
+        # We have no spare slot to read it into, so ask the system to prefetch it into its page cache.
+        elif upcoming.home == "disk":
             for span in upcoming.offsets:
                 self._reader.submit(system.expect_read, span.path, span.offset, span.num_bytes)
 
     def _start_filling(self, slot: _Slot, bundle: Bundle) -> None:
-        # A card may still be computing with the slot's last bundle; the mark makes the copy wait for that.
+        # A card may still be computing with the slot's previous bundle; the mark makes the copy wait for that.
         slot.bundle = bundle
         slot.filling = self._reader.submit(self._fill, slot.buffer, bundle, self._device.mark())
 

@@ -31,7 +31,7 @@ _Group = dict[str, tuple[Weight, torch.dtype]]
 
 
 def quantise_block(block: torch.Tensor, quant: Quant) -> tuple[torch.Tensor, torch.Tensor]:
-    """The codes and the scales of some outputs' rows, in RAM."""
+    """Quantise a block of rows, one for each output, and return its codes and scales in RAM."""
     from bitsandbytes.functional import int8_vectorwise_quant, quantize_4bit
 
     if quant == "int8":
@@ -51,7 +51,7 @@ class QuantisedMatrix:
     quant: Quant
 
     def contents(self) -> files.Contents:
-        """Its codes, then its scales, then what says how to read them."""
+        """Return the type and shape of its tensors in file order: codes, scales, then any NF4 metadata."""
         if self.quant == "int8":
             return {self.key: ("I8", self.shape), bnb_int8.scales_key(self.key): ("F32", self.shape[:1])}
         count = math.prod(self.shape)
@@ -62,7 +62,7 @@ class QuantisedMatrix:
         }
 
     def chunks(self, blocks: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> Iterator[memoryview]:
-        """The bytes of its `contents`, given what `quantise_block` made of each block."""
+        """Yield the bytes of its `contents`, given the result of `quantise_block` for each block."""
         all_scales = []
         for codes, scales in blocks:
             all_scales.append(scales)
@@ -94,9 +94,10 @@ def fill_cache(
     *,
     only_damaged: bool = False,
 ) -> list[Path]:
-    """Quantise what the cache lacks, or holds damaged or without a checksum. Returns those that it held.
+    """Write the quantised cache's missing and damaged files, and return the damaged ones.
 
-    It is many files, so an interrupted pass goes on where it stopped.
+    A file with no checksum counts as damaged, and `only_damaged` skips the missing ones. The cache is many files, so an
+    interrupted pass resumes where it stopped.
     """
     groups = _by_cache_file(base, quant)
     intact = _intact(groups)
@@ -121,7 +122,7 @@ def damage_in_words(damaged: list[Path]) -> str:
 
 
 def as_trained(base: Base, quant: Quant) -> dict[str, Weight]:
-    """The base's weights as a run with `quant` sees them. What the cache lacks is worked out as it is read."""
+    """Return the base's weights as a run with `quant` sees them. What the cache lacks is quantised as it is read."""
     found: dict[str, Weight] = {}
     groups = _by_cache_file(base, quant)
     intact = _intact(groups)
@@ -138,7 +139,7 @@ def as_trained(base: Base, quant: Quant) -> dict[str, Weight]:
 
 
 def _by_cache_file(base: Base, quant: Quant) -> dict[Path, _Group]:
-    """The matrices to quantise. Each has a file of its own, except that a layer's experts share.
+    """Group the matrices to quantise by cache file. Each has its own file, except that a layer's experts share one.
 
     The files are named after the checksum of the weights that they come from, so changed weights get new ones.
     """
@@ -168,7 +169,7 @@ def _intact(paths: Iterable[Path]) -> set[Path]:
 
 
 def _of_format_1(path: Path) -> Path:
-    """Where format 1 kept the same matrices, with no checksum."""
+    """Return the path at which format 1 cached the same matrices, with no checksum."""
     return path.with_name(f"{Path(path.stem).stem}.safetensors")
 
 
@@ -196,6 +197,8 @@ def _write(path: Path, group: _Group, quant: Quant, device: torch.device) -> Non
 
 @dataclass(frozen=True, eq=False)
 class _RoundTrip(Weight):
+    """A weight that is quantised and dequantised as it is read, for when the cache lacks it."""
+
     source: Weight
     quant: Quant
     is_quantised = True

@@ -12,7 +12,7 @@ from lowmem_ui.models.formats.weight_format import Encoding, Parts
 from lowmem_ui.models.headers import Span
 from lowmem_ui.worker.weights import files
 
-Blocks = Iterator[tuple[int, torch.Tensor]]  # Each block's first row, and its rows.
+Blocks = Iterator[tuple[int, torch.Tensor]]  # Pairs of a block's first row index and its rows.
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,12 +23,12 @@ class Weight(ABC):
 
     @property
     def is_quantised(self) -> bool:
-        """If so a linear module's is outputs x inputs, whatever the module's own habit."""
+        """Whether it is quantised. If so, a linear weight is outputs x inputs, however its module stores it."""
         return False
 
     @abstractmethod
     def read_blocks(self, max_weights: int, multiple: int = 1) -> Blocks:
-        """Blocks in RAM, each but the last with a `multiple` of rows."""
+        """Yield blocks of about `max_weights` values in RAM. Each but the last has a multiple of `multiple` rows."""
 
     def read_rows(self, rows: list[int]) -> torch.Tensor:
         return self.read_whole()[rows]
@@ -44,7 +44,7 @@ class Weight(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Turned(Weight):
-    """The transpose of a matrix, which takes reading it whole. Only GPT-2's small matrices need it."""
+    """The transpose of a matrix, which requires reading it whole. Only GPT-2's small matrices need it."""
 
     source: Weight
 
@@ -65,7 +65,7 @@ class Stored(Weight):
 
     @abstractmethod
     def blocks(self, parts: Parts, max_weights: int, multiple: int = 1) -> Blocks:
-        """The weight in blocks of rows, from its `spans` as read into `parts`, on their device."""
+        """Yield the weight in blocks of rows, from `parts` (its `spans`, already loaded) and on their device."""
 
     def read_blocks(self, max_weights: int, multiple: int = 1) -> Blocks:
         parts = {name: _InFile(span) if name == "weight" else files.read(span) for name, span in self.spans.items()}
@@ -82,6 +82,8 @@ class _InFile:
 
 @dataclass(frozen=True, eq=False)
 class Plain(Stored):
+    """An unquantised weight, stored as a single tensor."""
+
     @classmethod
     def at(cls, span: Span) -> "Plain":
         return cls(span.shape, {"weight": span})
@@ -101,6 +103,8 @@ class Plain(Stored):
 
 @dataclass(frozen=True, eq=False)
 class Encoded(Stored):
+    """A weight stored in a quantised format, which is decoded a block at a time."""
+
     encoding: Encoding
 
     is_quantised = True
@@ -108,11 +112,12 @@ class Encoded(Stored):
     def blocks(self, parts: Parts, max_weights: int, multiple: int = 1) -> Blocks:
         ranges = list(self._row_ranges(max_weights, math.lcm(multiple, self.encoding.row_multiple)))
         decoded = self.encoding.decode(parts, ranges)
-        return ((start, next(decoded)) for start, _ in ranges)  # zip would hold each block while the next is made.
+        # `zip` would keep each block alive while the next is decoded.
+        return ((start, next(decoded)) for start, _ in ranges)
 
 
 def find_stored(tensors: dict[str, Span]) -> dict[str, Stored]:
-    """A checkpoint's weights by key, each with the companions that quantisation gave it."""
+    """Return a checkpoint's weights by key, each grouped with its quantisation tensors, such as scales."""
     found: dict[str, Stored] = {}
     for key in (key for key in tensors if not formats.is_companion(key)):
         encoding = weight_format.encoding(key, tensors) if (weight_format := formats.format_of(key, tensors)) else None

@@ -8,7 +8,10 @@ from lowmem_ui import checksums
 
 
 class WeightsChanged(Exception):
-    """Only a new process verifies the files again. It rebuilds a cache, and refuses a base that has changed."""
+    """A weight file changed while in use.
+
+    Only a new process verifies the files again: it rebuilds a changed cache, and refuses a changed base model.
+    """
 
 
 class WeightWatch:
@@ -16,11 +19,11 @@ class WeightWatch:
         self._stamps: dict[Path, checksums.Stamp | None] = {}
 
     def add(self, paths: Iterable[Path]) -> None:
-        """A file that is watched already keeps its first stamp."""
+        """Start watching these files. One that is watched already is still compared with its first state."""
         self._stamps = {path: _stamp(path) for path in paths} | self._stamps
 
     def require_unchanged(self) -> None:
-        """To be called after the weights were read, and before anything that came of them is kept."""
+        """Raise if a watched file has changed. Call it after reading weights, and before keeping any result of them."""
         for path, stamp in self._stamps.items():
             if _stamp(path) != stamp:
                 raise WeightsChanged(f"{path} has changed or gone. Nothing that came of it is kept.")
