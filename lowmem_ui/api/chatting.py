@@ -1,4 +1,4 @@
-"""Talking to what was trained. The model stays loaded, in a process of its own, until it has been idle for a while."""
+"""Chatting with a trained adapter. The model stays loaded in its own process until it has been idle for a while."""
 
 import contextlib
 import threading
@@ -26,7 +26,7 @@ class Reply(TypedDict):
     tuned: str  # The answer so far.
     base: str
     beside: str
-    activity: str  # Until the first token: what is happening.
+    activity: str  # What is happening, until the first token arrives.
     tokens_per_second: float | None
     advice: str
 
@@ -43,11 +43,11 @@ def chat(
     temperature: float | str = 0,
     **budget: Any,
 ) -> Generator[Reply, None, None]:
-    """The answer as it grows, to a prompt or to a list of messages. `source` is a run, a checkpoint or a PEFT folder.
+    """Yield the growing answer to a prompt or a list of messages. `source` is a run, a checkpoint or a PEFT folder.
 
     A temperature of 0 gives the likeliest answer. The budget is the run's own, except for what is given here.
     `beside` is a second adapter of the same model, which answers too. `strength` scales the first, as in an export.
-    An earlier answer's `base` and `beside` fields are what those two take themselves to have said.
+    An assistant message may have `base` and `beside` fields, which those two models see in place of its content.
     """
     messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
     if not messages or not messages[-1]["content"].strip():
@@ -73,7 +73,7 @@ class _Loaded:
     def __init__(self) -> None:
         self.process: jobs.Process | None = None
         self._subject: object = None
-        self._warning = ""  # What the job said as it loaded the model.
+        self._warning = ""  # Any warning that the job gave while loading the model.
         self._turn = threading.Lock()
         self._idle: threading.Timer | None = None
 
@@ -105,7 +105,7 @@ class _Loaded:
             self._turn.release()
 
     def release(self) -> None:
-        """Give the memory back, unless an answer is being written."""
+        """Unload the model to free its memory, unless an answer is being generated."""
         if self._turn.acquire(blocking=False):
             self._close()
             self._turn.release()

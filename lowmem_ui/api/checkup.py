@@ -1,4 +1,4 @@
-"""The full check of a machine: a tiny model goes through a run's whole life, on the device that real runs will use."""
+"""The full machine check: a tiny model is trained, resumed and exported on the device that real runs will use."""
 
 import contextlib
 import math
@@ -25,18 +25,18 @@ from lowmem_ui.words import duration_in_words
 _STARVED_AFTER, _STOPPED_AFTER, _LAST_STEP = 2, 6, 12
 _RECIPE = {"max_steps": _LAST_STEP, "batch_size": 4, "lr": 3e-3, "eval_fraction": 0.05, "samples": 0}
 _RESUME_SECONDS = 300
-_LOSS_TOLERANCE = 0.02  # Wide enough for 16-bit arithmetic in another order.
+_LOSS_TOLERANCE = 0.02  # Wide enough for 16-bit arithmetic that is done in a different order.
 
 
 class Checkup(TypedDict):
     activity: str
     done: int
     total: int
-    diagnosis: Diagnosis | None  # Of the last one only.
+    diagnosis: Diagnosis | None  # Set only in the last update.
 
 
 def check_machine() -> Iterator[Checkup]:
-    """Yields what it is doing, and last what it found. It needs no network, and leaves no run behind."""
+    """Yield the check's progress, and finally its diagnosis. It needs no network, and leaves no run behind."""
     require_idle("the check")
     started = time.monotonic()
     with contextlib.closing(_Rehearsal()) as rehearsal:
@@ -52,7 +52,7 @@ def check_machine() -> Iterator[Checkup]:
             yield {"activity": title, "done": done, "total": total, "diagnosis": None}
             try:
                 diagnosis["facts"][title] = f"works ({stage()})"
-            except Exception as error:  # Whatever goes wrong is what the report is for.
+            except Exception as error:  # Any failure belongs in the report.
                 cause = str(error) if isinstance(error, InputError | JobError) else failures.one_line(error)
                 diagnosis["facts"][title], can_go_on = "failed", False
                 diagnosis["problems"].append(redacted(f"{title} failed. {cause}"))
@@ -61,7 +61,7 @@ def check_machine() -> Iterator[Checkup]:
 
 
 class _Rehearsal:
-    """Two runs of one recipe. The second lacks memory, is stopped and is resumed, and must end as the first did."""
+    """Two runs of one recipe. The second runs out of memory, stops and resumes, and must end at the first's loss."""
 
     def __init__(self) -> None:
         self._folder = folders.unused(folders.trials(), "checkup")
@@ -78,7 +78,7 @@ class _Rehearsal:
         )
 
     def stages(self) -> dict[str, Callable[[], str]]:
-        """Each returns what it measured, or raises."""
+        """Return the stages by title. Each returns a description of what it measured, or raises."""
         return {
             "Reading data": self._prepare,
             "Training": self._train,

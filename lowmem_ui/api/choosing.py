@@ -17,12 +17,12 @@ from lowmem_ui.settings.schema import Budget, Recipe, parse_both
 
 
 def presets() -> dict[str, dict[str, Any]]:
-    """The settings of each preset by name: ours, and those that the user has saved."""
+    """Return the settings of each preset by name, for both the built-in presets and the user's own."""
     return {name: preset_files.load(name) for name in preset_files.paths()}
 
 
 def save_preset(name: str, *, preset: str | None = None, overwrite: bool = True, **settings: Any) -> str:
-    """Keep settings under a name, and return the file. Without `overwrite`, a name that is taken is refused."""
+    """Save settings as a preset, and return its file. Without `overwrite`, a name that is taken is refused."""
     return str(preset_files.save(name, _together(preset, settings), overwrite=overwrite))
 
 
@@ -37,7 +37,7 @@ def _together(preset: str | None, given: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Choices:
-    """All that a run is made from. What the user leaves out comes from the adapter that it starts from, if any."""
+    """The inputs of a new run. Whatever the user leaves out comes from the adapter that it starts from, if any."""
 
     model: PathLike
     data: Data
@@ -69,9 +69,10 @@ class Choices:
         cls, origin: Origin, data: Data | None, eval_data: Data | None, preset: str | None, given: dict[str, Any]
     ) -> "Choices":
         inherited, chosen = origin.inherited(with_its_data=not data, with_preset=bool(preset)), _together(preset, given)
-        if "epochs" in chosen:  # It would lose to the old number of steps.
+        if "epochs" in chosen:  # The inherited `max_steps` would override it.
             inherited.pop("max_steps", None)
-        recipe, budget = parse_both(inherited | chosen | origin.shape)  # The shape overrules a preset.
+        # The adapter's rank, alpha, scaling and modules override a preset's.
+        recipe, budget = parse_both(inherited | chosen | origin.shape)
         asked = parse_both(origin.shape | _together(None, given))[0]
         for name, value in origin.shape.items():
             if getattr(asked, name) != getattr(recipe, name):
@@ -93,6 +94,7 @@ class Choices:
 
 @concerning("model")
 def base_for(model: PathLike, recipe: Recipe) -> Base:
+    """Find a base model, and refuse it if the recipe's length or quantisation does not suit it."""
     return _suiting(find_base(os.fspath(model)), recipe)
 
 

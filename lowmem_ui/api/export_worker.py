@@ -1,4 +1,4 @@
-"""The worker of an export that is a run. After a kill, it goes on from what has been written."""
+"""The worker of a background export. If it is killed and restarted, it goes on from what has been written."""
 
 import os
 
@@ -24,7 +24,7 @@ def _work(context: worker_process.WorkerContext) -> int:
             written = history.result
         try:
             prepared = PreparedExport(stored.source, stored.out, stored.options)
-            prepared.staging = stored.staging  # A folder that was chosen for it must not be chosen anew.
+            prepared.staging = stored.staging  # Keep the target folder that was chosen when the export was started.
             if written is None:
                 report(Result(written := prepared.write(token, on_progress)))
             report(Result(prepared.deliver(written, token, on_progress)))

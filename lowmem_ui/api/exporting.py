@@ -1,4 +1,4 @@
-"""Exporting what was trained, and taking the export where it will be used."""
+"""Exporting a trained adapter, and delivering the export to Ollama or the Hub."""
 
 import os
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ _NOT_SETTINGS = ("program", "base", "check", "overwrite", "push", "public", "tok
 
 
 def export_plan(source: PathLike, out: PathLike | None = None, **options: Any) -> ExportPlan:
-    """Where `export` would write with the same options, how much, and on which device."""
+    """Return where `export` would write with the same options, how many bytes, and on which device."""
     prepared = PreparedExport(source, out, options)
     return pipeline.plan(prepared.trained, prepared.settings, prepared.staging)
 
@@ -61,7 +61,7 @@ def export(
 
 
 def start_export(source: PathLike, out: PathLike | None = None, *, token: str | None = None, **options: Any) -> str:
-    """`export` as a run, which goes on whatever becomes of the caller. Returns the export's folder at once."""
+    """Start `export` as a background run that outlives the caller, and return the export's folder at once."""
     prepared = PreparedExport(source, out, options)
     prepared.require_possible()
     stored = background.StoredExport(
@@ -77,7 +77,7 @@ def cancel_export(folder: PathLike) -> None:
 
 
 def exports() -> list[ExportStatus]:
-    """The exports that `start_export` has begun lately, and those in the exports folder. Newest first."""
+    """Return the exports that `start_export` began recently and those in the exports folder, newest first."""
     return background.statuses()
 
 
@@ -100,7 +100,7 @@ def add_to_ollama(folder: PathLike, name: str | None = None, *, overwrite: bool 
 
 
 def archive(folder: PathLike) -> Iterator[bytes]:
-    """An export as a zip file, a megabyte at a time."""
+    """Return an export as a zip file, a megabyte at a time."""
     return zipped(_export_folder(folder))
 
 
@@ -150,7 +150,7 @@ class PreparedExport:
         return result
 
     def deliver(self, result: Exported, token: str | None, on_progress: OnProgress) -> Exported:
-        """Add the written export to Ollama and upload it, as far as either was asked for. It can be repeated."""
+        """Add the written export to Ollama and upload it, if either was asked for. It is safe to repeat."""
         target, repo = self.staging.target, self._options.get("push")
         usage = [self.hint] if self._program and not (self.goes_to_ollama or repo or self._has_own_folder) else []
         if self.goes_to_ollama:
@@ -169,7 +169,7 @@ class PreparedExport:
         return pipeline.push(folder, self._options["push"], token, public=public, on_progress=on_progress)
 
     def require_possible(self) -> None:
-        """Refuses all that can be known to fail, before any work is done or any repository is made."""
+        """Refuse an export that is known to fail, before any work is done or any repository is created."""
         options = self._options
         if self._program == "hub" and not options.get("push"):
             raise InputError("Name the repository to upload to, such as your-name/my-model.")

@@ -1,4 +1,4 @@
-"""All that the page is handed: the public API, and private calls that likewise take and return plain data."""
+"""The API that the page is given: the public API, plus private calls that also take and return plain data."""
 
 import os
 import shlex
@@ -67,12 +67,12 @@ def _choices(annotation: Any) -> list[str]:
 
 
 def goals() -> dict[str, str]:
-    """Each preset's name and what it is for."""
+    """Return each preset's description by name."""
     return {name: preset_files.description(path) for name, path in preset_files.paths().items()}
 
 
 def models() -> list[ListedModel]:
-    """Our short list, then whatever else is downloaded."""
+    """Return the models in our catalogue, then any others that are downloaded."""
     machine, downloaded = this_machine(Budget()), downloads.models()
     listed = {
         entry.name: ListedModel(
@@ -87,13 +87,14 @@ def models() -> list[ListedModel]:
 
 
 def download_folder(folder: str | None = None) -> str:
-    """Where models are downloaded to, after changing that if `folder` is given. Empty means the Hub's usual cache."""
+    """Return the folder for model downloads, after setting it to `folder` if given. Empty means the Hub's cache."""
     if folder is not None:
         downloads.choose_folder(folders.typed_path(folder) if folder.strip() else None)
     return downloads.chosen_folder()
 
 
 def command_line(model: str, data: list[str], settings: dict[str, Any]) -> str:
+    """Return the `lowmem train` command for these settings, quoted for this system's shell."""
     words = [*_program(), "train"]
     for name, value in {"model": model, "data": data, **settings}.items():
         for each in value if isinstance(value, list) else [value]:
@@ -102,7 +103,7 @@ def command_line(model: str, data: list[str], settings: dict[str, Any]) -> str:
 
 
 def _program() -> list[str]:
-    """`python app.py` installs the command into an environment that is on nobody's PATH."""
+    """Return the command that runs lowmem. `python app.py` installs it into an environment that is not on PATH."""
     if shutil.which("lowmem"):
         return ["lowmem"]
     beside = shutil.which("lowmem", path=Path(sys.executable).parent)
@@ -118,19 +119,19 @@ def keep_uploads(paths: Sequence[str]) -> list[str]:
 
 
 def summaries() -> list[RunSummary]:
-    """A line's worth on each run, newest first."""
+    """Return a summary of each run, newest first."""
     return run_list()[0]
 
 
 def run_list() -> tuple[list[RunSummary], list[str]]:
-    """The summaries, and what is wrong with each run that has none."""
+    """Return the runs' summaries, and an error message for each run that cannot be read."""
     statuses, problems = all_statuses()
     brief = [{name: each.get(name) for name in RunSummary.__annotations__} for each in statuses]
     return typing.cast("list[RunSummary]", brief), problems
 
 
 def to_train_more(run: str, goal: str) -> tuple[str, list[str], dict[str, Any]]:
-    """The model, the data and the settings that go on from a run, in a form whose goal is `goal`."""
+    """Return the model, data and settings that fill the page's form to train a run further, with the preset `goal`."""
     folder = find_run(run)
     status, record, shown = read_brief_status(folder), folder.record, parse_settings(goal, {})[0]
     recipe = record.recipe.model_dump()
@@ -148,6 +149,7 @@ def overview(run: str) -> Overview:
 
 
 def log(run: str) -> str:
+    """Return the end of the run's worker.log."""
     path = find_run(run).log
     if not path.exists():
         return ""
@@ -167,4 +169,5 @@ def clear_cache(folder: str) -> int:
 
 
 def programs() -> dict[str, str]:
+    """Return the display name of each program that an export can be meant for."""
     return PROGRAMS

@@ -1,4 +1,4 @@
-"""The machine: its memory now, and whether it is set up to train."""
+"""Reports this machine's current memory use, and whether it is set up to train."""
 
 from typing import TypedDict
 
@@ -28,7 +28,7 @@ class Gauge(TypedDict):
 
 
 def gauge() -> Gauge:
-    """VRAM, RAM and disk. Ours is this process, its jobs and the workers of all live runs."""
+    """Return the current use of VRAM, RAM and disk. "Ours" is this process, its jobs and all live runs' workers."""
     live = live_statuses()
     pids = {*system.own_family(), *filter(None, (status["worker_pid"] for status in live))}
     ram, cards = readings.read_ram(pids), [each for kind in ACCELERATORS for each in kind.present(pids)]
@@ -52,7 +52,7 @@ def gauge() -> Gauge:
 
 
 def doctor(*, full: bool = False, on_progress: OnProgress = lambda phase: None) -> Diagnosis:
-    """The machine, the libraries' versions and what is wrong with them. Tries them for real, which takes seconds.
+    """Report on the machine, the libraries' versions and any problems. It runs the libraries, which takes seconds.
 
     With `full`, a tiny model also trains, runs out of memory, saves, resumes and exports, which takes about a minute.
     """

@@ -28,7 +28,7 @@ class SettingField(TypedDict):
 
 class ListedModel(TypedDict):
     name: str
-    download_bytes: float  # 0 if it is here already.
+    download_bytes: float  # 0 if it is already downloaded.
     notes: list[str]
 
 
@@ -80,7 +80,7 @@ class PageApi(Protocol):
     def size_of_run(self, run: str) -> int: ...
     def delete(self, run: str) -> int: ...
 
-    # What was trained
+    # Chat and export
     def chat(self, source: str, messages: Sequence[dict[str, str]], **options: Any) -> Generator[Reply, None, None]: ...
     def programs(self) -> dict[str, str]: ...
     def export_plan(self, source: str, **options: Any) -> ExportPlan: ...

@@ -1,4 +1,4 @@
-"""Before a run: plan it, and start it. Everything that can be refused is refused here."""
+"""Planning and starting a run. Every problem that can be known in advance is refused here."""
 
 import hashlib
 import json
@@ -45,13 +45,13 @@ def plan(
     assume_vram: str | int | None = None,
     **settings: Any,
 ) -> Plan:
-    """What `train` would take, here or on a machine with the assumed sizes. Downloads no weights.
+    """Estimate what `train` would need, here or on a machine with the assumed memory. No weights are downloaded.
 
     `assume_vram` may list several cards, as in "24GB,24GB", to plan for a run on all of them.
     """
     chosen = Choices.of(model, data, eval_data, preset, start_from, settings)
     recipe, budget = chosen.recipe, chosen.budget
-    sizes = re.split(r"(?<!\d),", str(assume_vram))  # The comma of 7,5GB is no separator.
+    sizes = re.split(r"(?<!\d),", str(assume_vram))  # A decimal comma, as in 7,5GB, is not a separator.
     cards = None if assume_vram is None else [parse_size("assume_vram", size) for size in sizes]
     ram = None if assume_ram is None else parse_size("assume_ram", assume_ram)
     machine = this_machine(budget, ram, cards, _holdings())
@@ -87,7 +87,7 @@ def train(
     recipe, budget, data = chosen.recipe, chosen.budget, chosen.data
     found_data, every_seconds = FoundData(data, chosen.eval_data, recipe), backup_seconds(backup_minutes)
     chatting.loaded.release()
-    # A history's file is named after a contact, and a run's name goes into what is exported and shared.
+    # A chat history's file is named after a contact. Keep that out of the run's name, which exports include.
     subject = "chat-history" if recipe.speaker else names_in(data)[0]
     path = folders.typed_path(run) if run else unused_path(os.fspath(chosen.model), subject)
     if backup:
@@ -146,7 +146,7 @@ def _forecast(base: Base, recipe: Recipe, budget: Budget, machine: Machine, surv
             "early_stop has no held-out examples to go by. Set eval_fraction, or make it smoothed.",
             setting="early_stop",
         )
-    # Large data is taken to go on as it began.
+    # Only the start of a large data set is measured, so assume that the rest has the same lengths.
     lengths = np.resize(survey["lengths"], (survey["num_training"], len(survey["lengths"][0])))
     rows = Rows(lengths, survey["longest"], survey["shared_prefix"], may_pack=True)
     result = forecast(base, recipe, budget, machine, rows, run_path)
@@ -155,7 +155,10 @@ def _forecast(base: Base, recipe: Recipe, budget: Budget, machine: Machine, surv
 
 
 def _self_check(base: Base) -> SelfCheck:
-    """Refuses a model that cannot be trained exactly. The verdict on one that can is kept, for these libraries."""
+    """Return the self-check's result, and refuse a model that cannot be trained exactly.
+
+    A pass is cached for this model and these library versions.
+    """
     request = SelfCheckRequest(folder=base.folder, keys=list(base.tensors()))
     subject = json.dumps([base.config, request.keys, library_versions()], sort_keys=True)
     verdict = folders.cache() / "checked" / f"{hashlib.sha256(subject.encode()).hexdigest()[:32]}.json"

@@ -1,4 +1,4 @@
-"""Looking at data. It is read in a process of its own, by the code that feeds training."""
+"""Previewing data. It is read in a separate process, by the same code that feeds training."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -39,7 +39,7 @@ def preview(
     preset: str | None = None,
     **settings: Any,
 ) -> Preview:
-    """What would be learned from `data`: a file, a folder, a data set on the Hub, or a list of those."""
+    """Show what would be learned from `data`: a file, a folder, a data set on the Hub, or a list of those."""
     recipe, _ = parse_settings(preset, settings)
     return FoundData(data, eval_data, recipe).survey(base_for(model, recipe) if model else None)["preview"]
 
@@ -52,7 +52,7 @@ def examples(
     on_warning: Callable[[str], None] = lambda text: None,
     **settings: Any,
 ) -> Iterator[Example]:
-    """Every example, in order. With a model, they have the tokens and labels that training sees."""
+    """Yield every example in order. If a model is given, each has the tokens and labels that training sees."""
     recipe, _ = parse_settings(preset, settings)
     found = FoundData(data, None, recipe)
     request, notices = found.request(base_for(model, recipe) if model else None), list[Progressed | Notice]()
@@ -62,17 +62,17 @@ def examples(
 
 
 def columns(data: Data, **settings: Any) -> list[str]:
-    """The names of the data's columns, to choose `prompt_column` and its like from."""
+    """Return the names of the data's columns, from which to choose `prompt_column` and similar settings."""
     return COLUMNS.result(FoundData(data, None, parse_settings(None, settings)[0]).request(None))
 
 
 def speakers(data: Data, **settings: Any) -> dict[str, int]:
-    """Who writes in a chat history and how many messages, to choose `speaker` from. Empty for other data."""
+    """Return the number of messages by each speaker in a chat history, to choose `speaker`. Empty for other data."""
     return SPEAKERS.result(FoundData(data, None, parse_settings(None, settings)[0]).request(None))
 
 
 class FoundData:
-    """Data whose files have been found."""
+    """Training and held-out data whose sources have been resolved to files."""
 
     def __init__(self, data: Data, eval_data: Data | None, recipe: Recipe) -> None:
         with concerning("data"):
@@ -87,7 +87,10 @@ class FoundData:
         return DataRequest(base=base, recipe=recipe, files=files, eval_files=eval_files, store_in=store_in)
 
     def survey(self, base: Base | None, store_in: Path | None = None) -> Survey:
-        """The preview and the rows' lengths. Unless it stores, it is remembered: a plan asks at each change."""
+        """Return the data's preview and its rows' lengths, and store the rows in `store_in` if that is given.
+
+        Otherwise the result is cached, since the plan asks again whenever a setting changes.
+        """
         request = self.request(base, store_in)
         if store_in:
             result = SURVEY.result(request)
@@ -100,7 +103,10 @@ class FoundData:
         return result
 
     def _rate_warning(self, survey: Survey) -> str | None:
-        """The rate that suits a few dozen chats is easily left in place for data of another kind."""
+        """Warn if the learning rate is too high for preferences or plain text.
+
+        A rate that suits a few dozen chats is easily left in place for other kinds of data.
+        """
         takes_pairs = OBJECTIVES[survey["preview"]["method"]].takes_pairs
         kind = "pairs" if takes_pairs else "chats" if survey["has_chats"] else "text"
         if kind not in _HIGH_RATES or self._recipe.lr <= _HIGH_RATES[kind][0]:

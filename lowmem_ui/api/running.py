@@ -1,4 +1,7 @@
-"""A run that exists. These calls only read its folder and leave requests in it, so any process may make them."""
+"""Inspecting and controlling an existing run.
+
+These calls only read its folder and leave requests in it, so any process may make them.
+"""
 
 import time
 from collections import deque
@@ -41,7 +44,7 @@ def status(run: PathLike) -> Status:
 
 
 def follow(run: PathLike) -> Iterator[Status]:
-    """The run's status a few times a second, until it has ended. Leaving early does not touch the run."""
+    """Yield the run's status a few times a second until it has ended. Leaving early does not affect the run."""
     with closing(_followed(run)) as folder:
         while (latest := read_status(folder))["is_live"]:
             yield latest
@@ -56,7 +59,10 @@ def wait(run: PathLike) -> Status:
 
 
 def stop(run: PathLike, *, force: bool = False) -> Status:
-    """Save, and return once stopped. If the save fails the run goes on, unless `force` gives up the last steps."""
+    """Save and stop a run, and return its status once it has stopped.
+
+    If the save fails the run goes on, unless `force` gives up the unsaved steps.
+    """
     with closing(_followed(run)) as folder:
         return _stop(folder, force=force)
 
@@ -78,7 +84,7 @@ def _stop(folder: FollowedRun, *, force: bool) -> Status:
 
 
 def pause(run: PathLike) -> Status:
-    """Save, and give back all memory until `resume`. Unlike a stopped run, it stays live."""
+    """Save a run and free all its memory until `resume`. Unlike a stopped run, it stays live."""
     with closing(_followed(run)) as folder:
         if not folder.is_live():
             raise InputError(f"{folder.path.name} is not running, and so holds no memory.")
@@ -98,7 +104,8 @@ def finish(run: PathLike, *, force: bool = False) -> Status:
     with closing(_followed(run)) as folder:
         if not (before := read_brief_status(folder))["step"]:
             raise InputError(f"{folder.path.name} has not taken a step yet. To do without it, stop it and delete it.")
-        if before["state"] not in ("running", "waiting", "finished") and not force:  # Before it is stopped for nothing.
+        # Check first, so that the run is not stopped only for the finish to be refused.
+        if before["state"] not in ("running", "waiting", "finished") and not force:
             _require_saved(folder)
         _stop(folder, force=force)
         if not checkpoints.is_whole(folder.adapter):
@@ -123,7 +130,7 @@ def _require_saved(folder: RunFolder) -> None:
 
 
 def keep(source: PathLike) -> str:
-    """Keep the adapter of a checkpoint, or a run's as it is now, from ever being pruned. Returns where it is kept."""
+    """Protect a checkpoint's adapter, or a run's current one, from ever being pruned. Return where it is kept."""
     if not (folders.typed_path(source) / ADAPTER_CONFIG).exists():
         with closing(_followed(source)) as run:
             run.keep_request.touch()
@@ -143,7 +150,7 @@ def keep(source: PathLike) -> str:
 
 
 def compare(runs: Sequence[PathLike]) -> Comparison:
-    """The curves of several runs, and the settings in which they differ."""
+    """Return the loss curves of several runs, and the settings in which they differ."""
     if isinstance(runs, str) or len(runs) < 2:
         raise InputError("Give at least two runs to compare.")
     return comparing.compare([find_run(run) for run in runs])
@@ -173,7 +180,7 @@ def restore(
 ) -> str:
     """Verify a backup, and make a run on this machine from it that goes on backing up there. Returns its folder.
 
-    `base` is the model's folder, if it lay elsewhere on the other machine. That machine's budget is left behind.
+    `base` is the model's folder, if it lay elsewhere on the other machine. That machine's budget is not restored.
     If another run on this machine is backed up there, this one gets no backup, and its status says so.
     """
     source = RunFolder(folders.typed_path(backup))
@@ -224,7 +231,7 @@ def resume(run: PathLike, *, base: str | None = None, accept_changed_base: bool 
 
 
 def limit(run: PathLike, **budget: Any) -> None:
-    """Change memory settings. A live run follows within a layer's work; "auto" lifts a limit."""
+    """Change a run's memory settings. A live run applies them after its current layer; "auto" lifts a limit."""
     _change_budget(find_run(run), budget)
 
 

@@ -1,4 +1,4 @@
-"""A trial: a few real steps that are thrown away, to measure a run's peak and its speed."""
+"""A trial: a few real steps that are thrown away, to measure a run's peak memory and its speed."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,12 +25,13 @@ class Trial(TypedDict):
 
 
 def require_idle(work: str) -> None:
+    """Refuse while any run is training, since that would slow `work`, which names the task in the message."""
     if busy := [status["name"] for status in live_statuses() if not status["is_paused"]]:
         raise InputError(f"{busy[0]} is still training, and would slow {work}. Pause it first.")
 
 
 def trial(model: PathLike, data: Data, **options: Any) -> Iterator[Trial]:
-    """Yields how it is going, and last what was measured. `stop` on its folder, or leaving early, cancels it."""
+    """Yield a trial's progress, and finally its measurements. `stop` on its folder, or leaving early, cancels it."""
     require_idle("a trial")
     folder = folders.unused(folders.trials(), "trial")
     options |= {"max_steps": _STEPS, "eval_fraction": 0, "eval_data": None, "early_stop": "never", "backup": None}
@@ -44,7 +45,7 @@ def trial(model: PathLike, data: Data, **options: Any) -> Iterator[Trial]:
             raise JobError(status["activity"])
         if status["state"] == "finished":
             with history_of(run) as history:
-                steps = list(history.steps)[1:]  # The first also warms the libraries up.
+                steps = list(history.steps)[1:]  # Skip the first step, which includes the libraries' warm-up.
                 vram_bytes = max((round(point[2]) for point in history.memory.points()), default=0)
             speed = sum(step.tokens for step in steps) / sum(step.seconds for step in steps)
             speeds.note(run, speed)

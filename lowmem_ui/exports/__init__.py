@@ -1,1 +1,1 @@
-"""An export as seen from outside its jobs: its folder, its check, and where it goes next. No torch."""
+"""The parts of an export that need no torch: its folder, the verdict of its check, and its destination."""

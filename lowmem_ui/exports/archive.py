@@ -1,4 +1,4 @@
-"""An export as a zip that is made as it is sent, so that it takes neither memory nor disk."""
+"""Streams an export as a zip file, built as it is sent so that it takes neither memory nor disk."""
 
 import io
 import zipfile
@@ -11,7 +11,7 @@ from lowmem_ui.exports.contents import shareable
 
 
 def zipped(folder: Path) -> Iterator[bytes]:
-    """An export that is not whole is refused at once, before anything is sent."""
+    """Return an export's zip file as chunks. An incomplete export is refused at once, before anything is sent."""
     return _chunks(folder, shareable(folder))
 
 

@@ -1,4 +1,4 @@
-"""Exports that are runs, and so go on when the page that started them is closed."""
+"""Exports that work in the background as runs, and so go on when the page that started them is closed."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -53,7 +53,7 @@ def cancel(target: Path) -> None:
 
 
 def statuses() -> list[ExportStatus]:
-    """The recent runs, then the rest of the exports folder. Newest first."""
+    """Return the status of recent background exports, then of the others in the exports folder, each newest first."""
     started = {target: _status(target, run) for target, run in _latest_runs().items()}
     records = sorted(folders.exports().glob(f"[!.]*/{RECORD}"), key=lambda path: -path.stat().st_mtime)
     stored: list[ExportStatus] = [
@@ -78,13 +78,13 @@ def _live_run(target: Path) -> RunFolder | None:
 
 
 def _status(target: Path, run: RunFolder) -> ExportStatus:
-    is_live = run.is_live()  # Before the events: a run that ends in between has written its last one.
+    is_live = run.is_live()  # Check this before reading events, so that an ended run's last event is not missed.
     with history_of(run) as history:
         phase = phase_of(history.progress) if history.progress else None
         status = ExportStatus(folder=str(target), state="running", phase=phase, result=None, error=None)
         if is_live:
             return status
-        if is_export(target):  # Also if its upload failed or was cancelled, or if `api.export` has replaced it since.
+        if is_export(target):  # It may exist after a failed or cancelled upload, or have been replaced by `api.export`.
             on_disk = read_export(target)
             status["result"] = (
                 history.result if history.result and history.result["check"] == on_disk["check"] else on_disk

@@ -19,7 +19,7 @@ _MOST_PADDED_TOKENS = 512
 
 
 def rows_to_check(trained: Trained) -> list[Row]:
-    """The run's own training rows, or else the sample data: as many as make one short pass, and at least one."""
+    """Return rows from the run's training data, or else the sample data: enough for one short pass, at least one."""
     rows = sorted(map(_shortened, _candidates(trained)), key=lambda row: len(row.input_ids))
     return [row for count, row in enumerate(rows, 1) if count == 1 or count * len(row.input_ids) <= _MOST_PADDED_TOKENS]
 
@@ -29,7 +29,7 @@ def _candidates(trained: Trained) -> list[Row]:
         run = RunFolder(trained.run)
         file = RowFile(run.data / TRAINING, run.record.recipe.objective.rows_each)
         rows = list(file.stream(range(0, len(file), max(len(file) // _NUM_CANDIDATES, 1))))
-        return rows[:: file.rows_each]  # Of a preference, the chosen side.
+        return rows[:: file.rows_each]  # For preference pairs, take only the chosen answer.
     length = min(context_length(trained.base.config) or _MOST_PADDED_TOKENS, _MOST_PADDED_TOKENS)
     encoder = Encoder(tokenizer_of(trained), trained.generation_settings(), length, Findings())
     examples = islice(Examples([folders.SAMPLE_DATA], Recipe(), Findings()), _NUM_CANDIDATES)

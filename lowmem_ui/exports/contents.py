@@ -1,4 +1,4 @@
-"""Which files in an export's folder are ours, whether they are as we wrote them, and what of them may be shared."""
+"""Tells which files in an export's folder we wrote, whether they have changed since, and which may be shared."""
 
 import hashlib
 import json
@@ -15,11 +15,12 @@ _WHOLE_BYTES, _NUM_SAMPLES, _SAMPLE_BYTES = 2**24, 256, 2**16
 _SLACK_SECONDS = 2
 _PATH_KEY = re.compile(r"(^name|_path|_file|_dir)$")
 _OPTIONAL = ("README.md", "Modelfile")  # The model loads without them.
-_VOCABULARIES = ("tokenizer.json", "vocab.json", "added_tokens.json")  # Their keys are tokens.
+# Their keys are tokens, so are not scrubbed of paths.
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "added_tokens.json")
 
 
 def is_export(folder: Path) -> bool:
-    """By its record's content, since a user's own folder may well hold a file of that name."""
+    """Whether a folder is an export. The content of export.json is checked, since a user's file may have that name."""
     try:
         return {"to", "size_bytes", "device", "notes", "check"} <= set(read_record(folder).keys())
     except (OSError, ValueError, AttributeError):
@@ -31,13 +32,13 @@ def read_record(folder: Path) -> Any:
 
 
 def describe(folder: Path) -> dict[str, Any]:
-    """The part of the record that lists what was written."""
+    """Return the part of export.json that lists the written files and their signatures."""
     signatures = {name: _signature(folder / name) for name in _names_in(folder)}
     return {"files": sorted({name.partition("/")[0] for name in signatures}), "signatures": signatures}
 
 
 def users_work(folder: Path) -> str | None:
-    """The first thing in an export that replacing it would destroy, in words."""
+    """Describe the first file that the user has added or changed in an export, which replacing it would destroy."""
     signatures, own = read_record(folder).get("signatures"), _own_names(folder)
     inner_folders = {name.partition("/")[0] for name in own}
     added = [path.name for path in folder.iterdir() if path.name not in inner_folders and not _is_litter(path)]
@@ -53,7 +54,7 @@ def users_work(folder: Path) -> str | None:
 
 
 def shareable(folder: Path) -> dict[str, Path | bytes]:
-    """Our own files by name. One that names a place on this machine comes as its content, without that."""
+    """Return the files that we wrote, by name. A JSON file with local paths is returned as bytes with them removed."""
     record = read_record(folder)
     written = record.get("signatures", record.get("files", []))
     if missing := [name for name in written if name not in _OPTIONAL and not (folder / name).exists()]:
@@ -90,7 +91,10 @@ def _is_litter(path: Path) -> bool:
 
 
 def _signature(path: Path) -> str:
-    """Of all of a small file. Of weights, the header and samples throughout, which any new save of them changes."""
+    """Hash a file quickly: all of a small one, or the start of a large one and samples throughout it.
+
+    Any new save of a weights file changes those parts.
+    """
     size = path.stat().st_size
     with path.open("rb") as file:
         digest = hashlib.sha256(str(size).encode() + file.read(_WHOLE_BYTES))
@@ -101,10 +105,13 @@ def _signature(path: Path) -> str:
 
 
 def _without_paths(value: Any, key: str = "", *, under_any_key: bool) -> Any:
-    """Elsewhere than in an adapter's config, text such as "/think" may be a token."""
+    """Replace absolute paths in JSON data with their last component.
+
+    Outside an adapter's config only path-like keys are treated so, since text such as "/think" may be a token.
+    """
     if isinstance(value, dict):
         return {name: _without_paths(each, name, under_any_key=under_any_key) for name, each in value.items()}
     if isinstance(value, list):
         return [_without_paths(each, key, under_any_key=under_any_key) for each in value]
     may_be_path = isinstance(value, str) and (under_any_key or _PATH_KEY.search(key))
-    return PureWindowsPath(value).name if may_be_path and PureWindowsPath(value).anchor else value  # Of either system.
+    return PureWindowsPath(value).name if may_be_path and PureWindowsPath(value).anchor else value  # Handles POSIX too.

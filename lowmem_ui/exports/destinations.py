@@ -24,11 +24,11 @@ class Destination:
     to: Target
     parent: Path
     hint: str
-    lists_everything: bool = False  # The program would show an unfinished export that lay in `parent`.
+    lists_everything: bool = False  # The program would list even an unfinished export in `parent`.
 
 
 def destination(program: str | None, to: Target | None) -> Destination:
-    """`to` is the format that the user insists on, if any."""
+    """Return the format, the folder and a usage hint for a program. `to` is the format that the user chose, if any."""
     if program in ("ollama", "lm-studio") and to not in (None, "gguf"):
         raise InputError(f"{PROGRAMS[program]} takes only GGUF. Leave the format alone, or export for transformers.")
     match program:

@@ -1,4 +1,4 @@
-"""The code in a model card that loads the export and has it answer."""
+"""Writes the model card's example code, which loads the export and generates an answer."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,7 @@ from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG
 
 _TABLE = re.compile(r"(embed_tokens|embed_in|embed_out|embeddings|wte|lm_head)\.weight$")
 _PATH = 'path = "."  # This folder, or its name on the Hub.'
-# Which of the two auto classes knows a family varies, and a quantised export loads only in the one it was written for.
+# The right auto class varies by model family, and a quantised export loads only in the class it was written for.
 _CHOOSING = [
     "is_causal_lm = type(transformers.AutoConfig.from_pretrained(path)) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING",
     "loader = transformers.AutoModelForCausalLM if is_causal_lm else transformers.AutoModelForImageTextToText",
@@ -19,7 +19,7 @@ _CHOOSING = [
 
 
 def how_to_load(request: ExportRequest) -> str:
-    """In Markdown, for an export whose files are written."""
+    """Return loading instructions in Markdown. The export's files must have been written already."""
     if request.settings.to == "gguf":
         return _of_gguf(request)
     if request.settings.to == "adapter":
@@ -43,7 +43,7 @@ def _of_gguf(request: ExportRequest) -> str:
 def _of_adapter(request: ExportRequest) -> list[str]:
     base = request.trained.base
     loader = "AutoModelForCausalLM"
-    if has_several_parts(base.config):  # The adapter's names fit one class, which the export has put into its config.
+    if has_several_parts(base.config):  # The adapter's names fit only one class, which its exported config names.
         loader = read_json(request.folder / ADAPTER_CONFIG)["auto_mapping"]["base_model_class"]
     revision = "" if base.is_local else f', revision="{base.revision}"'
     lines = [

@@ -1,6 +1,6 @@
-"""Ollama's Modelfile. Ollama guesses a template unless it is given one in Go's syntax, so the Jinja is translated.
+"""Writes Ollama's Modelfile, translating the Jinja chat template into Go's syntax, since Ollama otherwise guesses.
 
-The Jinja is rendered with marks in place of the messages, and the text between the marks is cut out.
+The Jinja template is rendered with marker characters in place of the messages, and the text between them is extracted.
 """
 
 from collections.abc import Callable, Mapping
@@ -35,7 +35,7 @@ def modelfile(
     lines += [
         f'PARAMETER stop "{token}"' for token in vocabulary.stop_tokens if token.isprintable() and '"' not in token
     ]
-    # Ollama's own default penalises repetition, which bends a memorised answer and which transformers does not do.
+    # Unlike transformers, Ollama penalises repetition by default, which distorts a memorised answer.
     settings = {"repetition_penalty": 1.0} | {name: value for name, value in generation.items() if value is not None}
     lines += [f"PARAMETER {key} {float(settings[name]):g}" for name, key in _PARAMETERS.items() if name in settings]
     return "\n".join(lines) + "\n"
@@ -62,12 +62,12 @@ def _go_template(vocabulary: Vocabulary) -> str:
         return f"{{{{ {field} }}}}" if f" {mark} " in padded else f'{{{{ template "trim" {field} }}}}'
 
     system, start, before_last = words(".System", _SYSTEM), _literal(opening), ""
-    if _SYSTEM not in with_system:  # With no system role, the prompt opens the first question.
+    if _SYSTEM not in with_system:  # With no system role, the system prompt goes before the first question.
         start += f"{{{{ if .System }}}}{system}\n\n{{{{ end }}}}"
     elif with_system.index(_SYSTEM) < with_system.index(_QUESTION):
         before, after, _ = _between(with_system, _SYSTEM, _QUESTION)
         start = f"{{{{ if .System }}}}{_literal(before)}{system}{_literal(after)}{{{{ else }}}}{start}{{{{ end }}}}"
-    else:  # Mistral's opens the last one.
+    else:  # Mistral's template puts the system prompt before the last question.
         after = _literal(_between(with_system, _SYSTEM, _LAST)[1])
         before_last = f"{{{{ if and $last $.System }}}}{words('$.System', _SYSTEM)}{after}{{{{ end }}}}"
     body = (
@@ -81,7 +81,7 @@ def _go_template(vocabulary: Vocabulary) -> str:
 
 
 def _between(text: str, *marks: str) -> list[str]:
-    """Raises ValueError unless each mark stands once, and in order."""
+    """Split `text` at the marks. Raise ValueError unless each mark occurs once, and in order."""
     parts = []
     for mark in marks:
         before, text = text.split(mark)
@@ -90,7 +90,7 @@ def _between(text: str, *marks: str) -> list[str]:
 
 
 def _literal(text: str) -> str:
-    """Text that neither Go nor the Modelfile's parser reads anything into, or drops anything from."""
+    """Escape text so that neither Go's templates nor the Modelfile's parser interprets or drops any of it."""
     return "".join(
         character if character == "\n" or (character.isprintable() and character not in '{"') else _escaped(character)
         for character in text

@@ -26,7 +26,10 @@ def name_for(text: str) -> str:
 
 
 def require_usable(name: str | None, source: str | None, *, overwrite: bool = False) -> None:
-    """Without a name, one will be made up. `source` tells which run the export is of."""
+    """Refuse if Ollama is unavailable, or if `name` is invalid or belongs to another model.
+
+    With no name, one is generated later. `source` identifies the run that was exported.
+    """
     if not is_installed():
         raise InputError("Ollama is not installed, or not on PATH. Get it from ollama.com, and try again.")
     if name and not re.fullmatch(r"\w[\w.:/-]*", name, re.ASCII):
@@ -40,7 +43,7 @@ def require_usable(name: str | None, source: str | None, *, overwrite: bool = Fa
 
 
 def add(folder: Path, name: str | None, source: str | None = None, *, overwrite: bool = False) -> str:
-    """Returns the name. One that is made up, after the folder, is never another model's."""
+    """Add a GGUF export to Ollama and return its name. By default, a free name is derived from the folder's."""
     if not (folder / "Modelfile").exists():
         raise InputError(f"{folder} is not a GGUF export, which is what Ollama takes. Export with --to gguf.")
     require_usable(name, source, overwrite=overwrite)
@@ -61,7 +64,7 @@ def add(folder: Path, name: str | None, source: str | None = None, *, overwrite:
 
 
 def _is_free(name: str, source: str | None, models: dict[str, str]) -> bool:
-    """Or else it holds what we put there for the same run, which the user has not replaced since."""
+    """Whether a name is unused, or still holds the model that we added for the same run."""
     model_id = models.get(_in_full(name))
     return model_id is None or (
         source is not None and remembered.read(f"ollama {_in_full(name)}") == [source, model_id]
@@ -69,7 +72,7 @@ def _is_free(name: str, source: str | None, models: dict[str, str]) -> bool:
 
 
 def _models() -> dict[str, str]:
-    """Each model's ID, which is a hash of all that it holds."""
+    """Return each Ollama model's ID by name. The ID is a hash of the model's whole content."""
     if (result := _run(["list"], _ANSWER_SECONDS)).returncode:
         raise InputError("Ollama is not running. Start its app, or run `ollama serve`, and try again.")
     rows = (line.split() for line in result.stdout.splitlines())
@@ -77,13 +80,16 @@ def _models() -> dict[str, str]:
 
 
 def _in_full(name: str) -> str:
-    """Ollama ignores letter case, and fills in its own registry and the tag latest."""
+    """Normalise a model's name as Ollama does: ignore case and the default registry, and default the tag to latest."""
     name = name.lower().removeprefix("registry.ollama.ai/").removeprefix("library/")
     return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
 
 
 def _run(arguments: list[str], seconds: float) -> subprocess.CompletedProcess[str]:
-    """Through files: on Windows the command may start Ollama's app, which would hold a pipe open until it quits."""
+    """Run an ollama command, and capture its output in files rather than pipes.
+
+    On Windows the command may start Ollama's app, which would hold a pipe open until it quits.
+    """
     command = [shutil.which("ollama") or "ollama", *arguments]
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         try:

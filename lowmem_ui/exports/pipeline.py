@@ -1,4 +1,4 @@
-"""One export from start to end: decide, write, check, and give the folder its name."""
+"""One export from start to end: plan it, write it, check it, and move the folder into place."""
 
 import json
 import re
@@ -34,7 +34,7 @@ from lowmem_ui.runs.trained import Trained
 from lowmem_ui.settings.schema import Budget, Export
 from lowmem_ui.words import in_words
 
-_VRAM_NEEDED_BYTES = 600_000_000  # A few blocks, and the check's activations.
+_VRAM_NEEDED_BYTES = 600_000_000  # Room for a few blocks of weights, and for the check's activations.
 
 
 class Phase(TypedDict):
@@ -61,7 +61,7 @@ class Exported(TypedDict):
     device: str
     notes: list[str]
     check: Check
-    usage: str  # How to use it where it has gone.
+    usage: str  # How to use the export at its destination.
 
 
 OnProgress = Callable[[Phase], None]
@@ -70,7 +70,7 @@ _Value = TypeVar("_Value")
 
 
 def plan(trained: Trained, settings: Export, staging: ExportStaging) -> ExportPlan:
-    """Refuses what can be known to fail."""
+    """Return the export's folder, estimated size and device. Refuse an export that is known to fail."""
     staging.require_free()
     _require_harmless(trained, staging.target.resolve())
     base, target, is_adapter = trained.base, staging.target, settings.to == "adapter"
@@ -156,7 +156,7 @@ def read_export(folder: Path) -> Exported:
 
 
 def push(folder: Path | None, repo: str, token: str | None, *, public: bool, on_progress: OnProgress) -> str:
-    """Upload `folder`, or with None only make sure that it could be. Returns the repository's address."""
+    """Upload `folder` and return the repository's address. With None, only create or check the repository."""
     request = UploadRequest(folder=folder, repo=repo.strip(), token=token, public=public)
     return _followed(UPLOAD, request, [], on_progress)
 

@@ -1,4 +1,4 @@
-"""The tokenizer with which something trained is prompted. This imports transformers, so only jobs use it."""
+"""Builds the tokenizer for prompting a trained adapter. This imports transformers, so only jobs use it."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from lowmem_ui.runs.trained import Trained
 
 
 def tokenizer_of(trained: Trained) -> Any:
-    """A chat with no system prompt gets the one that all the training chats had."""
+    """Return the adapter's tokenizer. If all training chats shared a system prompt, its template defaults to that."""
     tokenizer = tokenizer_from(trained.base.folder, trained.companions())
     if (prompt := trained.system_prompt()) and tokenizer.chat_template:
         tokenizer.chat_template = with_default_system(tokenizer.get_chat_template(), prompt)

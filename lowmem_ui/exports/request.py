@@ -1,4 +1,4 @@
-"""What an export's jobs are told."""
+"""The requests of the jobs that write, check and upload an export."""
 
 import hashlib
 import re
@@ -24,13 +24,13 @@ class ExportRequest(BaseModel):
 
     @property
     def merged_quant(self) -> Quant:
-        """The form of the weights that the adapter is added to."""
+        """The quantisation of the base weights that the adapter is merged into."""
         chosen = self.settings.merge_into
         return self.trained.quant if chosen is None else "none" if chosen == "original" else chosen
 
     @property
     def trained_quant(self) -> Quant:
-        """The form of those that it was trained against. For another tool's adapter, the user's word is taken."""
+        """The quantisation that the adapter was trained against. For another tool's adapter, assume `merged_quant`."""
         return self.trained.quant if self.trained.is_ours else self.merged_quant
 
     @property
@@ -39,7 +39,7 @@ class ExportRequest(BaseModel):
         return f"{stem}-{self.settings.gguf_type.upper()}.gguf"
 
     def fingerprint(self) -> str:
-        """The same for two orders that write the same files."""
+        """Return a hash that is equal for two requests that write the same files."""
         facts = (self.name, self.trained.base, self.merged_quant, self.settings.model_dump_json(exclude={"device"}))
         digest = hashlib.sha256(repr((facts, library_versions())).encode())
         own = [self.trained.adapter / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
@@ -50,7 +50,7 @@ class ExportRequest(BaseModel):
 
 
 class UploadRequest(BaseModel):
-    folder: Path | None  # None only makes sure of the repository, so that a refusal comes before a long export.
+    folder: Path | None  # With None, only create or check the repository, so that a refusal precedes a long export.
     repo: str
     token: str | None
     public: bool

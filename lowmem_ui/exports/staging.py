@@ -1,4 +1,4 @@
-"""The hidden folder in which an export is written. It outlives an interruption, and gets its name only when whole."""
+"""The hidden folder in which an export is written. It survives an interruption, and is renamed only when complete."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from lowmem_ui.exports.contents import is_export, users_work
 
 
 def writer_lock(files: Path) -> filelock.BaseFileLock:
-    """A job whose caller was killed lives on for a moment, and the next one waits for it."""
+    """Return the lock on an export's files. A job briefly outlives a killed caller, so the next must wait for it."""
     return filelock.FileLock(files.with_name("writer.lock"))
 
 
@@ -21,7 +21,8 @@ def writer_lock(files: Path) -> filelock.BaseFileLock:
 class ExportStaging:
     target: Path
     overwrite: bool = False
-    out_of_sight: bool = False  # Lie one folder higher, where a program that lists the target's folder does not look.
+    # Stage one folder higher, so that a program that lists the target's parent does not see the unfinished export.
+    out_of_sight: bool = False
 
     @property
     def place(self) -> Path:
@@ -39,6 +40,7 @@ class ExportStaging:
         return sum(path.stat().st_size for path in (self.folder / "files").rglob("*"))
 
     def require_free(self) -> None:
+        """Refuse a target that holds any of the user's files, or an earlier export unless `overwrite` is set."""
         taken = f"{self.target} already exists, and nothing was overwritten."
         if not is_export(place := self.place):
             if place.is_file() or (place.exists() and not all(map(folders.is_litter, place.iterdir()))):
@@ -51,7 +53,10 @@ class ExportStaging:
 
     @contextlib.contextmanager
     def filling(self, fingerprint: str) -> Iterator[Path]:
-        """The folder to fill, with what an earlier try with the same `fingerprint` wrote. It becomes the target."""
+        """Yield the folder to write into, which becomes the target on success.
+
+        Files from an earlier attempt are kept if it had the same `fingerprint`.
+        """
         files, stamp = self.folder / "files", self.folder / "fingerprint"
         try:
             self.place.parent.mkdir(parents=True, exist_ok=True)
@@ -66,7 +71,7 @@ class ExportStaging:
                     system.remove_folder(files)
                     system.write_file(stamp, fingerprint.encode())
                 files.mkdir(exist_ok=True)
-                for leftover in files.glob("..*"):  # A note of progress that was itself being written.
+                for leftover in files.glob("..*"):  # A progress file that was interrupted while being written.
                     system.remove_file(leftover)
             yield files
             self._publish(files)

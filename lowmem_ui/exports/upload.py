@@ -1,4 +1,4 @@
-"""The job that uploads an export to the Hugging Face Hub. The token comes through its input, and is never written."""
+"""The job that uploads an export to the Hugging Face Hub. The token arrives on its input, and is never stored."""
 
 import contextlib
 from collections.abc import Iterator
@@ -32,15 +32,15 @@ def _job(request: UploadRequest, send: jobs.Send[str]) -> None:
 
 
 def _upload(hub: hf.HfApi, request: UploadRequest, files: dict[str, Path | bytes], send: jobs.Send[str]) -> str:
-    """It can be repeated: the Hub does not take a file twice."""
+    """Upload the files and return the repository's address. It is safe to repeat: the Hub skips files that it has."""
     repo = hub.create_repo(request.repo, private=not request.public, exist_ok=True)
     info = hub.model_info(repo.repo_id)
     there = [file.rfilename for file in info.siblings or []]
-    # Left beside the new files, an old adapter or an old single shard is what transformers would load.
+    # Old weights must go, or transformers would load an old adapter or single shard in place of the new files.
     stale = [name for name in there if name.endswith((".safetensors", ".gguf", ".bin", "config.json", ".index.json"))]
     if stale and RECORD not in there:
         raise InputError(f"{repo.repo_id} holds another model already. Choose another name.")
-    if RECORD in there:  # Or an old chat template would go on overruling the new one.
+    if RECORD in there:  # Remove old companion files too, or an old chat template would override the new one.
         stale += [name for name in there if name not in stale and any(fnmatch(name, each) for each in _COMPANIONS)]
     if not request.public and info.private is False:
         raise InputError(f"{repo.repo_id} exists and is public. Allow that with --public, or choose another name.")

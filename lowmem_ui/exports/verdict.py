@@ -1,4 +1,4 @@
-"""From three models' predictions to a verdict on an export."""
+"""Judges an export by comparing its predictions with those of the base model and of base + adapter."""
 
 import math
 from collections.abc import Mapping
@@ -11,13 +11,15 @@ from lowmem_ui.settings.schema import Export
 Verdict = Literal["same", "close", "weakened", "lost", "unchecked", "other_base"]
 _Finding = Literal["faithful", "too weak", "too strong", "costly", "astray", "another model"]
 _SIDES = ("base", "tuned", "exported")
-_LEAST_GAIN = 0.02  # In loss. A share of less than this would be noise.
+_LEAST_GAIN = 0.02  # The smallest fall in loss for which the export's share of it is more than noise.
 _LEAST_EFFECT = 1e-4
-_LOST, _WEAK, _STRONG, _ABSURD = 0.3, 0.8, 1.25, 4.0  # Shares of the tuning.
-_MOST_ERROR = 0.25  # Of a share that is worth stating.
-_MOST_NOISE = 0.05  # In a token's loss. Rounding to 16 bits gives a tenth of this, so more is a fault in the header.
+# Thresholds on the share of the adapter's effect that the export has (1 is all of it).
+_LOST, _WEAK, _STRONG, _ABSURD = 0.3, 0.8, 1.25, 4.0
+_MOST_ERROR = 0.25  # The largest standard error at which a share is still reported.
+# The most noise allowed in per-token loss. 16-bit rounding gives a tenth of this, so more means a faulty GGUF header.
+_MOST_NOISE = 0.05
 _SAME_AGREEMENT, _FOREIGN_AGREEMENT = 0.97, 0.5
-# The least agreement that is close, and how far the loss may drift beyond a twentieth of itself.
+# For the verdict "close": the least agreement, and how far the loss may drift beyond 5% of its value.
 _FINE_FLOORS, _COARSE_FLOORS = (0.85, 0.03), (0.7, 0.2)
 _COARSE = ("nf4", "q4_k_m", "q5_k_m", "q6_k")
 _NOT_ROUNDING = "The adapter is unharmed, so export it in another format, or as it is (--to adapter)."
@@ -32,11 +34,11 @@ _BETTER = {
 
 
 class Predictions(TypedDict):
-    """One of each for every learned token."""
+    """One model's loss and likeliest token at each position that is trained on."""
 
     losses: list[float]
     likeliest: list[int]
-    fault: NotRequired[str]  # Why there are none: the files do not make a model.
+    fault: NotRequired[str]  # Why there are no predictions, if the exported files do not load as a model.
 
 
 class Check(TypedDict):
@@ -47,10 +49,10 @@ class Check(TypedDict):
     base_loss: NotRequired[float]
     tuned_loss: NotRequired[float]
     exported_loss: NotRequired[float]
-    gain_kept: NotRequired[float | None]  # Of the fall in loss from base to tuned. None if there was none.
-    effect_kept: NotRequired[
-        float | None
-    ]  # Of what the adapter changes, for better or worse. None if it cannot be told.
+    # The share of the fall in loss from base to tuned that the export keeps. None if there was no fall.
+    gain_kept: NotRequired[float | None]
+    # The share of the adapter's effect, good or bad, that the export keeps. None if it cannot be measured.
+    effect_kept: NotRequired[float | None]
 
 
 def not_checked(reason: str) -> Check:
@@ -60,7 +62,7 @@ def not_checked(reason: str) -> Check:
 def judge(
     predictions: Mapping[str, Predictions], settings: Export, *, into_other_weights: bool, base_difference: str = ""
 ) -> Check:
-    """`base_difference` says how the export's base differs from the one that was trained on, if it does."""
+    """Return the verdict on an export. `base_difference` describes any way its base differs from the one trained on."""
     check = _judged(predictions, settings, into_other_weights, on_its_own_base=not base_difference)
     if base_difference:
         warning = f"Warning: the base differs from the one that the adapter was trained on ({base_difference})."
@@ -72,7 +74,7 @@ def judge(
 
 @dataclass(frozen=True)
 class _Share:
-    """How much of something that the adapter does is in the export, with the standard error of that."""
+    """The fraction of the adapter's effect or gain that the export keeps, with its standard error."""
 
     value: float
     error: float
@@ -92,8 +94,8 @@ class _Comparison:
         self.base_loss, self.tuned_loss, self.exported_loss = map(fmean, (base, tuned, exported))
         self.drift = abs(self.exported_loss - self.tuned_loss)
 
-        # The export's shift from the base is a multiple of the adapter's, plus noise. That multiple can be found also
-        # on examples that the adapter was not trained for.
+        # Model the export's change in per-token loss as a multiple of the adapter's change, plus noise. Least squares
+        # finds that multiple even on examples that the adapter was not trained for.
         shifts = [(t - b, e - b) for b, t, e in zip(base, tuned, exported, strict=True)]
         size = math.sqrt(fmean(meant**2 for meant, _ in shifts))
         multiple = fmean(meant * got for meant, got in shifts) / size**2 if size > _LEAST_EFFECT else 1.0

@@ -1,1 +1,1 @@
-"""A run on disk, and the supervisor that keeps it going. No torch."""
+"""A run's folder on disk, and the supervisor that keeps the run going. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""Copies a run to a backup folder by the clock, in a process of its own, so that no drive can hold training up.
+"""Copies a run to a backup folder at intervals, in a separate process, so that a slow drive cannot delay training.
 
 The backup is itself a run's folder. It suits a cloud drive: every file is written once and never renamed, each
 manifest comes last, and a copy counts only once it has been read back.
@@ -29,23 +29,24 @@ from lowmem_ui.runs.following import FollowedRun
 _NUM_KEPT = 2
 _POLL_SECONDS, _RETRY_SECONDS = 0.5, 15
 _LAST_TRIES = 8
-_FIRST_COPY = "first-copy-unfinished"  # Until there is a run.json, this tells our data folder from a user's.
+# This marker file tells our half-copied data from a user's own files, until the backup has a run.json.
+_FIRST_COPY = "first-copy-unfinished"
 
 
 class Backup(TypedDict):
-    """backup.json, in the run's own folder."""
+    """The settings and state of a run's backup, stored as backup.json in the run's own folder."""
 
     folder: str
     every_seconds: float
-    step: int | None  # Of the last good copy.
+    step: int | None  # The step of the last good copy.
     time: float | None
     has_result: bool
     problem: str | None
-    # Runs of format 1 have none of these.
+    # Runs of format 1 lack the following fields.
     claim: NotRequired[Claim]
     drive: NotRequired[str]  # Where the folder's drive was mounted when it was first used.
     is_on_runs_drive: NotRequired[bool]
-    is_given_up: NotRequired[bool]  # The folder is another run's, and `problem` says whose.
+    is_given_up: NotRequired[bool]  # The folder belongs to another run, which `problem` names.
 
 
 class BackupInUse(InputError):
@@ -61,15 +62,19 @@ def read_backup(run: RunFolder) -> Backup | None:
 
 
 def require_apart(run: Path, folder: Path) -> None:
-    """Or copying would overwrite the run, and deleting the one would take the other with it."""
+    """Refuse a backup folder that lies inside the run's folder, or the other way round.
+
+    Copying could otherwise overwrite the run, and deleting one folder would delete the other.
+    """
     if run.resolve().is_relative_to(folder.resolve()) or folder.resolve().is_relative_to(run.resolve()):
         raise InputError(f"The backup {folder} must lie apart from the run's own folder, {run}. Choose another.")
 
 
 def set_up(run: RunFolder, folder: Path, every_seconds: float, *, place: Path | None = None) -> None:
-    """Refuses a folder that holds anything but this run, or that a twin of it uses. `place` is where a draft will lie.
+    """Make `folder` the run's backup. It is refused if it holds anything else, or if a copy of this run uses it.
 
-    A drive that is not mounted is waited for, and nothing is made in its place.
+    `place` is the final path of a run that is still being created. If the folder's drive is not mounted, the backup
+    waits for it and creates nothing at the mount point.
     """
     require_apart(run.path, folder)
     backup = _without_copies(folder, every_seconds)
@@ -93,7 +98,7 @@ def set_up(run: RunFolder, folder: Path, every_seconds: float, *, place: Path | 
 
 
 def go_on_after_restore(run: RunFolder, folder: Path, every_seconds: float) -> None:
-    """Back a restored run up where it came from, unless another run does, in which case this one is told."""
+    """Back up a restored run to the folder it came from. If another run uses that folder, record the problem."""
     try:
         set_up(run, folder, every_seconds)
     except BackupInUse as error:
@@ -111,7 +116,7 @@ def _without_copies(folder: Path, every_seconds: float) -> Backup:
 
 
 def warning_of(backup: Backup) -> str | None:
-    """What the user should know although no copy has failed."""
+    """Return a warning if the backup has been given up or shares the run's disk, even though no copy has failed."""
     if backup.get("is_given_up"):
         return (
             f"This run has no backup: {backup['folder']} is not used, because {backup['problem']}. "
@@ -126,7 +131,7 @@ def warning_of(backup: Backup) -> str | None:
 
 
 def note_any_warning(run: RunFolder) -> None:
-    """For a backup that has just been set up."""
+    """Write any warning or problem about a newly set up backup to the run's event log."""
     if (backup := read_backup(run)) and (warning_of(backup) or backup["problem"]):
         text = warning_of(backup) or f"Warning: there is no backup yet, because {backup['problem']}."
         with contextlib.closing(EventLog(run.events)) as log:
@@ -164,6 +169,7 @@ def _note_drive(run: RunFolder, backup: Backup) -> None:
 
 
 def start(run: RunFolder) -> None:
+    """Start the detached backup process, if the run has a usable backup and no such process is running."""
     if (backup := read_backup(run)) and not backup.get("is_given_up") and not is_copying(run):
         command = [*system.python_command("lowmem_ui.runs.backup"), str(run.path)]
         process = system.start_process(command, errors_to=subprocess.DEVNULL, detach=True)
@@ -178,7 +184,10 @@ def is_copying(run: RunFolder) -> bool:
 
 
 def restore(source: RunFolder, target: Path, record: RunRecord) -> RunFolder:
-    """A new run's folder from what verifies in a backup. `record` is the backup's, with its base as it is here."""
+    """Create a run at `target` from the parts of a backup that pass verification.
+
+    `record` is the backup's record, updated with the base model as it is found on this machine.
+    """
     require_apart(target, source.path)
     if not _has_data(source):
         raise InputError(f"The data in the backup {source.path} is incomplete, so the run cannot go on. Start it anew.")
@@ -198,6 +207,7 @@ def restore(source: RunFolder, target: Path, record: RunRecord) -> RunFolder:
 
 
 def keep_copying(run: RunFolder) -> None:
+    """Copy the run at each interval while it is live, and once more after it ends. Failed copies are retried."""
     tried_at, last_tries = 0.0, 0
     while (backup := read_backup(run)) and not backup.get("is_given_up") and last_tries < _LAST_TRIES:
         is_last = not run.is_live()
@@ -209,7 +219,7 @@ def keep_copying(run: RunFolder) -> None:
                 backup["problem"] = None
             except Taken as reason:
                 backup, is_last = _given_up(backup, reason), False
-            except (OSError, ValueError) as error:  # The second is a damaged manifest, or a refusal of the folder.
+            except (OSError, ValueError) as error:  # A ValueError means a damaged manifest or a refused folder.
                 backup["problem"] = getattr(error, "strerror", None) or str(error)
             if backup != before or backup["problem"]:
                 tried_at = time.monotonic()
@@ -230,7 +240,7 @@ def _copy(run: RunFolder, backup: Backup) -> None:
         raise OSError(problem)
     if not is_run(copy.path):
         _require_own_or_empty(run, copy.path)
-        # Once its drive has been seen, without its parents: one that is away must not be made anew on this one.
+        # Create parent folders only before the drive's first use, so an absent drive's path is not recreated locally.
         copy.path.resolve().mkdir(parents=not backup["step"] and "drive" not in backup, exist_ok=True)
     elif _has_record(copy) and copy.record.created != run.record.created:
         raise Taken("it holds another run")
@@ -278,13 +288,16 @@ def _copy_milestones(source: RunFolder, target: RunFolder) -> None:
 
 
 def _copy_checkpoint(source: Path, target: Path, events: Path | None) -> None:
-    """The events go with each copy, since one file that is rewritten again and again may never reach the cloud."""
+    """Copy a checkpoint, with the event log if one is given, and verify the copy by reading it back.
+
+    Each copy gets its own log, since a single file that is constantly rewritten may never be synced to the cloud.
+    """
     manifest = json.loads((source / checkpoints.MANIFEST).read_bytes())
     target.parent.mkdir(exist_ok=True)
     _remove(target)
     target.mkdir()
     try:
-        with contextlib.ExitStack() as stack:  # All are opened first, since the run may prune them during a slow copy.
+        with contextlib.ExitStack() as stack:  # Open every file first, since the run may prune them during a slow copy.
             names = (name for name in manifest if not (events and name == EVENTS))
             for name, file in {name: stack.enter_context((source / name).open("rb")) for name in names}.items():
                 checkpoints.write_pieces(target / name, iter(partial(file.read, 2**20), b""))

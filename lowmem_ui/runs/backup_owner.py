@@ -1,7 +1,7 @@
-"""Which run copies into a backup folder. Restoring or copying a run makes a twin of it, and only one twin may.
+"""Decides which run may copy into a backup folder, since restoring or copying a run creates a duplicate of it.
 
-The folder holds its owner's claim, and so does the owner's backup.json. A run on a machine that cannot be seen is taken
-to be lost, so a restore takes the folder over. If that run is alive after all, it finds the new claim and gives way.
+The owner's claim is stored both in the backup folder and in the owner's backup.json. A run on another machine is
+assumed to be lost, so a restore takes the folder over. If that run is still alive, it sees the new claim and gives way.
 """
 
 import contextlib
@@ -16,17 +16,17 @@ from lowmem_ui.runs.folder import BACKUP, OWNER, RunFolder, all_runs, is_run
 
 class Claim(TypedDict):
     token: str
-    run: str  # The owner's folder.
+    run: str  # The folder of the run that owns the backup.
 
 
 class Taken(Exception):
-    """The folder is another run's. The message follows "It is not used, because"."""
+    """The backup folder belongs to another run. The message completes the sentence "It is not used, because ..."."""
 
 
 def take(run: RunFolder, folder: Path) -> Claim:
     """Claim a folder, unless a run on this machine is using it."""
     copy, claim = RunFolder(folder), claim_on(folder)
-    has_own_log = is_run(folder) and copy.events.exists()  # A mere backup has none.
+    has_own_log = is_run(folder) and copy.events.exists()  # A plain backup has no top-level event log.
     if copy.is_live() or has_own_log or (claim and claim["run"] == _place(copy)):
         raise Taken("it is a run of its own")
     if rival := _user_of(folder, claim, beside=run):
@@ -40,7 +40,7 @@ def claim_on(folder: Path) -> Claim | None:
 
 
 def confirm(run: RunFolder, folder: Path, own: Claim | None) -> Claim:
-    """Before each copy. Returns the run's claim, which follows it when it has moved."""
+    """Check before a copy that the run still owns the folder, and return its claim, updated if the run has moved."""
     claim = claim_on(folder)
     if claim is None:
         return _write(folder, {"token": own["token"] if own else uuid.uuid4().hex, "run": _place(run)})
@@ -54,7 +54,7 @@ def confirm(run: RunFolder, folder: Path, own: Claim | None) -> Claim:
 
 
 def take_for_itself(run: RunFolder) -> None:
-    """A backup that is resumed or finished where it lies becomes a run, and must no longer be copied into."""
+    """Make a backup that is resumed or finished in place its own owner, so that no other run copies into it."""
     if (claim := claim_on(run.path)) and claim["run"] != _place(run):
         _write(run.path, {"token": uuid.uuid4().hex, "run": _place(run)})
 
@@ -67,7 +67,7 @@ def _user_of(folder: Path, claim: Claim | None, beside: RunFolder) -> Path | Non
 
 
 def _claims(run: Path, folder: Path, claim: Claim | None) -> bool:
-    """Runs of format 1 have no claim, nor have their backups."""
+    """Whether `run` backs up to `folder` under this claim. In format 1, neither the run nor its backup has a claim."""
     backup = _read(run / BACKUP)
     if not backup or backup.get("is_given_up") or Path(backup["folder"]).resolve() != folder.resolve():
         return False
@@ -85,5 +85,6 @@ def _read(path: Path) -> Any:
 
 
 def _write(folder: Path, claim: Claim) -> Claim:
-    checkpoints.write_pieces(folder / OWNER, [json.dumps(claim).encode()])  # In place, as a cloud drive prefers.
+    # Written in place, since cloud drives handle that better than a rename.
+    checkpoints.write_pieces(folder / OWNER, [json.dumps(claim).encode()])
     return claim

@@ -1,4 +1,7 @@
-"""What a PEFT LoRA folder changes in its base, by the model's own names. Every tensor and option is accounted for."""
+"""Reads what a PEFT LoRA adapter changes in its base model, keyed by the model's own tensor names.
+
+Every tensor and option in the adapter is accounted for.
+"""
 
 import math
 import re
@@ -13,7 +16,7 @@ from lowmem_ui.models.headers import Span, read_header
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 KEY_PREFIX = "base_model.model."
-# Options that say where an adapter went or how it was trained, and so change nothing in a merge.
+# Options that only say which modules were adapted or how they were trained, and so do not affect a merge.
 _HARMLESS = {
     "auto_mapping", "base_model_name_or_path", "bias", "ensure_weight_tying", "eva_config", "exclude_modules",
     "fan_in_fan_out", "inference_mode", "layers_pattern", "layers_to_transform", "lora_dropout", "megatron_core",
@@ -23,16 +26,17 @@ _IMPLEMENTED = {
     "alpha_pattern", "init_lora_weights", "lora_alpha", "lora_bias", "modules_to_save", "peft_type", "r",
     "rank_pattern", "trainable_token_indices", "use_dora", "use_rslora",
 }  # fmt: skip
-# Options that change what the tensors mean, or the base that they are added to. The last line's are from PEFT's forks.
+# Unsupported options that change what the tensors mean, or the base that they are added to. Those on the last line come
+# from forks of PEFT.
 _REFUSED = {
     "alora_invocation_tokens", "arrow_config", "astra_config", "corda_config", "kasa_config", "layer_replication",
     "loftq_config", "lora_ga_config", "megatron_config", "monteclora_config", "target_parameters", "use_bdlora",
     "use_qalora", "velora_config",
     "enable_lora", "invocation_string", "use_mora",
 }  # fmt: skip
-# The others, such as PiSSA and LoftQ, train against a base that they have altered.
+# Initialisations that leave the base unchanged. Others, such as PiSSA and LoftQ, train against an altered base.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
-# How a key ends: which of its module's parameters the tensor changes, and as which field of `Change`.
+# Maps the ending of a tensor's key to the module parameter that it changes, and the `Change` field that holds it.
 _ENDINGS = {
     "lora_A.weight": ("weight", "a"),
     "lora_B.weight": ("weight", "b"),
@@ -49,22 +53,23 @@ _ENDINGS = {
 
 @dataclass
 class Change:
-    """To one tensor. PEFT applies its parts in this order."""
+    """What an adapter does to one tensor of the base model. PEFT applies the parts in the order of these fields."""
 
     replacement: Span | None = None
     a: Span | None = None
     b: Span | None = None
-    offset: Span | None = None  # B's bias.
-    magnitude: Span | None = None  # DoRA's length for each output.
+    offset: Span | None = None  # The bias of LoRA's B matrix.
+    magnitude: Span | None = None  # DoRA's magnitude for each output feature.
     new_rows: Span | None = None
     row_numbers: tuple[int, ...] = ()
-    scale: float = 1.0  # Of B x A, and of the offset.
+    scale: float = 1.0  # Multiplies both B x A and the offset.
     is_embedding: bool = False
-    is_private: bool = False  # The replacement is a module's own copy, which a tensor tied to this one does not see.
+    # The replacement is the module's own copy, so it does not affect a tensor that is tied to this one.
+    is_private: bool = False
 
     @property
     def is_linear(self) -> bool:
-        """Whether scaling the adapter's alpha scales all of this change."""
+        """Whether the whole change is proportional to the adapter's alpha."""
         return not (self.magnitude or self.new_rows or (self.replacement and (self.is_private or not self.a)))
 
 
@@ -74,11 +79,11 @@ def read_changes(adapter: Path) -> dict[str, Change]:
     changes: dict[str, Change] = defaultdict(Change)
     for key, span in read_header(adapter / ADAPTER_WEIGHTS).items():
         path = key.removeprefix(KEY_PREFIX)
-        if ".original_module." in path:  # What a saved module stands in for, which PEFT never runs.
+        if ".original_module." in path:  # The original of a `modules_to_save` module, which PEFT never runs.
             continue
         path = path.replace(".modules_to_save.", ".")
         ending = next((ending for ending in _ENDINGS if path.endswith(f".{ending}")), None)
-        if ending is None:  # A whole tensor. If the base has none of that name, the merge says so.
+        if ending is None:  # A full replacement tensor. The merge reports it if the base has none of that name.
             changes[path].replacement = span
             is_copy = any(f"{module}." in path for module in config.get("modules_to_save") or [])
             changes[path].is_private = is_copy and not config.get("ensure_weight_tying")
@@ -98,7 +103,7 @@ def read_changes(adapter: Path) -> dict[str, Change]:
 
 
 def unknown_options(config: dict[str, Any]) -> list[str]:
-    """The keys of an adapter's config that are set, and that mean nothing here. Tools leave their remarks in such."""
+    """Return the keys that are set in an adapter's config but unknown here. Other tools store notes in such keys."""
     return [name for name, value in config.items() if value and name not in _HARMLESS | _IMPLEMENTED | _REFUSED]
 
 
@@ -138,7 +143,10 @@ def _scale(config: dict[str, Any], module: str) -> float:
 
 
 def _setting(config: dict[str, Any], name: str, patterns: str, module: str) -> float:
-    """The first pattern that matches the end of the module's name wins. 8 is PEFT's default for both."""
+    """Return a module's rank or alpha: from the first pattern that matches the end of its name, else the global value.
+
+    PEFT's default for both is 8.
+    """
     matching = (value for key, value in (config.get(patterns) or {}).items() if re.match(rf"(.*\.)?({key})$", module))
     return float(next(matching, config.get(name, 8)))
 

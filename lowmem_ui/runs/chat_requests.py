@@ -1,4 +1,4 @@
-"""What the job that chats is asked, and what it answers. One process is asked to load once, and then to answer."""
+"""The requests and replies of the chat job. Its process loads the model once, and then answers each question."""
 
 from typing import Any, TypedDict
 
@@ -10,7 +10,7 @@ from lowmem_ui.settings.schema import Budget
 
 
 class ChatModels(BaseModel):
-    adapters: list[Trained]  # The second, if there is one, answers beside the first.
+    adapters: list[Trained]  # An optional second adapter answers alongside the first, for comparison.
     budget: Budget
 
 
@@ -23,7 +23,7 @@ class Question(BaseModel):
 
 
 class Answers(TypedDict):
-    texts: dict[str, str]  # Each side's answer so far. The sides are tuned, base and beside.
+    texts: dict[str, str]  # The answers so far, under "tuned", "base" and "beside" (the second adapter).
     tokens_per_second: float | None
     is_streamed: bool
 

@@ -1,4 +1,4 @@
-"""Checkpoint folders. One is trusted only if its manifest, written last, verifies."""
+"""Writing, verifying and pruning checkpoint folders. One is trusted only if it matches its manifest, written last."""
 
 import contextlib
 import hashlib
@@ -14,7 +14,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 OPTIMIZER = "optimizer.safetensors"
 PROGRESS = "progress.json"
-EVENTS = "events.jsonl"  # A backup keeps a copy of the run's in each checkpoint.
+EVENTS = "events.jsonl"  # A backup keeps a copy of the run's event log in each checkpoint.
 ADAPTER_NAMES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT)
 _OWN_NAMES = (*ADAPTER_NAMES, MANIFEST, OPTIMIZER, PROGRESS, EVENTS)
 _NUM_KEPT = 2
@@ -31,7 +31,7 @@ def step_of(checkpoint: Path) -> int:
 
 
 def listed(folder: Path) -> list[Path]:
-    """Oldest first, whole or not. A copy that the user has made under another name is theirs."""
+    """Return the checkpoints, oldest first, including damaged ones. Copies that the user has renamed are ignored."""
     return sorted((path for path in folder.glob("step-*") if path.name[5:].isdecimal()), key=step_of)
 
 
@@ -46,7 +46,7 @@ def commit(target: Path, files: Mapping[str, Pieces]) -> None:
 
 
 def is_whole(checkpoint: Path, *, thorough: bool = True) -> bool:
-    """Without `thorough`, only sizes are compared, which is quick enough for a status."""
+    """Whether a checkpoint's files match its manifest. Without `thorough`, only sizes are compared, which is quick."""
     try:
         manifest = json.loads((checkpoint / MANIFEST).read_bytes())
         return bool(manifest) and all(
@@ -76,7 +76,7 @@ def prune(folder: Path, just_saved: Path) -> None:
 
 
 def remove(checkpoint: Path, remove_file: Callable[[Path], None] = system.remove_file) -> None:
-    """Free a checkpoint's name. Anything that the user has put into it stays, in a folder beside."""
+    """Delete a checkpoint. Any files that the user has put into it are moved to a sibling folder."""
     if checkpoint.is_symlink():
         checkpoint.unlink()
     elif checkpoint.exists():
@@ -93,6 +93,7 @@ def remove(checkpoint: Path, remove_file: Callable[[Path], None] = system.remove
 
 
 def write_pieces(path: Path, pieces: Pieces) -> dict[str, int | str]:
+    """Write and sync a file, and return its manifest entry: its size and its SHA-256."""
     digest = hashlib.sha256()
     with path.open("wb") as file:
         for piece in pieces:

@@ -1,4 +1,4 @@
-"""What the jobs that test a model or this machine are asked, and what they answer."""
+"""The requests and results of the jobs that test a model or this machine."""
 
 from pathlib import Path
 from typing import TypedDict
@@ -37,5 +37,5 @@ SELF_CHECK: Job[SelfCheckRequest, SelfCheck] = Job(
     "lowmem_ui.worker.self_check", "Checking the model's architecture", SelfCheckRequest
 )
 PROBE: Job[ProbeRequest, Diagnosis] = Job("lowmem_ui.worker.probe", "The test of the libraries", ProbeRequest)
-# It answers once the undisturbed run has finished, and ends once the disturbed one has stopped.
+# This job yields a result when the undisturbed run has finished, and ends when the disturbed run has stopped.
 REHEARSAL: Job[RehearsalRequest, None] = Job("lowmem_ui.worker.rehearsal", "The worker", RehearsalRequest)

@@ -1,4 +1,4 @@
-"""Several runs side by side: their curves, and the settings in which they differ."""
+"""Compares several runs: their loss curves, and the settings in which they differ."""
 
 from typing import Any, TypedDict
 
@@ -36,5 +36,5 @@ def compare(runs: list[RunFolder]) -> Comparison:
 
 def _curves(run: RunFolder) -> Curves:
     curve = read_overview(run)["curve"]
-    evaluations = read_brief_status(run)["eval_losses"]  # An overview's are thinned.
+    evaluations = read_brief_status(run)["eval_losses"]  # The overview has only a subsample of these.
     return {"name": run.path.name, "folder": str(run.path), "curve": curve, "eval_losses": evaluations}

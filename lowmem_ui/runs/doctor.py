@@ -1,4 +1,4 @@
-"""What this machine has and what is wrong with it, in a form fit for a bug report."""
+"""Describes this machine and its problems, in a form suitable for a bug report."""
 
 import platform
 from pathlib import Path
@@ -16,9 +16,9 @@ _LOW_DISK_BYTES = 5e9
 
 
 def diagnose(tiny_model: Path | None = None) -> Diagnosis:
-    """Holds no token, user name or path, so that it can be pasted in public.
+    """Return facts about this machine and its problems, with no token, user name or path, so they can be shared.
 
-    If the libraries work, they also write a tiny model into the folder `tiny_model`.
+    If the libraries work, a tiny model is also written into the folder `tiny_model`.
     """
     ram, disk = readings.read_ram([]), readings.read_disk(folders.home())
     facts = {

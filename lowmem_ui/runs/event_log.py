@@ -1,4 +1,4 @@
-"""events.jsonl: all that happened to a run, one event a line."""
+"""Writes and reads events.jsonl, which records everything that happened to a run, one event per line."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ class EventLog:
     """Appends events, and never fails: what cannot be written waits in memory for the next try."""
 
     def __init__(self, path: Path | Callable[[], Path]) -> None:
-        """A function gives the path of a log that may move."""
+        """Open the log. `path` may be a function that returns the current path, for a log whose folder may move."""
         self._locate, self._lock = path if callable(path) else lambda: path, threading.Lock()
         self._unwritten = b"\n"  # Ends a line that a power cut may have torn.
         with contextlib.suppress(OSError):
@@ -30,7 +30,7 @@ class EventLog:
 
     @property
     def _reserve(self) -> Path:
-        """Space to give up when the disk fills, so that the run can still say that it has."""
+        """The path of a filler file that is deleted when the disk fills, so that the run can still report that."""
         return self._locate().with_name("reserve.bin")
 
     def report(self, event: Message) -> None:
@@ -58,7 +58,7 @@ class EventLog:
 
 
 def read_events(path: Path, offset: int = 0) -> Iterator[tuple[Message, float, int]]:
-    """Each whole event after `offset`, with its time and the offset of its end. Torn lines are passed over."""
+    """Yield each event after `offset`, with its time and its end offset. Partly written lines are skipped."""
     if not path.exists():
         return
     with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""Everything that can happen to a run. Its state is derived from these, so their kinds and fields are stored forms."""
+"""The events from which a run's state is derived. Their kinds and fields are part of the format on disk."""
 
 from collections.abc import Callable
 from dataclasses import field
@@ -27,7 +27,7 @@ class WorkerChanged(Message, kind="worker"):
 
 
 class DeviceChosen(Message, kind="device"):
-    card: str  # Its UUID, or empty for the CPU.
+    card: str  # The card's UUID, or empty for the CPU.
     ranks: int = 1
 
 
@@ -58,9 +58,7 @@ class _Measured(Message):
     step: int
     loss: float
     seconds: float
-    metrics: dict[str, float] = field(
-        default_factory=dict, kw_only=True
-    )  # The objective's own, stored beside the loss.
+    metrics: dict[str, float] = field(default_factory=dict, kw_only=True)  # The objective's, stored beside the loss.
 
     def to_record(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "metrics"} | self.metrics

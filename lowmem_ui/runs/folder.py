@@ -1,4 +1,4 @@
-"""A run's folder: what lies in it, and how it is made, found and asked to do things."""
+"""A run's folder: its contents, how it is created and found, and the request files that control the run."""
 
 import contextlib
 import hashlib
@@ -21,11 +21,11 @@ from lowmem_ui.runs.progress import Progress
 from lowmem_ui.settings.schema import Budget, Recipe
 
 MILESTONES = "milestones"
-BACKUP, OWNER = "backup.json", "owner.json"  # The first lies in a run that has a backup, and the second in that backup.
+BACKUP, OWNER = "backup.json", "owner.json"  # BACKUP is in the run's folder, and OWNER in its backup folder.
 
 
 class RunHeader(BaseModel):
-    """What the run.json of every kind of run holds."""
+    """The fields of run.json that all kinds of run share."""
 
     format: int = FORMAT
     kind: str = "training"
@@ -33,26 +33,29 @@ class RunHeader(BaseModel):
 
 
 class RunRecord(RunHeader):
-    """A training's run.json. Only its base ever changes: when that has moved, or a change to it is accepted."""
+    """A training run's run.json. Only the base model ever changes: when it has moved, or a change to it is accepted."""
 
     base: Base
     recipe: Recipe
     data_name: str
-    data: list[str]  # Where it was read from, for a later run that trains on it again.
+    data: list[str]  # The data's sources, so that a later run can train on them again.
     eval_data: list[str]
     data_hash: str
-    start_from: str | None  # The adapter that it began with, of which its data folder has a copy.
+    start_from: str | None  # The adapter that the run started from. The run's data folder has a copy.
     total_steps: int
-    may_pack: bool  # The self-check's verdict.
-    shared_prefix: int  # The tokens with which every row begins.
+    may_pack: bool  # Whether the self-check found that rows can be packed for this model.
+    shared_prefix: int  # The number of leading tokens that all rows share.
     versions: dict[str, str]
-    earlier_revisions: list[str] = []  # Of the base, before the changes that the user has accepted.
+    earlier_revisions: list[str] = []  # The base's revisions before each change that the user accepted.
 
     def with_base(self, base: Base | None, *, accept_changes: bool = False) -> "RunRecord":
-        """For a model that has moved to `base`. With None, it must be where it was."""
+        """Return the record with `base` as its base model. With None, the model must still be where it was.
+
+        A model with different weights or settings is refused, unless `accept_changes` is set.
+        """
         if not base and not accept_changes:
             if self.base.is_local:
-                self.base.tensors()  # Refuses a model that is gone or has changed, while it can still be named.
+                self.base.tensors()  # Refuse a missing or changed model now, while the user can still name another.
             return self
         base = base.pinned() if base else self.base.as_it_is_now()
         if (difference := self.base.difference_from(base)) and not accept_changes:
@@ -66,7 +69,7 @@ class RunRecord(RunHeader):
 
 
 class _Inside:
-    """A path in a run's folder. It is worked out at each use, since the folder may have moved."""
+    """A descriptor for a path in a run's folder. It is computed at each use, since the folder may have moved."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -83,9 +86,9 @@ class RunFolder:
     events = _Inside(EVENTS)
     log = _Inside("worker.log")
     supervisor_lock = _Inside("supervisor.lock")
-    worker_lock = _Inside("worker.lock")  # A lock of its own, since a worker goes on when its supervisor is killed.
+    worker_lock = _Inside("worker.lock")  # A separate lock, since a worker goes on when its supervisor is killed.
     stop_request = _Inside("stop")
-    force_request = _Inside("stop-unsaved")  # Beside a stop request: stop even if the last steps cannot be saved.
+    force_request = _Inside("stop-unsaved")  # Makes a stop request apply even if the last steps cannot be saved.
     pause_request = _Inside("pause")
     keep_request = _Inside("keep")
 
@@ -104,12 +107,12 @@ class RunFolder:
 
     @property
     def is_away(self) -> bool:
-        """Whether the folder has gone since it was opened. Only a `FollowedRun` can tell."""
+        """Whether the folder has become unreachable since it was opened. Only a `FollowedRun` can tell."""
         return False
 
     @property
     def is_lost(self) -> bool:
-        """The same, and for good."""
+        """Whether the folder is gone for good: deleted, or taken over by another process."""
         return False
 
     def clear_requests(self) -> None:
@@ -117,7 +120,7 @@ class RunFolder:
             system.remove_file(request)
 
     def events_so_far(self) -> Path:
-        """A backup has no log of its own, but a copy in each of its checkpoints."""
+        """Return the path of the event log. For a backup, which has none, return the copy in its newest checkpoint."""
         if not self.events.exists():
             for folder in [self.adapter, *reversed(checkpoints.listed(self.checkpoints))]:
                 if (folder / EVENTS).exists() and checkpoints.is_whole(folder, thorough=False):
@@ -125,6 +128,7 @@ class RunFolder:
         return self.events
 
     def adopt_events(self) -> None:
+        """If the run has no event log, as when it comes from a backup, copy the one from its newest checkpoint."""
         if (source := self.events_so_far()) != self.events:
             shutil.copyfile(source, self.events)
 
@@ -135,7 +139,7 @@ class RunFolder:
     @cached_property
     def record(self) -> RunRecord:
         record = read_stored(RunRecord, self.path / "run.json", "The run's checkpoints can still be exported.")
-        if not record.base.has_pinned_weights:  # It is of format 1, or was written before the download.
+        if not record.base.has_pinned_weights:  # The record is of format 1, or predates the weights' download.
             for checkpoint in reversed(checkpoints.listed(self.checkpoints)):
                 with contextlib.suppress(InputError, OSError):
                     return record.model_copy(update={"base": record.base.completed_by(Progress.of(checkpoint).base)})
@@ -145,7 +149,7 @@ class RunFolder:
         system.write_file(self.path / "run.json", record.model_dump_json(indent=2).encode())
 
     def read_budget(self, otherwise: Budget | None = None) -> Budget:
-        """A budget is only ever a wish, so one that cannot be read must not stop a run."""
+        """Return the run's budget, or a fallback if it cannot be read. A budget is only a preference, so never fail."""
         try:
             return Budget.model_validate_json((self.path / "budget.json").read_bytes())
         except (OSError, ValidationError):
@@ -159,7 +163,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def kept_from_starting(self) -> Iterator[None]:
-        """For work on a run that has ended, which a resume from elsewhere must not cross."""
+        """Lock a run that has ended, so that no other process can resume it meanwhile. A live run is refused."""
         lock = system.take_lock(self.supervisor_lock)
         try:
             if lock is None or system.is_locked(self.worker_lock):
@@ -170,7 +174,7 @@ class RunFolder:
                 lock.release()
 
     def remember(self) -> None:
-        """Have a run that lies outside the runs folder listed with the others."""
+        """Record the path of a run that lies outside the runs folder, so that it is listed with the others."""
         if self.path.parent not in (folders.runs(), folders.other_runs()) and not self.path.is_relative_to(
             folders.trials()
         ):
@@ -185,7 +189,7 @@ def is_run(path: Path) -> bool:
 
 
 def all_runs() -> list[RunFolder]:
-    """Newest first."""
+    """Return all training runs, newest first, including those remembered outside the runs folder."""
     remembered = (Path(os.fsdecode(note.read_bytes())) for note in _elsewhere().glob("[!.]*"))
     found: dict[Path, tuple[float, Path]] = {}
     for path in [*folders.runs().glob("[!.]*"), *remembered]:
@@ -195,7 +199,11 @@ def all_runs() -> list[RunFolder]:
 
 
 def find_run(run: folders.PathLike) -> RunFolder:
-    """One of a newer format is refused, so that nothing writes into it. A damaged one can still be exported."""
+    """Return the run with this folder or name.
+
+    A run of a newer format is refused, so that nothing writes into it. One with a damaged record is returned, since it
+    can still be exported.
+    """
     found = _by_folder_or_name(run)
     try:
         _ = found.record
@@ -224,9 +232,9 @@ def _by_folder_or_name(run: folders.PathLike) -> RunFolder:
 
 
 def require_no_namesake(typed: folders.PathLike) -> None:
-    """Refuses a bare name that means both a folder in the working folder and a run elsewhere.
+    """Refuse a bare name that could mean either a folder in the working directory or a run elsewhere.
 
-    Runs that were made by their paths may share a name, and the one that is here is then meant.
+    Runs that were created by explicit path may share a name; the one in the working directory is then meant.
     """
     if not isinstance(typed, str) or typed in (".", "..") or re.search(r"[/\\]", typed):
         return
@@ -240,6 +248,7 @@ def require_no_namesake(typed: folders.PathLike) -> None:
 
 
 def unused_path(model: str, data: str) -> Path:
+    """Return a free path in the runs folder, named after the model and the data."""
     parts = (Path(model.strip("\"' ")).name, Path(data.strip("\"' ")).stem)
     stem = "-".join(re.sub(r"[^\w.]+", "-", part)[:32].strip("-.") or "run" for part in parts)
     return folders.unused(folders.runs(), stem)
@@ -247,7 +256,7 @@ def unused_path(model: str, data: str) -> Path:
 
 @contextlib.contextmanager
 def creating(path: Path) -> Iterator[RunFolder]:
-    """Fill a draft that becomes the run at `path`. A refusal on the way leaves nothing behind."""
+    """Yield a temporary folder to fill, which then becomes the run at `path`. An error leaves nothing behind."""
     in_use = InputError(
         f"The run {path.name} already exists, at {path}. Continue it with `lowmem resume`, or choose another name."
     )

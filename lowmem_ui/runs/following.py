@@ -1,4 +1,4 @@
-"""A hold on one run's folder that survives a rename, and never passes to another run that takes the folder's name."""
+"""Tracks a run's folder across renames, without mistaking it for another run that takes its old name."""
 
 import contextlib
 import os
@@ -13,13 +13,13 @@ from lowmem_ui import system
 from lowmem_ui.errors import InputError
 from lowmem_ui.runs.folder import RunFolder
 
-_TRASH = re.compile(r"/(\.Trash[^/]*|Trash/files)/")  # To a file manager on macOS or Linux, deleting is moving there.
+_TRASH = re.compile(r"/(\.Trash[^/]*|Trash/files)/")  # File managers on macOS and Linux delete by moving to these.
 
 
 class FollowedRun(RunFolder):
-    """For a process that stays with a run. `path` is looked up at each use, so no path of it may be kept.
+    """A run's folder that is tracked as it moves. `path` is looked up at each use, so callers must not cache paths.
 
-    While the run is out of reach, `path` is one that does not exist. Windows does not let a live run's folder be
+    While the run is out of reach, `path` is a nonexistent path. Windows does not let a live run's folder be
     renamed or deleted, so there the path never changes.
     """
 
@@ -45,7 +45,7 @@ class FollowedRun(RunFolder):
         with self._guard:
             if not self._find():
                 return self._is_lost
-            # A deletion that crossed one of our writes leaves the folder, with nothing in it that makes it a run.
+            # A deletion that raced with one of our writes leaves the folder behind, without run.json or our lock.
             with contextlib.suppress(OSError):
                 return not {"run.json", *(self._lock[:1] if self._lock else ())} & {
                     each.name for each in self._path.iterdir()
@@ -53,7 +53,7 @@ class FollowedRun(RunFolder):
             return False
 
     def hold(self, lock_file: Path) -> bool:
-        """Take one of the run's locks until `close`, and again after its drive has been away. False if taken."""
+        """Hold one of the run's locks until `close`, and retake it after a remount. Return False if it is taken."""
         lock = system.take_lock(lock_file)
         self._lock = (lock_file.name, lock) if lock else None
         return lock is not None
@@ -89,13 +89,13 @@ class FollowedRun(RunFolder):
             return False
 
     def _has_returned(self) -> bool:
-        """A drive that is mounted again has the same run, but has forgotten its locks."""
+        """Whether the same run is back at its path after a remount. If so, reopen it and retake the lost lock."""
         if self._created is None or _created(self._path) != self._created:
             return False
         with contextlib.suppress(OSError):
             descriptor = _open(self._path)
             if self._lock and not self.hold(self._path / self._lock[0]):
-                self._is_lost = True  # It has been resumed meanwhile, and is another process's now.
+                self._is_lost = True  # Another process has resumed the run meanwhile, and now owns it.
             else:
                 descriptor, self._descriptor = self._descriptor, descriptor
             if descriptor is not None:

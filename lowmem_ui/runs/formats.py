@@ -21,7 +21,7 @@ class NewerFormat(InputError):
 
 
 def read_stored(kind: type[_Stored], path: Path, remedy: str) -> _Stored:
-    """`remedy` is for a file that is damaged."""
+    """Read a stored JSON file as `kind`, refusing a newer format. `remedy` is the advice given if it is damaged."""
     damaged = InputError(f"{path} is damaged. {remedy}")
     try:
         content = read_json(path)

@@ -1,4 +1,4 @@
-"""A run's events, folded together as they arrive, so that a poll reads only what is new."""
+"""Accumulates a run's events into a summary as they arrive, so that each poll reads only the new ones."""
 
 import contextlib
 import threading
@@ -18,7 +18,7 @@ from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.series import Series
 
 _RECENT_STEPS, _MOST_MARKS = 20, 100
-_LONGEST_GAP_SECONDS = 60  # The time for which a run stood still is left out of its clock.
+_LONGEST_GAP_SECONDS = 60  # Gaps between events are capped at this, so idle time stays out of the run's clock.
 
 
 class Note(TypedDict):
@@ -27,7 +27,7 @@ class Note(TypedDict):
 
 
 class Evaluation(TypedDict):
-    """It also holds each of the objective's metrics by name, of which the public API lists two."""
+    """The held-out loss at one step. It also holds each of the objective's metrics, though only two are declared."""
 
     step: int
     loss: float
@@ -43,18 +43,23 @@ class Sample(TypedDict):
 
 
 class Mark(TypedDict):
+    """A labelled moment on the run's clock, such as a save or a notice."""
+
     seconds: float
     text: str
 
 
 @dataclass
 class History:
+    """The state of a run, as accumulated from its events."""
+
     state: State = "interrupted"
     activity: str = ""
     is_downloading: bool = False
     step: int = 0
     steps: deque[events.StepTaken] = field(default_factory=lambda: deque(maxlen=_RECENT_STEPS))
-    losses: dict[int, float] = field(default_factory=dict)  # A killed supervisor can take a few steps' events with it.
+    # The loss by step. It may have gaps, since a killed supervisor can lose a few steps' events.
+    losses: dict[int, float] = field(default_factory=dict)
     evaluations: dict[int, Evaluation] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
     peak_ram_bytes: int = 0
@@ -70,7 +75,7 @@ class History:
     saved_at: float | None = None
     evaluation_seconds: float = 0
     has_lacked_memory: bool = False
-    progress: Progressed | None = None  # A run that is not training reports these two in place of steps.
+    progress: Progressed | None = None  # Other kinds of run report `progress` and `result` in place of steps.
     result: Any = None
     _sampled: dict[str, events.Sampled] = field(default_factory=dict)
     _seconds: float = 0
@@ -103,7 +108,7 @@ class History:
                 self.worker_pid = event.pid
             case events.DeviceChosen():
                 if self.device not in (None, event):
-                    self.steps.clear()  # Their speed was another device's.
+                    self.steps.clear()  # Those steps were timed on another device.
                 self.device = event
             case events.LayoutChosen():
                 self.layers = {str(home): count for home, count in event.layers.items()}
@@ -139,7 +144,7 @@ class History:
                 self.result = event.value
 
     def _rewind(self, step: int) -> None:
-        """The steps after a checkpoint are about to be taken again."""
+        """Forget what was recorded after `step`, since a resumed run takes those steps again."""
         self.step = step
         self.evaluations = {at: found for at, found in self.evaluations.items() if at <= step}
         if max(self.losses, default=0) > step:
@@ -150,6 +155,7 @@ class History:
 
 @contextlib.contextmanager
 def history_of(run: RunFolder) -> Iterator[History]:
+    """Yield the run's cached history, brought up to date and locked against other threads."""
     log = run.events_so_far()
     history = _cached(log, run.header.created, log.stat().st_ino if log.exists() else 0)
     with history.lock:

@@ -12,6 +12,6 @@ class RunKind:
 
 KINDS = {
     "training": RunKind("lowmem_ui.worker.train", has_ranks=True),
-    # An export takes a card only if no run has it, and so never has to wait.
+    # An export uses a card only if no run is using it, and so never has to wait.
     "export": RunKind("lowmem_ui.api.export_worker", waits_for_turn=False),
 }

@@ -13,11 +13,15 @@ from lowmem_ui.runs.progress import Progress
 
 
 def whole(folder: Path) -> list[Path]:
+    """Return the milestones whose files have the sizes in their manifests, oldest first."""
     return [path for path in checkpoints.listed(folder) if checkpoints.is_whole(path, thorough=False)]
 
 
 def best(milestones: list[Path]) -> tuple[Path, float] | None:
-    """With its held-out loss. Each holds its own, so this does not rest on the run's events."""
+    """Return the milestone with the lowest held-out loss, and that loss.
+
+    Each milestone stores its own loss, so this does not depend on the run's events.
+    """
     losses = {}
     for path in milestones:
         with contextlib.suppress(OSError, InputError):
@@ -28,7 +32,7 @@ def best(milestones: list[Path]) -> tuple[Path, float] | None:
 
 
 def mark(milestone: Path) -> None:
-    """The mark lies beside the folder, so it stays when a resumed run writes the same step again."""
+    """Protect a milestone from pruning. The marker lies beside the folder, so it survives a rewrite of that step."""
     milestone.parent.mkdir(exist_ok=True)
     mark_of(milestone).touch()
 
@@ -46,6 +50,6 @@ def prune(folder: Path, remove: Callable[[Path], None] = checkpoints.remove) -> 
 
 
 def copy_adapter(checkpoint: Path, target: Path) -> None:
-    """All of a checkpoint but the optimizer's state, which is two thirds of it."""
+    """Copy a checkpoint without the optimizer's state, which makes up two thirds of its size."""
     names = json.loads((checkpoint / checkpoints.MANIFEST).read_bytes())
     checkpoints.commit(target, {name: system.read_chunks(checkpoint / name) for name in names if name != OPTIMIZER})

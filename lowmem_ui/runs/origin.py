@@ -1,4 +1,4 @@
-"""An adapter that a new run starts from, and what the new run takes over from it."""
+"""The adapter that a new run starts from, and the settings that the new run inherits from it."""
 
 import shutil
 from dataclasses import dataclass
@@ -26,16 +26,16 @@ _FOR_ITS_DATA = {*DATA_SETTINGS, "max_steps"} - {"seed", "system_prompt", "learn
 @dataclass(frozen=True)
 class Origin:
     trained: Trained
-    record: RunRecord | None  # Of its own run.
+    record: RunRecord | None  # The record of the run that trained the adapter, if known.
     matrices: dict[tuple[int, str, str], Span]
 
     @classmethod
     def of(cls, source: PathLike, model: str | None) -> "Origin":
-        """`model` may only be its own, or the same weights in another place."""
+        """Load the adapter at `source`. `model` must be its own base model, or the same weights in another place."""
         trained = find_trained(source, model)
         if trained.is_ours:
             own = find_trained(source)
-            if own.base.name == trained.base.name:  # At the revision that it was trained on.
+            if own.base.name == trained.base.name:  # Use the revision that it was trained on.
                 trained = own
             elif difference := own.base.difference_from(trained.base):
                 raise InputError(
@@ -45,7 +45,7 @@ class Origin:
 
     @cached_property
     def shape(self) -> dict[str, Any]:
-        """The settings that a new run cannot change."""
+        """The adapter's rank, alpha, scaling and target modules, which a new run cannot change."""
         if self.record:
             return self.record.recipe.model_dump(include={"rank", "alpha", "scaling", "modules"})
         config = read_json(self.trained.adapter / ADAPTER_CONFIG)
@@ -57,7 +57,7 @@ class Origin:
         }
 
     def inherited(self, *, with_its_data: bool, with_preset: bool) -> dict[str, Any]:
-        """Its own run's settings, less those that were for other data and those that a preset takes the place of."""
+        """Return the earlier run's settings, except those specific to other data and those that a preset replaces."""
         recipe = self.record.recipe.model_dump() if self.record else {}
         names = set(recipe) if with_its_data else recipe.keys() - _FOR_ITS_DATA
         if with_preset:
@@ -65,7 +65,7 @@ class Origin:
         return {name: recipe[name] for name in names} | {"quant": self.trained.quant}
 
     def count_learned(self, held_out: RowFile) -> int:
-        """How many of these rows its own run has trained on."""
+        """Return how many of these held-out rows the earlier run trained on."""
         if not self.trained.run:
             return 0
         earlier = RowFile(RunFolder(self.trained.run).data / TRAINING)
@@ -74,7 +74,10 @@ class Origin:
         return sum(hash(tuple(row.input_ids)) in learned for row in held_out.stream(range(len(held_out))))
 
     def require_fit(self, base: Base) -> None:
-        """By the headers' names and sizes. The worker holds it to the model itself."""
+        """Refuse a base model whose tensor names or shapes do not fit the adapter.
+
+        Only the files' headers are read here. The worker checks the adapter against the loaded model later.
+        """
         weights = {place_in_a_stack(key): span for key, span in base.tensors().items() if not is_beside_the_text(key)}
         for (layer, name, side), span in self.matrices.items():
             weight = weights.get((layer, f"{name}.weight"))
@@ -88,7 +91,10 @@ class Origin:
 
 
 def matrices_of(adapter: Path) -> dict[tuple[int, str, str], Span]:
-    """By layer, module and A or B. Names go from the layer down, since transformers renames what is above it."""
+    """Return a plain LoRA's matrices, keyed by layer, module and "A" or "B". Any other adapter is refused.
+
+    Module names are relative to the layer, since transformers renames the modules above it.
+    """
     matrices: dict[tuple[int, str, str], Span] = {}
     config = read_json(adapter / ADAPTER_CONFIG)
     for name, change in read_changes(adapter).items():

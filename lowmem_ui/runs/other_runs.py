@@ -1,4 +1,4 @@
-"""Making and finding the runs that are not training. They lie in a folder of their own, and are kept for a day."""
+"""Creates and finds runs other than training, such as exports. They have their own folder, and are kept for a day."""
 
 import contextlib
 import time
@@ -37,7 +37,7 @@ def request_of(run: RunFolder) -> dict[str, Any]:
 
 
 def recent(kind: str) -> list[RunFolder]:
-    """The runs of one kind, newest first. Those that ended over a day ago are deleted on the way."""
+    """Return the runs of one kind, newest first, and delete those that ended over a day ago."""
     created = {}
     for run in map(RunFolder, folders.other_runs().glob(f"{kind}-*")):
         with contextlib.suppress(InputError, OSError):  # It is just starting, or is damaged.

@@ -14,25 +14,28 @@ _SMOOTHING = 0.1
 
 
 class Lowest(BaseModel):
+    """The lowest loss so far, and the step at which it occurred."""
+
     step: int
     loss: float
 
 
 class Progress(BaseModel):
-    """The data position and every random number follow from the step, so they need no state of their own."""
+    """The training state saved with a checkpoint. The data position and all random numbers follow from the step."""
 
-    format: int = FORMAT  # An adapter may travel without its run.
+    format: int = FORMAT  # Stored here too, since an adapter may be copied without its run.
     base: Base
     quant: Quant
     compute: Compute
     step: int = 0
     loss_scale: float = 1.0
     steps_since_overflow: int = 0
-    overflows_fp16: bool = False  # At any loss scale.
+    overflows_fp16: bool = False  # Whether the model overflows in fp16 at every loss scale.
     smoothed_loss: float | None = None
-    lowest: dict[str, Lowest] = {}  # So far, of the "held-out" loss and of the "smoothed".
+    lowest: dict[str, Lowest] = {}  # The lowest "held-out" loss and the lowest "smoothed" training loss so far.
     sampled_step: int = 0
-    sample_seconds: float | None = None  # Of the longest round. None until the base has answered.
+    # The longest time taken to answer the sample prompts. None until the base model has answered them.
+    sample_seconds: float | None = None
 
     @classmethod
     def of(cls, adapter: Path) -> "Progress":
@@ -43,7 +46,7 @@ class Progress(BaseModel):
         self.step, self.smoothed_loss = self.step + 1, smoothed + _SMOOTHING * (loss - smoothed)
 
     def record_loss(self, kind: str, loss: float) -> bool:
-        """Note a loss of this step."""
+        """Record this step's loss if it is the lowest of its kind so far, and return whether it is."""
         is_lower = kind not in self.lowest or loss < self.lowest[kind].loss
         if is_lower:
             self.lowest[kind] = Lowest(step=self.step, loss=loss)

@@ -1,6 +1,6 @@
 """Runs take turns at a device, in the order in which they were started.
 
-A turn is a numbered ticket that names its run. It counts only while its supervisor holds its lock, or its run is live.
+A turn is a numbered ticket that names its run. It is valid only while the supervisor locks it, or the run is live.
 So no crash can block the queue, and no rename of a run's folder can make it lose its turn.
 """
 
@@ -38,7 +38,7 @@ class Turn:
                         _remove(number)
 
     def write_ticket(self) -> None:
-        """Again whenever the run's folder has moved."""
+        """Write the run's path to its ticket. Call this again whenever the run's folder has moved."""
         with contextlib.suppress(OSError):
             if self._lock:
                 system.write_file(_folder() / f"{self._number}.ticket", os.fsencode(self._run.path))
@@ -51,7 +51,7 @@ class Turn:
                 lock.release()
 
     def waits_for(self) -> RunFolder | None:
-        """The nearest run ahead that has, or will have, a device that this one needs."""
+        """Return the nearest run ahead that has, or will have, a device that this one needs, if any."""
         earlier = {number: holder for number, holder in _tickets().items() if number < self._number}
         ahead = [run for number, run in earlier.items() if _is_held(number) or (run != self._run and run.is_live())]
         return _rival_among(ahead, self._run)
@@ -76,7 +76,7 @@ def _rival_among(ahead: list[RunFolder], run: RunFolder) -> RunFolder | None:
 
 
 def _devices(run: RunFolder) -> tuple[set[str], bool]:
-    """The CPU or some cards' UUIDs, and whether the run needs them all or any one."""
+    """Return the devices that the run may use ("cpu" or cards' UUIDs), and whether it needs all rather than any one."""
     budget = run.read_budget()
     cards = [card.uuid for card in usable_accelerators()] if budget.vram != 0 else []
     named = {each.uuid or "cpu" for each in named_devices(budget)}

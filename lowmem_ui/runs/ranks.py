@@ -1,4 +1,4 @@
-"""The processes of a run's other ranks. They live only as long as rank 0, and if one dies, so does the group."""
+"""Starts a worker process for each rank. The others live only as long as rank 0, and one failure ends them all."""
 
 import contextlib
 import json
@@ -18,14 +18,14 @@ class WorkerOptions(TypedDict, total=False):
     """What a worker is told as it starts."""
 
     run: str
-    created: float  # By which the worker knows that the folder still holds the same run.
-    devices: str | None  # The budget's, for which the ranks were started.
-    device: str | None  # This rank's. None leaves the choice to it.
-    store: str  # The file through which several ranks meet.
-    had_no_vram: bool  # The budget allowed none as the device was chosen.
+    created: float  # The run's creation time, to check that the folder still holds the same run.
+    devices: str | None  # The budget's `devices` setting at the time that the ranks were started.
+    device: str | None  # This rank's device. With None, the worker chooses.
+    store: str  # The rendezvous file through which several ranks connect.
+    had_no_vram: bool  # The budget allowed no VRAM when the device was chosen.
     restarted: bool
-    was_out_of_memory: bool  # The last worker asked for a fresh heap.
-    # The planned peak of an earlier worker that died, or may have died, for lack of that memory.
+    was_out_of_memory: bool  # The previous worker ran out of memory, and exited to get an unfragmented heap.
+    # The planned peak of an earlier worker that died, or may have died, for lack of RAM or VRAM respectively.
     failed_ram_bytes: int
     failed_vram_bytes: int
 
@@ -80,13 +80,13 @@ class Ranks(contextlib.ExitStack):
                 self._report(ActivityChanged(event.state, f"Rank {rank}: {event.text}"))
         if process.wait() and not self.lost and process not in self._dismissed:
             self.lost = (rank, process.returncode)
-            # Once they have met, rank 0 notices by itself, and saves. Before, it would wait for ever.
+            # Once the ranks have connected, rank 0 notices the failure and saves. Before that, it would hang.
             if not self.have_met and self.leader.poll() is None:
                 self._dismissed.append(self.leader)
                 system.kill_process(self.leader.pid)
 
     def first_failure(self) -> tuple[int, int]:
-        """The rank that ended the group, and its exit code."""
+        """Return the rank whose exit ended the group, and its exit code."""
         has_failed = self.leader.returncode and self.leader not in self._dismissed
         return self.lost if self.lost and not has_failed else (0, self.leader.returncode)
 

@@ -1,4 +1,4 @@
-"""An adapter under other names for the same modules.
+"""Renames an adapter's modules to match the names that a model uses for them.
 
 transformers has moved a vision model's text layers from `language_model.model` to `model.language_model`, and an
 adapter that was trained on the text model alone knows them as `model`. PEFT loads nothing for a name that it lacks.
@@ -23,7 +23,10 @@ _WRAPPERS = {"model", "language_model", "text_model", "vision_model", "transform
 
 
 def match_names(names: Iterable[str], known: Iterable[str]) -> dict[str, str]:
-    """For each name that has one, the known name that is the same apart from the modules that only wrap others."""
+    """Map each name to the one known name that equals it apart from wrapper modules, if there is exactly one.
+
+    Wrapper modules are those such as `model` and `language_model`, which only hold others.
+    """
     known, by_core = set(known), defaultdict(list)
     for name in known:
         by_core[_core(name)].append(name)
@@ -40,7 +43,7 @@ def _core(name: str) -> tuple[str, ...]:
 
 
 def has_stored_names(trained: Trained) -> bool:
-    """Whether the base is a plain text model whose files use the adapter's names. PEFT loads those by itself."""
+    """Whether the base is a plain text model whose files use the adapter's names. If so, PEFT needs no renaming."""
     base = trained.base
     return not has_several_parts(base.config) and (
         trained.is_ours or read_changes(trained.adapter).keys() <= base.tensors().keys()
@@ -65,7 +68,10 @@ class AdapterFiles:
         return cls(read_json(adapter / ADAPTER_CONFIG), read_header(adapter / ADAPTER_WEIGHTS))
 
     def renamed(self, names: Mapping[str, str | None]) -> "AdapterFiles":
-        """`names` has a new name for each of the adapter's changes, or None for one that is to be left out."""
+        """Return a renamed copy. `names` maps each tensor that the adapter changes to a new name, or None to drop it.
+
+        The config is rewritten to match.
+        """
         if all(old == new for old, new in names.items()):
             return self
         modules = {old.rpartition(".")[0]: new.rpartition(".")[0] for old, new in names.items() if new}
@@ -89,7 +95,7 @@ class AdapterFiles:
     def _config_for(
         self, adapted: dict[str, tuple[float, float]], saved: set[str], modules: dict[str, str]
     ) -> dict[str, Any]:
-        """Every module is named in full, since a short name or a pattern may fit others in the new model."""
+        """Return the config with every module named in full, since a short name or a pattern may match others too."""
         usual = (self.config.get("r", 8), self.config.get("lora_alpha", 8))
         tokens = self.config.get("trainable_token_indices")
         if isinstance(tokens, dict):

@@ -1,10 +1,10 @@
-"""A measurement over a run's life, kept at a size that draws as quickly after 100,000 steps as after 100."""
+"""A downsampled time series of a run's measurements, which draws as quickly after 100,000 steps as after 100."""
 
 _MOST_POINTS = 300
 
 
 class Series:
-    """Each point is the mean of a stretch of values. When there are too many, the stretches double."""
+    """Stores values as the means of consecutive buckets. When there are too many buckets, their width doubles."""
 
     def __init__(self) -> None:
         self._sums: list[list[float]] = []

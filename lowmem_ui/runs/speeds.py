@@ -1,4 +1,4 @@
-"""How many tokens a second some weights have been seen to train at, on each of this machine's devices."""
+"""Remembers the measured training speed of each base model, in tokens a second, on each of this machine's devices."""
 
 from contextlib import suppress
 
@@ -13,11 +13,15 @@ from lowmem_ui.settings.schema import Quant
 
 
 def note(run: RunFolder, tokens_per_second: float) -> None:
+    """Remember the speed measured for this run's base model, quantisation and devices."""
     remembered.write(_key_of(run), tokens_per_second)
 
 
 def measured(base: Base, quant: Quant, card: str, num_ranks: int) -> float | None:
-    """In a trial, or else in their latest run. `card` is the UUID of rank 0's card, or empty for the CPU."""
+    """Return the tokens a second measured for this setup in a trial, or else in its latest run.
+
+    `card` is the UUID of rank 0's card, or empty for the CPU.
+    """
     key = _key(base, quant, card, num_ranks)
     if speed := remembered.read(key):
         return float(speed)

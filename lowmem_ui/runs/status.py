@@ -17,17 +17,17 @@ from lowmem_ui.runs.progress import Progress
 
 _LIVE_STATES = ("queued", "starting", "running", "waiting")
 _RECENT_NOTES = 30
-_RISE = 1.02  # Less than this is noise.
+_RISE = 1.02  # The held-out loss counts as rising once it is this many times its best. Less is noise.
 
 
 class Reward(TypedDict):
     accuracy: float
     margin: float
-    is_held_out: bool  # Or else it is of the latest training steps.
+    is_held_out: bool  # If False, the values are averaged over the latest training steps.
 
 
 class MetricValue(TypedDict):
-    """One of the objective's own measures: of the latest evaluation, or else of the latest training steps."""
+    """One of the objective's metrics, from the latest evaluation or else averaged over the latest training steps."""
 
     name: str
     label: str
@@ -38,7 +38,7 @@ class MetricValue(TypedDict):
 
 class BackupStatus(TypedDict):
     folder: str
-    step: int | None  # Of the last good copy.
+    step: int | None  # The step of the last good copy.
     time: float | None
     problem: str | None
     warning: str | None
@@ -55,13 +55,13 @@ class Status(TypedDict):
     step: int
     total_steps: int
     seconds_left: float | None
-    losses: list[float | None]  # Of each step. None where a kill took the record of one.
+    losses: list[float | None]  # The loss of each step. None where its event was lost when a process was killed.
     eval_losses: list[Evaluation]
-    reward: Reward | None  # Two of the `metrics` under their first names, if the objective has them.
+    reward: Reward | None  # The reward accuracy and margin from `metrics`, if the objective has them.
     tokens_per_second: float | None
     layers: dict[str, int]
     adapter: str | None
-    best_adapter: str | None  # By held-out loss.
+    best_adapter: str | None  # The adapter with the lowest held-out loss.
     advice: str  # Set once the held-out loss has turned upward.
     checkpoints: list[str]
     milestones: list[str]
@@ -99,7 +99,7 @@ class RunSummary(TypedDict):
 class Overview(TypedDict):
     """What the page draws. Its size does not grow with the run."""
 
-    status: Status  # With only the latest loss and notes.
+    status: Status  # It has only the latest loss and the recent notes.
     is_downloading: bool
     curve: list[list[float]]
     memory: list[list[float]]
@@ -108,14 +108,14 @@ class Overview(TypedDict):
 
 
 def read_status(run: RunFolder) -> Status:
-    is_live = run.is_live()  # Before the events: a run that ends in between has written its last one.
+    is_live = run.is_live()  # Check this before reading events, so that an ended run's last event is not missed.
     with history_of(run) as history:
         losses = [history.losses.get(step) for step in range(1, history.step + 1)]
         return {**_status(run, history, is_live), "losses": losses, "notes": list(history.notes)}
 
 
 def read_brief_status(run: RunFolder) -> Status:
-    """With only the latest loss and notes."""
+    """Return the run's status with only the latest loss and the recent notes."""
     is_live = run.is_live()
     with history_of(run) as history:
         return _status(run, history, is_live)
@@ -137,7 +137,7 @@ def read_overview(run: RunFolder) -> Overview:
 
 
 def all_statuses() -> tuple[list[Status], list[str]]:
-    """The brief status of each run, newest first, and what is wrong with each that cannot be read."""
+    """Return each run's brief status, newest first, and an error message for each run that cannot be read."""
     statuses, problems = [], []
     for run in all_runs():
         try:
@@ -239,7 +239,7 @@ def _advice(history: History, best_step: int, best_loss: float) -> str:
 
 
 def _metrics(run: RunFolder, history: History) -> list[MetricValue]:
-    is_held_out = any(history.evaluations)  # That of step 0 says nothing of the training.
+    is_held_out = any(history.evaluations)  # An evaluation at step 0 does not count, since it precedes training.
     latest: Sequence[Mapping[str, Any]] = (
         list(history.evaluations.values())[-1:] if is_held_out else [step.metrics for step in history.steps]
     )

@@ -1,4 +1,4 @@
-"""What takes up disk space, and giving it back."""
+"""Measures and frees the disk space that runs and caches take up."""
 
 import contextlib
 import hashlib
@@ -33,7 +33,7 @@ class Cache(TypedDict):
 
 
 def size_of(folder: Path) -> int:
-    """A file counts once, however many links lead to it."""
+    """Return a folder's size in bytes. A file counts once, however many symbolic links lead to it."""
     sizes = {}
     for parent, _, names in os.walk(folder):
         for name in names:
@@ -44,8 +44,8 @@ def size_of(folder: Path) -> int:
 
 
 def delete_run(run: RunFolder) -> int:
-    """Whatever the user has put into the run's folder stays there."""
-    if not (run.data / TRAINING).exists():  # Other programs write a run.json too, and theirs is refused here.
+    """Delete a run's files and return the bytes freed. Anything that the user has put into its folder stays."""
+    if not (run.data / TRAINING).exists():  # Other programs write a run.json too. Reading it refuses theirs.
         _ = run.record
     if backup.is_copying(run) and not run.is_live():
         raise InputError(f"{run.path.name} is still being copied to its backup. Try again in a moment.")
@@ -71,7 +71,7 @@ def _remove_all(folder: Path, patterns: Iterable[str]) -> None:
 
 
 def caches() -> list[Cache]:
-    """No run needs any of these to be kept."""
+    """Return the caches, largest first. No run needs any of them to be kept."""
     named = {f"Quantised copy: {path.name}": path for path in (folders.cache() / "quantised").glob("*")}
     named |= {f"Download: {name}": folder for name, folder in downloads.models().items()}
     named |= {f"Unfinished export: {path.stem[1:]}": path for path in folders.exports().glob(".*.partial")}
@@ -93,7 +93,7 @@ def clear_cache(folder: str) -> int:
 
 
 def keep_uploads(paths: Iterable[Path]) -> list[Path]:
-    """A web page's uploads are temporary. The same file twice takes the space once."""
+    """Copy the page's temporary uploads into the cache and return the new paths. A repeated upload is stored once."""
     kept = []
     for path in paths:
         with path.open("rb") as file:

@@ -27,7 +27,7 @@ from lowmem_ui.runs.following import FollowedRun
 from lowmem_ui.runs.kinds import KINDS
 from lowmem_ui.runs.ranks import Ranks, WorkerOptions
 
-# A worker's ways of asking for a fresh process: for a heap without holes, or for a reason that it has given itself.
+# Exit codes by which a worker asks to be restarted: to get an unfragmented heap, or for a reason of its own.
 OUT_OF_MEMORY_EXIT, RESTART_EXIT = 75, 76
 _LOADING = "Loading the libraries"
 _MAX_FRUITLESS_STARTS = 5
@@ -35,7 +35,7 @@ _POLL_SECONDS, _QUEUE_POLL_SECONDS = 0.2, 1
 
 
 def launch(run: RunFolder, environment: dict[str, str] | None = None) -> None:
-    """Start a supervisor with these further environment variables, and return once it holds the run."""
+    """Start a supervisor with these extra environment variables, and return once it holds the run's lock."""
     command = [*system.python_command("lowmem_ui.runs.supervisor"), str(run.path)]
     run.remember()
     backup_owner.take_for_itself(run)
@@ -54,14 +54,14 @@ def launch(run: RunFolder, environment: dict[str, str] | None = None) -> None:
 
 @dataclass
 class _Outcome:
-    """How one worker's life went."""
+    """What one worker did, and how it ended."""
 
     exit_code: int = 0
-    rank: int = 0  # Whose exit code it is.
-    ended: bool = False  # It said that the run has finished, stopped or failed.
+    rank: int = 0  # The rank that the exit code came from.
+    ended: bool = False  # The worker reported that the run has finished, stopped or failed.
     saved: bool = False
     step: int = 0
-    planned: Footprint | None = None  # The peak of its last layout.
+    planned: Footprint | None = None  # The planned peak memory of its last layout.
     death: failures.Death | None = None
 
 
@@ -73,6 +73,7 @@ class Supervisor:
         self._shutting_down = False
 
     def keep_going(self) -> None:
+        """Start workers one after another until the run ends, or fails too often without saving a checkpoint."""
         options: WorkerOptions = {}
         fruitless_starts, has_guessed = 0, False
         while True:
@@ -89,7 +90,7 @@ class Supervisor:
             if self._run.stop_request.exists():
                 return self._log.report(Ended("stopped"))
             if (death := outcome.death) is None:
-                options = {}  # What an earlier fault taught may be long out of date.
+                options = {}  # Drop the limits learned from earlier failures, which may be out of date.
                 continue
             fruitless_starts, has_guessed = (1, False) if outcome.saved else (fruitless_starts + 1, has_guessed)
             what = f"The worker {f'of rank {outcome.rank} ' * bool(outcome.rank)}{death}"
@@ -110,13 +111,16 @@ class Supervisor:
             self._log.report(ActivityChanged("starting", "Restarting"))
 
     def shut_down(self, *_: object) -> None:
-        """The machine is going down: the worker saves and leaves, and the run shows as interrupted."""
+        """Ask the worker to save and exit, because the machine is shutting down. The run then shows as interrupted."""
         self._shutting_down = True
         if self._worker_pid:
             system.ask_to_end(self._worker_pid)
 
     def follow_moves(self) -> None:
-        """Runs on a thread, for good. The run itself follows a rename at once; this tells the queue and the user."""
+        """Tell the queue and the user whenever the run's folder moves. This loops for ever on its own thread.
+
+        The run itself follows a rename at once, without this.
+        """
         known = self._run.path
         while True:
             time.sleep(_POLL_SECONDS)
@@ -197,10 +201,10 @@ class Supervisor:
 
 
 def _leaner(outcome: _Outcome, death: failures.Death, *, is_repeated: bool, has_guessed: bool) -> WorkerOptions:
-    """What the next worker is told to stay below, if anything.
+    """Return the memory peak that the next worker must stay below, if the last may have died for lack of memory.
 
-    Lack of memory also shows as a crash in some library, so an unexplained death is tried leaner once. And a kill can
-    be for memory without our seeing it, so a second in a row is treated as one.
+    Lack of memory can show as a crash in a library, so an unexplained death is retried once with less. An out-of-memory
+    kill cannot always be detected, so a second kill in a row is treated as one.
     """
     if not (outcome.planned and outcome.planned.ram_bytes):  # It died before it had a layout, or while it waited.
         return {}
@@ -239,14 +243,14 @@ def main(run: FollowedRun) -> None:
     if not run.hold(run.supervisor_lock) or system.is_locked(run.worker_lock):
         print("busy", flush=True)
         return
-    _ = run.header  # While it can be read: the run's drive may go away.
+    _ = run.header  # Cache the header now, since the run's drive may go away.
     run.clear_requests()
     run.adopt_events()
     with contextlib.closing(run), contextlib.closing(EventLog(lambda: run.events)) as log:
         supervisor = Supervisor(run, log)
         signal.signal(signal.SIGTERM, supervisor.shut_down)
         threading.Thread(target=supervisor.follow_moves, daemon=True).start()
-        log.report(WorkerChanged(None))  # After a power cut, the last one that was reported is still on record.
+        log.report(WorkerChanged(None))  # After a power cut, the log still names the last worker's process.
         log.report(ActivityChanged("starting", _LOADING))
         with contextlib.suppress(OSError):  # Whoever started the run may be gone already.
             print("started", flush=True)

@@ -1,4 +1,4 @@
-"""Something trained, as chat and export take it: a run, one of its checkpoints, or any PEFT adapter folder."""
+"""Finds the adapter that chat and export use, given a run, one of its checkpoints or any PEFT adapter folder."""
 
 import contextlib
 import hashlib
@@ -23,12 +23,15 @@ from lowmem_ui.settings.schema import Quant
 
 
 class Trained(BaseModel):
+    """A trained adapter, with its base model and the quantisation that it was trained against."""
+
     adapter: Path
     base: Base
     quant: Quant
     compute: Compute | None = None
     run: Path | None = None  # The run's folder, if the adapter lies in one.
-    trained_on: Base | None = None  # As the adapter has it on record, where `base` may be one that the user named.
+    # The base model that the adapter records. `base` may be another one, named by the user.
+    trained_on: Base | None = None
 
     @property
     def name(self) -> str:
@@ -36,23 +39,23 @@ class Trained(BaseModel):
 
     @property
     def is_ours(self) -> bool:
-        """Only ours say which weights they were trained against, and in which form."""
+        """Whether lowmem_ui trained it. Only such adapters record their exact base weights and quantisation."""
         return self.compute is not None
 
     @property
     def identity(self) -> str:
-        """The same for every step of one run, wherever that lies. It tells nothing about this machine."""
+        """An ID shared by all checkpoints of one run, wherever the run lies. It reveals nothing about this machine."""
         origin: object = (self.run or self.adapter).resolve()
         with contextlib.suppress(InputError):
             origin = RunFolder(self.run).record.created if self.run else origin
         return hashlib.sha256(repr(origin).encode()).hexdigest()[:16]
 
     def base_difference(self) -> str:
-        """How `base` differs from the model that was trained on, in words. Empty if it does not, or nobody knows."""
+        """Describe how `base` differs from the model that was trained on. Empty if no difference is known."""
         return self.trained_on.difference_from(self.base) if self.trained_on else ""
 
     def companions(self) -> dict[str, Path]:
-        """The tokenizer, template and generation settings by file name: the adapter's own, or else the base's."""
+        """Return the tokenizer, template and generation files by name: the adapter's own, or else the base's."""
         of_base, own = (
             {
                 path.relative_to(folder).as_posix(): path
@@ -63,7 +66,7 @@ class Trained(BaseModel):
             for folder in (self.base.folder, self.adapter)
         )
         if "tokenizer_config.json" in own and read_json(own["tokenizer_config.json"]).get("chat_template"):
-            of_base.pop(CHAT_TEMPLATE, None)  # It would win over the adapter's.
+            of_base.pop(CHAT_TEMPLATE, None)  # The base's template file would override the adapter's template.
         return of_base | own
 
     def system_prompt(self) -> str | None:
@@ -76,7 +79,7 @@ class Trained(BaseModel):
 
     @contextlib.contextmanager
     def held(self) -> Iterator["Trained"]:
-        """The same, but safe from a live run that prunes the checkpoint while it is being read."""
+        """Yield this adapter, as a temporary copy if a live run could prune it while it is being read."""
         if not (self.adapter / OPTIMIZER).exists() and self.adapter.parent.name != MILESTONES:
             yield self
             return
@@ -87,7 +90,7 @@ class Trained(BaseModel):
 
 
 def find_trained(source: folders.PathLike, base: str | None = None) -> Trained:
-    """`base` stands in for the model that the adapter names, for one that has moved."""
+    """Find the adapter at `source`, and its base model. `base` overrides the recorded model, such as one that moved."""
     adapter = _adapter_folder(source)
     if (adapter / PROGRESS).exists():
         progress = Progress.of(adapter)
@@ -107,7 +110,7 @@ def find_trained(source: folders.PathLike, base: str | None = None) -> Trained:
 
 
 def _as_the_run_has_it(base: Base, run: Path | None) -> Base:
-    """The run may have been told that its base has moved, or that it has changed."""
+    """Return the base model as the run now records it, since it may have moved or changed after this checkpoint."""
     with contextlib.suppress(InputError):
         record = RunFolder(run).record if run else None
         if record and base.revision in (record.base.revision, *record.earlier_revisions):

@@ -1,4 +1,4 @@
-"""What the worker of every kind of run does: it takes the run's lock, reports events, and says how it ended."""
+"""The code that all kinds of worker share: taking the run's lock, and reporting events and how the run ended."""
 
 import json
 import os
@@ -28,7 +28,7 @@ class Stopped(Exception):
 
 
 class Paused(Exception):
-    """The user wants the memory for a while. Only ending the process frees all of it."""
+    """The user asked the run to pause and free its memory. Only ending the process frees all of it."""
 
 
 class Interrupted(Exception):
@@ -37,7 +37,7 @@ class Interrupted(Exception):
 
 @dataclass(frozen=True)
 class WorkerContext:
-    """What the work of a run is given."""
+    """What `serve` passes to a worker's main function."""
 
     run: RunFolder
     report: Report
@@ -45,7 +45,7 @@ class WorkerContext:
     must_end: Callable[[], bool] = lambda: False  # Whether the system wants the process to end.
 
     def check_requests(self) -> None:
-        """Raises if the run is asked to leave. This suits work that has nothing to save first."""
+        """Raise if the run has been asked to end, stop or pause. This suits work that has nothing to save first."""
         if self.must_end():
             raise Interrupted
         if self.run.stop_request.exists():
@@ -55,7 +55,7 @@ class WorkerContext:
 
 
 def serve(work: Callable[[WorkerContext], int]) -> NoReturn:
-    """The whole life of a worker's process. `work` returns its exit code."""
+    """Run `work` as this worker process's main function, and exit with the code that it returns."""
     try:
         protocol.leave(_hold_run_for(work))
     except Exception:
@@ -111,7 +111,10 @@ def _launched_device() -> str | None:
 
 
 def _hold_run_for(work: Callable[[WorkerContext], int]) -> int:
-    """With a run's folder as its argument, it has been started by `accelerate launch` and has no supervisor."""
+    """Take the run's lock if this is rank 0, then call `work` and return its exit code.
+
+    A worker with a run's folder on its command line was started by `accelerate launch`, and has no supervisor.
+    """
     is_leader, is_supervised = os.environ.get("RANK", "0") == "0", len(sys.argv) < 2
     options: WorkerOptions = (
         json.load(sys.stdin) if is_supervised else {"run": sys.argv[1], "device": _launched_device()}
