@@ -1,4 +1,4 @@
-"""What a worker found when it tried a card, kept so that the plan says what the next worker will do."""
+"""Caches what a worker found when it tested a card, so that the plan can predict what the next worker will do."""
 
 import contextlib
 import hashlib
@@ -14,8 +14,8 @@ _TOLERATED_SLOWNESS = 1.25  # fp16 halves the activations, which is worth a litt
 
 
 class CardTrial(BaseModel):
-    compute: Compute | None = None  # The quickest type, if torch can use the card.
-    problem: str | None = None  # Or else why it cannot.
+    compute: Compute | None = None  # The quickest compute type, if torch can use the card.
+    problem: str | None = None  # Why torch cannot use the card, if it cannot.
 
 
 def quicker_type(fp16_seconds: float, fp32_seconds: float) -> Compute:
@@ -41,6 +41,6 @@ def keep_trial(device: DeviceReading, trial: CardTrial) -> None:
 
 
 def _path_of(device: DeviceReading) -> Path:
-    """Another torch or another driver may do better, or worse."""
+    """Return the trial's cache file. It depends on the torch and driver versions, as either can change the result."""
     subject = f"{device.uuid} {library_versions()['torch']} {device.kind.driver()}"
     return folders.cache() / "cards" / f"{hashlib.sha256(subject.encode()).hexdigest()[:32]}.json"

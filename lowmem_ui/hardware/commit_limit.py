@@ -29,7 +29,7 @@ class _MemoryStatus(ctypes.Structure):
 
 
 def free_commit_bytes() -> int | None:
-    """How much more can be reserved, counting what the page files may still grow by. None where there is no limit."""
+    """Return how much more memory can be reserved, allowing for page file growth, or None if there is no limit."""
     if sys.platform == "win32":
         import winreg
 
@@ -50,14 +50,15 @@ def growth_bytes(
     page_file_bytes: int,
     disk_usage: Callable[[str], tuple[int, int, int]] = shutil.disk_usage,
 ) -> int:
-    """An entry is a page file's path, then its least and greatest size in MiB. Without sizes, Windows manages it.
+    """Return how much the page files can still grow.
 
-    A managed one grows to three times the RAM or 4 GiB, whichever is more, within an eighth of its drive.
+    Each entry is a page file's path, then its least and greatest size in MiB. Without sizes, Windows manages the file,
+    and grows it to three times the RAM or 4 GiB, whichever is more, within an eighth of its drive.
     """
     greatest = free = 0
     for path, *sizes in filter(None, map(str.split, entries)):
         drive = os.environ.get("SYSTEMDRIVE", "C:") if path.startswith("?") else path[:2]
-        with contextlib.suppress(OSError, ValueError):  # A drive that is away, or an entry of another form.
+        with contextlib.suppress(OSError, ValueError):  # The drive is disconnected, or the entry has another form.
             drive_bytes, _, free_bytes = disk_usage(f"{drive}\\")
             stated = int(sizes[-1]) * 2**20 if sizes else 0
             greatest += stated or min(max(3 * ram_bytes, 2**32), drive_bytes // 8)

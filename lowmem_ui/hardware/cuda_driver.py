@@ -28,7 +28,7 @@ LIST_CARDS: jobs.Job[jobs.NoRequest, Card] = jobs.Job(
 
 
 def describe_cards(driver: Any) -> Iterator[Card]:
-    """In torch's order. Each of the driver's calls returns 0 if it succeeds."""
+    """Yield the driver's cards in torch's order. Each driver call returns 0 if it succeeds."""
     count = ctypes.c_int()
     if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         return

@@ -21,7 +21,7 @@ def library_versions() -> dict[str, str]:
 
 
 def version_problems() -> list[str]:
-    """A sentence on each library that is missing or has the wrong version, with the command that mends it."""
+    """Return a message for each library that is missing or has the wrong version, with the command that fixes it."""
     problems = []
     for requirement in map(Requirement, _requirements()):
         if requirement.marker and not requirement.marker.evaluate({"extra": ""}):
@@ -44,7 +44,7 @@ def can_quantise() -> bool:
 
 
 def require_quantiser(*types: str | None) -> None:
-    """Refuses those of `types` that need bitsandbytes, where it is not installed."""
+    """Raise InputError if any of `types` needs bitsandbytes and it is not installed."""
     needing = [name for name in types if name in ("nf4", "int8")]
     if needing and not can_quantise():
         remedy = "It has no build before macOS 14" if platform.system() == "Darwin" else "Install it with pip"

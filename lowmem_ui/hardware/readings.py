@@ -1,4 +1,4 @@
-"""The gauge: how much RAM, VRAM and disk there is, how much of it is ours, and how much is free."""
+"""Readings for the memory gauge: how much RAM, VRAM and disk there is, how much we hold, and how much is free."""
 
 import shutil
 from collections.abc import Collection, Sequence
@@ -16,7 +16,7 @@ class Memory:
     total_bytes: int
     free_bytes: int
     ours_bytes: int
-    free_commit_bytes: int | None = None  # Of RAM under Windows, whose commit limit can leave less than is free.
+    free_commit_bytes: int | None = None  # Set only for RAM on Windows, whose commit limit can allow less than is free.
 
     @property
     def others_bytes(self) -> int:
@@ -29,6 +29,7 @@ def read_ram(our_pids: Collection[int]) -> Memory:
 
 
 def commit_warning(ram: Memory, cards: Sequence[Memory | None] = ()) -> str | None:
+    """Return a warning if Windows' commit limit allows less than the free RAM and VRAM, or else None."""
     free_vram = max((card.free_bytes for card in cards if card), default=0)
     if ram.free_commit_bytes is None or ram.free_commit_bytes >= ram.free_bytes + free_vram:
         return None
@@ -41,13 +42,16 @@ def commit_warning(ram: Memory, cards: Sequence[Memory | None] = ()) -> str | No
 
 
 def read_disk(path: Path) -> Memory:
-    """The drive that holds `path`, or would hold it."""
+    """Return the size and free space of the drive that holds `path`, or would hold it."""
     usage = shutil.disk_usage(nearest_existing(path))
     return Memory(usage.total, usage.free, 0)
 
 
 def first_full_drive(writes: Sequence[tuple[Path, int]], work: str) -> str | None:
-    """A sentence on a drive that lacks room for all that is to be written to it, each size with its folder."""
+    """Return a message about the first drive that lacks room for its share of `writes`, or None if all fit.
+
+    Each write is a folder and a size in bytes. `work` names the task in the message.
+    """
     drives = {folder: nearest_existing(folder).stat().st_dev for folder, _ in writes}
     for folder, size in writes:
         needed = sum(other_size for other, other_size in writes if drives[other] == drives[folder])

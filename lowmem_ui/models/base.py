@@ -22,25 +22,28 @@ _SAMPLE_BYTES = 1024
 
 @dataclass(frozen=True)
 class Base:
-    """`name` is a Hub name and `revision` its commit, or an absolute path and a fingerprint of the weights there."""
+    """Identifies a base model and gives access to its files.
+
+    `name` is a Hub name and `revision` its commit, or they are an absolute path and a fingerprint of the weights there.
+    """
 
     name: str
     revision: str
-    # By file name, once it is `pinned`. From then on a file that differs is refused. Runs of format 1 have none.
+    # Each file's checksum by name, set by `pinned`. A file that later differs is refused. Runs of format 1 have none.
     checksums: dict[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def is_local(self) -> bool:
-        return bool(PureWindowsPath(self.name).anchor)  # Which is true of either system's absolute paths.
+        return bool(PureWindowsPath(self.name).anchor)  # This recognises both Windows and POSIX absolute paths.
 
     @property
     def public_name(self) -> str:
-        """For files that may be shared, which should not say where a user keeps their models."""
+        """The name to put in files that may be shared. It leaves out where the user keeps their models."""
         return Path(self.name).name if self.is_local else self.name
 
     @cached_property
     def folder(self) -> Path:
-        """Holds the config and the tokenizer, and after `download` the weights."""
+        """The folder with the config, the tokenizer and, after `download`, the weights. Changed files are refused."""
         if not self.is_local:
             folder = (
                 downloads.snapshot_of(self.name, self.revision) or hub.fetch_small_files(self.name, self.revision)[0]
@@ -63,7 +66,7 @@ class Base:
         return folder
 
     def pinned(self) -> "Base":
-        """The same, with the checksums of its files as they are now."""
+        """Return a copy that records the current checksums of the model's files."""
         return replace(self, checksums=_checksums_in(self.folder))
 
     @property
@@ -71,16 +74,20 @@ class Base:
         return bool(_weights_among(self.checksums))
 
     def completed_by(self, later: "Base") -> "Base":
-        """With the checksums that a `later` pin of the same model has, and that this one had no chance to take."""
+        """Return a copy with missing checksums filled in from `later`, a later pin of the same revision.
+
+        The weights may not have been downloaded yet when this one was pinned.
+        """
         names = _weights_among(later.checksums) if self.checksums else later.checksums
         learned = {name: later.checksums[name] for name in names if later.revision == self.revision}
         return replace(self, checksums=learned | self.checksums)
 
     def as_it_is_now(self) -> "Base":
+        """Return this model pinned afresh, accepting any changes to its files."""
         return (find_base(self.name) if self.is_local else Base(self.name, self.revision)).pinned()
 
     def difference_from(self, other: "Base") -> str:
-        """In words, or empty if `other` is the same model. This one's own files need not be here any more."""
+        """Describe how `other` differs, or return "" if it is the same model. This model's files need not exist."""
         if self.checksums and self.checksums == other.checksums:
             return ""
         own, theirs = self.checksums, _checksums_in(other.folder) if self.checksums else {}
@@ -101,7 +108,7 @@ class Base:
         return _differences(*(both if self.is_local else _in_both(*both)))
 
     def fingerprint_here(self) -> str | None:
-        """The fingerprint of its weights, if they are here."""
+        """Return the fingerprint of the weights, or None if they are not on this machine."""
         if self.is_local:
             return self.revision
         files = _weight_files(folder) if (folder := downloads.snapshot_of(self.name, self.revision)) else []
@@ -120,7 +127,7 @@ class Base:
         return read_json(path) if path.exists() else {"eos_token_id": self.config.get("eos_token_id")}
 
     def tensors(self) -> dict[str, Span]:
-        """Every tensor of the model. Headers of files that are not here yet are read from the Hub."""
+        """Return the location of every tensor. Headers of files that are not downloaded yet are read from the Hub."""
         spans: dict[str, Span] = {}
         for path in self.weight_files:
             spans |= self._header(path) if path.exists() else hub.remote_header(self.name, self.revision, path.name)
@@ -132,11 +139,11 @@ class Base:
         return cache(read_header)
 
     def read(self, span: Span) -> bytes:
-        """A few rows of a tensor, from the Hub if its file is not here yet."""
+        """Read a small span, such as a few rows of a tensor. It comes from the Hub if its file is not downloaded."""
         return span.read() if span.path.is_absolute() else hub.remote_bytes(self.name, self.revision, span)
 
     def download_bytes(self) -> int:
-        """The size of the weight files that are not here yet."""
+        """Return the size of the weights that are not downloaded yet."""
         missing = {path.name for path in self.weight_files if not path.exists()}
         return sum(span.num_bytes for span in self.tensors().values() if span.path.name in missing)
 
@@ -146,7 +153,7 @@ class Base:
             self.require_as_published()
 
     def require_as_published(self) -> None:
-        """Refuses downloaded weights that are no longer the Hub's, unless they are pinned as they are."""
+        """Raise InputError if a downloaded weight file differs from the Hub's checksum. Pinned files are skipped."""
         unpinned = [path for path in self.weight_files if not self.is_local and path.name not in self.checksums]
         published = {path: checksum for path in unpinned if (checksum := transfer.published_checksum(path))}
         for path, checksum in checksums.of_files(published).items():
@@ -165,7 +172,7 @@ class Base:
 
 
 def typed_name(model: str) -> str:
-    """A model's name or path, also when it is pasted as a link or in quotes."""
+    """Return the model name or path in what a user typed, which may be a Hub link or in quotes."""
     return model.strip().strip("\"'").removeprefix("https://huggingface.co/").rstrip("/").removesuffix("/tree/main")
 
 
@@ -237,7 +244,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def _checksums_in(folder: Path) -> dict[str, str]:
-    """Of each file that decides what the model computes or how it is prompted."""
+    """Return the checksum of each file that decides what the model computes or how it is prompted."""
     small = (path for pattern in ("config.json", INDEX, *hub.COMPANION_PATTERNS) for path in folder.glob(pattern))
     files = sorted(path for path in {*small, *_weight_files(folder)} if path.is_file())
     return {path.relative_to(folder).as_posix(): checksum for path, checksum in checksums.of_files(files).items()}
@@ -248,7 +255,7 @@ def _weights_among(names: Iterable[str]) -> set[str]:
 
 
 def _in_both(one: dict[str, str], other: dict[str, str]) -> tuple[dict[str, str], dict[str, str]]:
-    """For the Hub's cache, which may lack a file that is fetched when it is needed."""
+    """Keep only the files that both sides list, since the Hub's cache may lack a file until it is needed."""
     names = one.keys() & other.keys()
     return {name: one[name] for name in names}, {name: other[name] for name in names}
 
@@ -262,7 +269,7 @@ def _differences(before: dict[str, str], now: dict[str, str]) -> str:
 
 
 def _fingerprint(files: list[Path]) -> str:
-    """Tells weights apart by a sample of every tensor, so that it survives a copy and takes no time."""
+    """Hash a small sample of every tensor. This identifies the weights quickly, and is the same for a copy of them."""
     digest = hashlib.sha256()
     for path in files:
         if not path.exists():

@@ -1,4 +1,4 @@
-"""The Hub's models that lie on this machine: in huggingface_hub's usual cache, or in folders that the user chose."""
+"""Finds downloaded Hub models, in huggingface_hub's usual cache or in folders that the user chose."""
 
 import re
 from dataclasses import replace
@@ -14,12 +14,12 @@ _WRITES_TEXT = re.compile(rb'CausalLM|LMHead|"(Gemma|Qwen3_5|Mistral3)\w*ForCond
 
 
 def chosen_folder() -> str:
-    """Where new downloads go. Empty means the usual cache."""
+    """Return the folder chosen for new downloads, or "" for the usual cache."""
     return next(iter(_chosen()), None) or ""
 
 
 def choose_folder(folder: Path | None) -> None:
-    """Folders that were chosen before are remembered, so that the models in them are still found."""
+    """Set the folder for new downloads. Earlier folders are remembered, so that their models are still found."""
     try:
         if folder:
             _require_drive(folder)
@@ -30,7 +30,7 @@ def choose_folder(folder: Path | None) -> None:
 
 
 def models() -> dict[str, Path]:
-    """The language models whose weights are here, each with the folder that holds all its revisions."""
+    """Return the downloaded language models by name, each with the folder that holds all its revisions."""
     found = {}
     for cache in reversed(_caches()):
         for weights in hub_compat.weight_files(cache):
@@ -41,7 +41,7 @@ def models() -> dict[str, Path]:
 
 
 def cache_of(name: str) -> Path:
-    """Where the model's weights are, or else where downloads go."""
+    """Return the cache that holds the model's weights, or else the one that new downloads go to."""
     holding = (cache for cache in _caches() if any(hub_compat.weight_files(cache, name)))
     return next(holding, None) or _require_drive(_caches()[0])
 
@@ -58,14 +58,14 @@ def snapshot_of(name: str, revision: str | None) -> Path | None:
 
 
 def snapshot_with_weights(name: str) -> Path | None:
-    """The newest revision of which weights have been downloaded, which need not be the Hub's newest."""
+    """Return the folder of the newest revision with downloaded weights, which need not be the Hub's newest."""
     weights = hub_compat.weight_files(cache_of(name), name)
     snapshots = {path.parent for path in weights if path.with_name("config.json").exists()}
     return max(snapshots, key=lambda each: (each == snapshot_of(name, None), each.stat().st_mtime), default=None)
 
 
 def delete(folder: Path) -> None:
-    """By huggingface_hub, which may keep a model's bytes in a store that all models share."""
+    """Delete a downloaded model through huggingface_hub, which may keep its bytes in a store shared by all models."""
     cache = hf.scan_cache_dir(folder.parent)
     own = replace(cache, repos=frozenset(repo for repo in cache.repos if repo.repo_path.name == folder.name))
     own.delete_revisions(*(revision.commit_hash for repo in own.repos for revision in repo.revisions)).execute()

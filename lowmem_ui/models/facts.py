@@ -25,31 +25,31 @@ _SPELLED_OUT_ACTIVATIONS = ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pyth
 
 @dataclass(frozen=True)
 class ModelFacts:
-    """Layers are taken to be alike; the figures are those of the largest."""
+    """The sizes and features that decide a model's memory use. Every layer is assumed to be like the largest."""
 
     num_layers: int
     hidden_size: int
     vocab_size: int
-    layer_bytes: int  # As stored, after quantisation.
+    layer_bytes: int  # The size of one layer as stored, after quantisation.
     head_bytes: int
-    float_type: str  # Of unquantised weights: fp32, bf16 or fp16.
+    float_type: str  # The type of the unquantised weights: fp32, bf16 or fp16.
     decoded_type: str | None  # What quantised weights decode to, if there are any.
-    matrices: tuple[_Shape, ...]  # Of one layer, apart from its experts.
-    expert_matrices: tuple[_Shape, ...]  # Of one expert.
+    matrices: tuple[_Shape, ...]  # The shapes of one layer's matrices, apart from its experts'.
+    expert_matrices: tuple[_Shape, ...]  # The shapes of one expert's matrices.
     experts_per_token: int
-    adapted_width: int  # The inputs and outputs of all adapted matrices, in all layers.
-    side_width: int  # The values of a token that reach layers beside the hidden state.
-    recurrent_width: int  # The values of a token that a layer of linear attention gives.
-    norm_width: int  # The values of a token that one layer normalises.
+    adapted_width: int  # The sum of the input and output sizes of all adapted matrices, in all layers.
+    side_width: int  # Values per token that layers receive besides the hidden state, such as shared keys.
+    recurrent_width: int  # Values per token that a linear-attention layer outputs.
+    norm_width: int  # Values per token that one layer normalises.
     num_heads: int
-    attention_width: int  # The values of a token's queries.
-    shared_head_width: int  # The values of a token that are saved by heads sharing their keys and values.
-    cached_width: int  # The values that generation keeps of a token, in all layers.
+    attention_width: int  # Query values per token, over all heads.
+    shared_head_width: int  # Values per token that grouped-query attention saves by sharing keys and values.
+    cached_width: int  # Values per token in the key-value cache, over all layers.
     eager_attention: bool
     changes_logits: bool
     spelled_out_activation: bool
     sliding_window: int | None
-    rope_threshold: int | None  # Rows longer than this get other position encodings.
+    rope_threshold: int | None  # Rows longer than this get different position encodings from shorter ones.
 
     @property
     def is_quantised(self) -> bool:
@@ -57,7 +57,7 @@ class ModelFacts:
 
     @cached_property
     def widths(self) -> list[int]:
-        """Of each matrix, the side that is not the hidden size. A token's experts count as one, so much the wider."""
+        """The dimension of each matrix that is not the hidden size. A token's experts count as one wider expert."""
         common, of_expert = (
             [rows + columns - self.hidden_size for rows, columns in shapes]
             for shapes in (self.matrices, self.expert_matrices)
@@ -66,7 +66,7 @@ class ModelFacts:
 
     @cached_property
     def inner_size(self) -> int:
-        """Of the feed-forward block. Some families join its gate and its input in one matrix, twice as wide."""
+        """The feed-forward block's inner size. Some families fuse its gate and up projections, at twice this width."""
         widest = max(self.widths)
         return widest // 2 if self.widths.count(widest) == 1 and widest // 2 in self.widths else widest
 
@@ -76,7 +76,7 @@ class ModelFacts:
 
     @cached_property
     def layer_weights(self) -> int:
-        """Those that one token passes through."""
+        """The number of weights in one layer that a single token passes through."""
         return sum(map(math.prod, self.matrices + self.experts_per_token * self.expert_matrices))
 
     @cached_property
@@ -92,7 +92,7 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def has_several_parts(config: dict[str, Any]) -> bool:
-    """Whether the text model is one part of a model that also sees or hears."""
+    """Whether the text model is one part of a multimodal model."""
     return any(config.get(f"{part}_config") for part in ("text", "vision", "audio"))
 
 
@@ -101,6 +101,7 @@ def context_length(config: dict[str, Any]) -> int | None:
 
 
 def rope_threshold(config: dict[str, Any]) -> int | None:
+    """Return the length above which LongRoPE switches position encodings, or None if the model does not use it."""
     config = text_config(config)
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     if rope.get("rope_type", rope.get("type")) not in ("longrope", "su"):
@@ -175,7 +176,7 @@ def _stored_bytes(layer: dict[str, Span], quant: Quant) -> int:
 
 
 def _matrices(layer: dict[str, Span], hidden_size: int) -> tuple[dict[str, _Shape], dict[str, _Shape]]:
-    """Those that every token passes through, and those of one expert."""
+    """Return the shapes of the matrices that every token passes through, and of one expert's matrices."""
     common: dict[str, _Shape] = {}
     of_expert: dict[str, _Shape] = {}
     for name, span in layer.items():

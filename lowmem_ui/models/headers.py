@@ -42,7 +42,7 @@ class Span:
 
 
 def read_header(path: Path) -> dict[str, Span]:
-    """The tensors of one file, in the order in which they lie."""
+    """Return the tensors of one file, in the order in which they are stored."""
     with path.open("rb") as file:
         spans = parse_header(path, file.read(min(int.from_bytes(file.read(8), "little"), MAX_HEADER_BYTES)))
     if max((span.offset + span.num_bytes for span in spans.values()), default=0) > path.stat().st_size:
@@ -51,7 +51,7 @@ def read_header(path: Path) -> dict[str, Span]:
 
 
 def parse_header(path: Path, text: bytes) -> dict[str, Span]:
-    """`text` is what follows the eight bytes that give its length."""
+    """Parse a safetensors header. `text` is the JSON that follows the eight bytes that give its length."""
     try:
         header = json.loads(text)
         header.pop("__metadata__", None)

@@ -1,4 +1,4 @@
-"""The Hugging Face Hub: a model's small files at once, its headers on request, its weights when a run needs them."""
+"""Fetches from the Hub: a model's small files at once, its headers on request, its weights when a run needs them."""
 
 import contextlib
 import functools
@@ -52,7 +52,7 @@ def log_in(token: str) -> str:
 
 
 def fetch_small_files(name: str, revision: str | None = None) -> tuple[Path, list[str]]:
-    """The model's folder in the Hub's cache, holding all but its weights, and the names of all its files."""
+    """Download all but a model's weights. Return its folder in the Hub's cache and the names of all its files."""
 
     def listed(snapshot: Path | None) -> tuple[Path, list[str]] | None:
         return (snapshot, [path.name for path in snapshot.iterdir()]) if snapshot else None
@@ -74,7 +74,7 @@ def _fetch_small_files(name: str, revision: str | None) -> tuple[Path, list[str]
     for file in files:
         if any(fnmatch(file, pattern) for pattern in ("model.safetensors.index.json", *COMPANION_PATTERNS)):
             hf.hf_hub_download(name, file, revision=info.sha, cache_dir=cache)
-    # Last, since a snapshot that has it is taken to have the others.
+    # config.json comes last, since a snapshot that has it is assumed to have the other small files.
     folder = Path(hf.hf_hub_download(name, "config.json", revision=revision, cache_dir=cache)).parent
     if folder.name == info.sha:
         _link_unchanged_weights(folder, info.siblings or [])
@@ -82,7 +82,7 @@ def _fetch_small_files(name: str, revision: str | None) -> tuple[Path, list[str]
 
 
 def _link_unchanged_weights(snapshot: Path, files: Sequence[Any]) -> None:
-    """A new commit often changes only the README, and must not cost the whole download again."""
+    """Link weights that are already downloaded into a new snapshot, since a commit often changes only the README."""
     for file in files:
         if (
             file.lfs
@@ -95,7 +95,7 @@ def _link_unchanged_weights(snapshot: Path, files: Sequence[Any]) -> None:
 
 @functools.cache
 def remote_header(name: str, revision: str, file: str) -> dict[str, Span]:
-    """The tensors of a file that is not downloaded."""
+    """Read a weight file's header from the Hub, without downloading the file."""
 
     def read() -> bytes:
         url = hf.hf_hub_url(name, file, revision=revision)
@@ -112,7 +112,10 @@ def remote_bytes(name: str, revision: str, span: Span) -> bytes:
 
 
 def dataset_files(name: str) -> dict[str, int]:
-    """Each file's size. If the Hub does not answer, its last list serves, so that a missing shard is noticed."""
+    """Return the size of each file in a Hub data set.
+
+    If the Hub does not answer, the last saved listing is used, so that a missing shard is still noticed.
+    """
     listing = folders.cache() / "data-sets" / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.json"
 
     def ask() -> dict[str, int]:
@@ -175,7 +178,10 @@ class _UnreachableError(InputError):
 def _ask(
     name: str, kind: str, request: Callable[[], _T], downloaded: _T | None = None, *, is_large: bool = False
 ) -> _T:
-    """What is `downloaded` already is used at once if the Hub fails or refuses. Without it, the Hub is waited for."""
+    """Make a Hub request, and turn its failures into messages for the user.
+
+    If it fails or is refused, a `downloaded` result is returned at once. Without one, it is retried through an outage.
+    """
     try:
         with _explained(name, kind):
             proxies.prepare()

@@ -15,7 +15,7 @@ __all__ = ["build_hf_headers", "disable_progress_bars", "hf_raise_for_status"]
 
 
 def weight_files(cache: Path, name: str | None = None) -> Iterator[Path]:
-    """The weights of every revision of one model, or of all models."""
+    """Return the weight files of every revision of one model, or of all models."""
     return cache.glob(f"models--{glob.escape(name.replace('/', '--')) if name else '*'}/snapshots/*/model*.safetensors")
 
 

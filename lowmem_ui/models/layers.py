@@ -13,20 +13,21 @@ from lowmem_ui.models.headers import Span
 _LAYER_KEY = re.compile(r"(.*?(?:^|\.))(\d+)\.(.+)")
 _BESIDE_THE_TEXT = re.compile(r"vision|visual|image|audio|(^|\.)mtp")
 _EXPERT_NUMBER = re.compile(r"(?<=experts\.)(\d+)\.")
-# A router's small errors would send tokens to other experts. Some families also keep a norm in a matrix.
+# These are never quantised or adapted. Small errors in a router would send tokens to other experts, and some families
+# store a norm as a matrix.
 _DELICATE = re.compile(r"router|norm|(^|\.)(gate|shared_expert_gate)\.")
 _MIXES_TOKENS = re.compile(r"att(n|ention)|mixer|mamba|(^|\.)conv\.|temporal")
 _REFUSED_BY_PEFT = re.compile(r"(mixer|mamba)\.out_proj$")  # Mamba's kernels read this weight, and skip its module.
-_LEAST_EXPERT_SIDE = 16  # A convolution's kernel is shorter.
+_LEAST_EXPERT_SIDE = 16  # This tells stacked experts from a convolution, whose kernel is shorter.
 
 
 def is_beside_the_text(name: str) -> bool:
-    """Of a tower for pictures or sound, or of a head that drafts further tokens."""
+    """Whether a tensor is outside the text model: in a vision or audio tower, or a multi-token prediction head."""
     return bool(_BESIDE_THE_TEXT.search(name))
 
 
 def place_in_a_stack(key: str) -> tuple[int, str] | None:
-    """The number of a key's layer, and its name there."""
+    """Split a tensor's key into its layer number and its name within that layer. Return None if it is in no layer."""
     return (int(match[2]), match[3]) if (match := _LAYER_KEY.fullmatch(key)) else None
 
 
@@ -39,7 +40,7 @@ def layers_of(tensors: dict[str, Span]) -> list[dict[str, Span]]:
 
 
 def layer_matrices(tensors: dict[str, Span]) -> list[str]:
-    """The keys of what is quantised."""
+    """Return the keys of the layers' matrices, which are the tensors that get quantised."""
     return [key for key, match in _stack(tensors).items() if is_quantised(match[3], tensors[key].shape)]
 
 
@@ -49,7 +50,7 @@ def is_quantised(name: str, shape: tuple[int, ...]) -> bool:
 
 
 def holds_experts(shape: tuple[int, ...]) -> bool:
-    """Whether a tensor is one matrix for each of a layer's experts."""
+    """Whether a tensor of this shape is a stack of matrices, one for each of a layer's experts."""
     return len(shape) == 3 and min(shape[1:]) >= _LEAST_EXPERT_SIDE
 
 
@@ -72,12 +73,12 @@ def is_adapted(name: str, modules: str | None, *, has_experts: bool) -> bool:
 
 
 def stores_inputs_first(config: dict[str, Any]) -> bool:
-    """Whether the layers' matrices are inputs x outputs. An adapter's own fan_in_fan_out cannot be trusted on this."""
+    """Whether the layers' matrices are stored as inputs x outputs. An adapter's own fan_in_fan_out is unreliable."""
     return config.get("model_type") in ("gpt2", "openai-gpt")
 
 
 def _stack(tensors: dict[str, Span]) -> dict[str, re.Match[str]]:
-    """The keys of the text model's heaviest numbered stack."""
+    """Return the parsed keys of the text model's layers, taken to be its largest numbered stack of modules."""
     matches = {key: match for key in tensors if (match := _LAYER_KEY.fullmatch(key))}
     sizes: dict[str, int] = defaultdict(int)
     for key, match in matches.items():

@@ -1,4 +1,4 @@
-"""Waiting out what keeps the Hub from answering: a lost connection, a sign-in page, its rate limit or its errors."""
+"""Retries Hub requests through an outage: a lost connection, a sign-in page, a rate limit or server errors."""
 
 import contextlib
 import email.utils
@@ -19,9 +19,10 @@ from lowmem_ui.models import hub_compat
 from lowmem_ui.protocol import Progressed
 from lowmem_ui.words import duration_in_words
 
-_QUESTION_SECONDS, _DATA_SECONDS, _TRANSFER_SECONDS = 20, 300, 3600  # How long each may go without any success.
+# How long to keep retrying without success: a small request, a large one, and one inside `transferring`.
+_QUESTION_SECONDS, _DATA_SECONDS, _TRANSFER_SECONDS = 20, 300, 3600
 _LONGEST_ASKED_SECONDS = 600  # The Hub counts requests in windows of five minutes.
-_LONG_TRY_SECONDS = 400  # Longer than any wait for an answer, so bytes must have flowed.
+_LONG_TRY_SECONDS = 400  # This exceeds every timeout, so an attempt that lasted so long must have received data.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, _TICK_SECONDS = 1, 10, 0.5
 _NOT_THE_HUB = "something else answered in its place, such as a Wi-Fi sign-in page or a firewall"
 _T = TypeVar("_T")
@@ -33,8 +34,8 @@ class Intercepted(Exception):
 
 @dataclass(frozen=True)
 class Outage:
-    cause: str  # Follows "The Hub cannot be reached:".
-    asked_seconds: float | None = None  # For how long the Hub has asked to be left alone.
+    cause: str  # It is shown in brackets after "The Hub cannot be reached".
+    asked_seconds: float | None = None  # How long the Hub has asked us to wait before retrying.
 
     def __str__(self) -> str:
         if self.asked_seconds is not None:
@@ -48,7 +49,10 @@ _waits: dict[object, str] = {}
 
 @contextlib.contextmanager
 def transferring(on_wait: Callable[[str], None]) -> Iterator[None]:
-    """Inside, an outage may last an hour. `on_wait` is told its cause twice a second, and may raise to leave."""
+    """Let Hub requests within this context wait up to an hour for an outage to end.
+
+    `on_wait` is called with the cause twice a second, and may raise to cancel the wait.
+    """
     token = _on_wait.set(on_wait)
     try:
         yield
@@ -61,14 +65,15 @@ def transferring_in_job(notify: jobs.Notify) -> contextlib.AbstractContextManage
 
 
 def current_wait() -> str:
-    """Why some thread of this process is waiting for the Hub, if one is."""
+    """Return why a thread of this process is waiting for the Hub, or "" if none is."""
     return next(iter(_waits.copy().values()), "")
 
 
 def patiently(request: Callable[[], _T], progress: Callable[[], int] = lambda: 0, *, is_large: bool = False) -> _T:
-    """Repeat `request` through an outage. Patience begins anew whenever `progress` has grown, or a try has lasted long.
+    """Call `request`, retrying through an outage. The time limit restarts when `progress` grows or a try lasts long.
 
-    Outside `transferring` nobody can call the wait off, so it is short, and a few minutes if the request `is_large`.
+    Outside `transferring` nobody can cancel the wait, so the limit is short, or a few minutes if the request
+    `is_large`.
     """
     on_wait = _on_wait.get()
     patience = _TRANSFER_SECONDS if on_wait else _DATA_SECONDS if is_large else _QUESTION_SECONDS
@@ -104,7 +109,10 @@ def _wait(seconds: float, reason: str, on_wait: Callable[[str], None] | None) ->
 
 
 def outage_of(error: BaseException) -> Outage | None:
-    """None unless trying again later may help. huggingface_hub often wraps the real cause in an error of its own."""
+    """Return the outage behind `error`, or None if retrying would not help.
+
+    The whole chain of causes is searched, since huggingface_hub often wraps the real one in an error of its own.
+    """
     if (response := response_of(error)) is not None:
         status = response.status_code
         if status in (408, 429) or (status >= 500 and status != 511):
@@ -118,14 +126,15 @@ def outage_of(error: BaseException) -> Outage | None:
             return None
         if from_network and "CERTIFICATE_VERIFY_FAILED" in str(each):
             return Outage("its certificate is not trusted, as behind a Wi-Fi sign-in page or a filtering proxy")
-        is_from_xet = type(each) in (ConnectionError, TimeoutError)  # Not their subclasses: a closed pipe is one.
+        # Subclasses, such as BrokenPipeError, do not count.
+        is_from_xet = type(each) in (ConnectionError, TimeoutError)
         if from_network & {"RequestError", "SOCKSError"} or hub_compat.is_cut_short(each) or is_from_xet:
             return Outage(f"no connection{' through the proxy' * proxies.in_use()}")
     return None
 
 
 def lasting_cause(error: BaseException) -> str | None:
-    """Why a request failed that is not worth repeating. None if `error` has nothing to do with the network."""
+    """Return the cause of a failure that is not worth retrying, or None if it has nothing to do with the network."""
     if (response := response_of(error)) is not None:
         return f"it answers with error {response.status_code}"
     if any(isinstance(each, hf_errors.OfflineModeIsEnabled) for each in failures.chain(error)):
@@ -135,7 +144,10 @@ def lasting_cause(error: BaseException) -> str | None:
 
 
 def _network_kinds(error: BaseException) -> set[str]:
-    """The HTTP library's errors are told by name, since huggingface_hub changes that library between releases."""
+    """Return the names of the HTTP library's error classes that `error` is an instance of.
+
+    They are matched by name, since huggingface_hub changes that library between releases.
+    """
     return {kind.__name__ for kind in type(error).__mro__ if kind.__module__.startswith(("httpx", "socksio"))}
 
 
@@ -145,17 +157,23 @@ def response_of(error: BaseException) -> Any:
 
 
 def _is_from_another(response: Any) -> bool:
-    """The Hub gives the reason for a refusal in a header. A firewall sends a page, or refuses even to name a model."""
+    """Whether an error response came from something other than the Hub, such as a firewall.
+
+    The Hub gives its reason for a refusal in a header. A firewall sends a web page, or refuses even API requests.
+    """
     if "X-Error-Code" in response.headers or "X-Error-Message" in response.headers:
         return False
     content_type = response.headers.get("Content-Type", "")
-    is_page = content_type.startswith("text/html") and response.status_code != 404  # That may be a mirror's own.
+    is_page = content_type.startswith("text/html") and response.status_code != 404  # A 404 page may be a mirror's.
     is_refusal = response.status_code == 403 and (content_type or "/api/" in response.url.path)
     return bool(is_refusal and "json" not in content_type) or response.status_code in (407, 511) or is_page
 
 
 def _asked_seconds(headers: Any) -> float | None:
-    """Retry-After holds seconds or a date. The Hub's own RateLimit header says when its count starts again."""
+    """Return how many seconds the response asks us to wait, or None if it does not say.
+
+    Retry-After holds seconds or a date. The Hub's own RateLimit header says when its count resets.
+    """
     asked = headers.get("Retry-After", "").strip()
     if asked.isdecimal():
         return int(asked)

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from lowmem_ui import failures, system
 from lowmem_ui.errors import InputError
 
-MARK = "\U0010fffd"  # A private-use character, to stand for a message's words in a rendered chat.
+MARK = "\U0010fffd"  # A private-use character that stands in for a message's text in a rendered chat.
 
 
 def load_tokenizer(folder: Path, name: Path | None = None) -> Any:
@@ -28,7 +28,7 @@ def load_tokenizer(folder: Path, name: Path | None = None) -> Any:
 
 
 def tokenizer_from(model_folder: Path, companions: Mapping[str, Path]) -> Any:
-    """The tokenizer that these files would make if they lay beside the model's config, as they do in an export."""
+    """Load a tokenizer from the `companions` files as if they were beside the model's config, as in an export."""
     with system.scratch_folder() as folder:
         for name, path in {"config.json": model_folder / "config.json", **companions}.items():
             (folder / name).parent.mkdir(exist_ok=True)
@@ -42,7 +42,7 @@ def special_ids(tokenizer: Any) -> set[int]:
 
 
 def turn_end(tokenizer: Any) -> int:
-    """The token with which the chat template closes an answer, which in a base model is often not its end token."""
+    """Return the token that ends an answer in the chat template. In a base model it often differs from EOS."""
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": MARK}]
         try:

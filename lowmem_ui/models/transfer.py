@@ -1,4 +1,4 @@
-"""Downloads a weight file into the Hub's cache. huggingface_hub discards a broken download; this goes on from it."""
+"""Downloads a weight file into the Hub's cache, resuming a broken download where huggingface_hub would discard it."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ from lowmem_ui.models.hub_compat import blob_of, build_hf_headers, hf_raise_for_
 from lowmem_ui.models.outages import Intercepted, patiently
 from lowmem_ui.words import in_words
 
-_SHA_256 = re.compile(r"[0-9a-f]{64}")  # The Hub tags large files with theirs.
+_SHA_256 = re.compile(r"[0-9a-f]{64}")  # The Hub uses a large file's SHA-256 as its ETag.
 _TIMEOUT_SECONDS = max(hf.constants.HF_HUB_DOWNLOAD_TIMEOUT, 15)
 
 
@@ -29,7 +29,7 @@ def describe(url: str) -> tuple[int, str]:
 
 
 def read_range(url: str, start: int, num_bytes: int) -> bytes:
-    """Fewer bytes come back if the file ends sooner."""
+    """Download `num_bytes` from offset `start`, or fewer if the file ends sooner."""
     content = bytearray()
     with contextlib.closing(_stream(url, start, start + num_bytes - 1)) as chunks:
         while len(content) < num_bytes and (chunk := next(chunks, None)) is not None:
@@ -38,13 +38,14 @@ def read_range(url: str, start: int, num_bytes: int) -> bytes:
 
 
 def fetch(url: str, path: Path, size: int, checksum: str, on_progress: Callable[[int], None]) -> None:
-    """`path` appears once the file is whole and verified. Until then its bytes gather beside it."""
+    """Download a file by way of a .partial file beside it. `path` appears only once it is complete and verified."""
     partial = _partial_of(path)
     with partial.open("ab") as output:
         patiently(lambda: _append(url, output, size, on_progress), output.tell)
         system.sync_file(output)
     _require_checksum(partial, checksum)
-    # As huggingface_hub does: under its checksum, which revisions share, unless the system has no links.
+    # Like huggingface_hub, store the file under its checksum so that revisions share it, unless symlinks are
+    # unavailable.
     blob = blob_of(path.parent, checksum)
     blob.parent.mkdir(exist_ok=True)
     try:
@@ -58,7 +59,7 @@ def fetch(url: str, path: Path, size: int, checksum: str, on_progress: Callable[
 
 
 def published_checksum(path: Path) -> str | None:
-    """What the Hub said of a file that is in its cache, if that can still be told."""
+    """Return the SHA-256 that the Hub published for a cached file, or None if it is no longer known."""
     with contextlib.suppress(OSError):
         stated = path.readlink().name if path.is_symlink() else _checksum_file(path).read_text("ascii", "replace")
         return stated if _SHA_256.fullmatch(stated) and path.exists() else None
@@ -100,7 +101,7 @@ def _append(url: str, output: IO[bytes], size: int, on_progress: Callable[[int],
 
 
 def _stream(url: str, first: int, last: int | None = None, size: int | None = None) -> Generator[bytes, None, None]:
-    """A sign-in page answers any request with success, so an answer is checked before any of it is handed on."""
+    """Yield a range of a file's bytes. The response is checked first, since a sign-in page also reports success."""
     headers = {**build_hf_headers(), "Accept-Encoding": "identity"}
     headers |= {"Range": f"bytes={first}-{'' if last is None else last}"} if first or last is not None else {}
     with hf.get_session().stream("GET", url, headers=headers, timeout=_TIMEOUT_SECONDS) as response:

@@ -1,4 +1,4 @@
-"""Whether a base model has ever learned to write a token. One that it has not is out of an adapter's reach."""
+"""Detects tokens that a base model was never trained to output, which an adapter cannot teach it to write."""
 
 import numpy as np
 
@@ -11,7 +11,10 @@ _TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
 def is_untrained(base: Base, token: int) -> bool:
-    """Tokens that were never seen get the same push at every step, so their rows of the head end up alike."""
+    """Whether the token's row in the output head is almost identical to a nearby row or to one of the last rows.
+
+    Tokens never seen in training get the same gradient at every step, so their rows end up alike.
+    """
     tables = {key: span for key, span in base.tensors().items() if len(span.shape) == 2 and span.dtype in _TYPES}
     head = tables[max(tables, key=lambda key: (tables[key].shape[0], "head" in key or "embed_out" in key))]
     if token >= head.shape[0]:

@@ -1,10 +1,10 @@
-"""One entry for each thing that a run can minimise. The setting `method` chooses among them."""
+"""The training objectives that a run can minimise. The setting `method` chooses among them."""
 
 from lowmem_ui.objectives.dpo import Dpo
 from lowmem_ui.objectives.objective import Objective
 from lowmem_ui.objectives.sft import Sft
 
-# Left to the data, a run takes the first whose rows suit it.
+# With `method` on auto, a run takes the first objective that suits its data (pairs or single rows).
 OBJECTIVES: dict[str, Objective] = {each.name: each for each in (Sft(), Dpo())}
 
 

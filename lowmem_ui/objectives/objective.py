@@ -1,4 +1,4 @@
-"""What must be said of an objective: its rows, its loss and its metrics."""
+"""The interface of a training objective: the rows that it takes, its loss and its metrics."""
 
 from __future__ import annotations
 
@@ -14,28 +14,28 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Metric:
-    name: str  # As it is stored with a run.
+    name: str  # The key under which a run stores the metric.
     label: str
     format: str = ".2f"
 
 
 @dataclass(frozen=True)
 class Scores:
-    """What the model makes of the rows of some whole examples. Each tensor has one value for each row."""
+    """The model's losses on the rows of one or more whole examples. Each tensor has one value per row."""
 
     losses: Tensor  # The negative log-likelihood of the row's learned tokens, summed.
-    reference_losses: Tensor  # The same with no adapter, if the objective asks for it.
+    reference_losses: Tensor  # The same loss with the adapter off, if the objective sets `needs_reference`.
     num_learned: Tensor
 
 
 class Objective(ABC):
-    """The page's process uses this too, so torch may be imported only inside `sums`."""
+    """A loss to minimise. The page's process uses this class too, so torch may be imported only inside `sums`."""
 
     name: str
     description: str  # Follows the name in the setting's help.
     takes_pairs = False  # Whether an example is a chosen row followed by a rejected one, and not a single row.
     needs_reference = False
-    is_linear = False  # Whether the loss is the plain sum of the rows' losses, whose weights are known in advance.
+    is_linear = False  # Whether the loss is the plain sum of the rows' losses, so each row's weight is known up front.
     metrics: tuple[Metric, ...] = ()
 
     @property
@@ -43,9 +43,12 @@ class Objective(ABC):
         return 2 if self.takes_pairs else 1
 
     def count(self, num_learned: list[int]) -> int:
-        """What a step's sums are divided by, given each row's learned tokens. By default that is its examples."""
+        """Return the divisor of a step's sums, given each row's count of learned tokens. By default, count examples."""
         return len(num_learned) // self.rows_each
 
     @abstractmethod
     def sums(self, scores: Scores, recipe: Recipe) -> dict[str, Tensor]:
-        """The "loss" and each metric, summed over the examples. Autograd differentiates the loss by `scores.losses`."""
+        """Return "loss" and each metric, summed over the examples.
+
+        Autograd differentiates the loss with respect to `scores.losses`.
+        """

@@ -1,1 +1,1 @@
-"""Decisions: what fits where, on which device, and when a run moves or saves."""
+"""Decides which device a run uses, what goes in VRAM, in RAM or on disk, and when to change that or to save."""

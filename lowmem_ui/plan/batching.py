@@ -1,33 +1,43 @@
-"""How a step's rows are shared among ranks, and grouped into waves of micro-batches."""
+"""Shares a step's rows among ranks, and groups them into micro-batches and waves.
+
+A wave is a set of micro-batches that all pass through one layer before any of them enters the next.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lowmem_ui.models.facts import ModelFacts
 
-_LONGEST_PACKED_ROW = 2048  # A longer row is a micro-batch's worth by itself.
-_LEAST_SAVING = 0.05  # Of tokens, for which packing, or the mask that a shared prefix needs, pays.
-# A row joins a micro-batch only if it fills this much of its place. In a packed one, only attention pads it.
+_LONGEST_PACKED_ROW = 2048  # A longer row fills a micro-batch by itself, so it is not packed.
+_LEAST_SAVING = 0.05  # The share of tokens that packing or a shared prefix (with its mask) must save to be worth using.
+# A row joins a micro-batch only if its length is at least this share of the longest row's. Packing tolerates shorter
+# rows, because only attention pads them.
 _LEAST_FILL = {"padded": 0.8, "packed": 0.3}
 
-Group = list[int]  # Positions in a list of lengths, longest first.
+Group = list[int]  # One micro-batch, as indices into a list of row lengths, longest row first.
 
 
 @dataclass(frozen=True)
 class Batching:
-    rope_threshold: int | None = None  # Rows on either side of it get other position encodings.
+    """The rules for grouping rows into micro-batches, each of which is either padded or packed."""
+
+    rope_threshold: int | None = None  # Rows longer than this get different position encodings from shorter ones.
     packs_up_to: int = 0  # The longest row that may be packed.
-    shared_prefix: int = 0  # The tokens with which every row begins, if they may be computed once.
+    shared_prefix: int = 0  # The length of the prefix common to all rows, or 0 if each must compute its own.
 
     @classmethod
     def of(cls, facts: ModelFacts, *, may_pack: bool, shared_prefix: int, has_dropout: bool) -> "Batching":
-        """Packed attention knows no window, and dropout gives each row's prefix a mask of its own."""
+        """Return the rules that suit this model.
+
+        Packed attention has no sliding window, so only rows shorter than the window are packed. Dropout gives each row
+        its own mask, which rules out a shared prefix.
+        """
         longest = min(_LONGEST_PACKED_ROW, (facts.sliding_window or 2**31) - 1)
         may_pack &= not facts.eager_attention
         return cls(facts.rope_threshold, longest * may_pack, shared_prefix * (may_pack and not has_dropout))
 
     def prefix(self, lengths: Sequence[int]) -> int | None:
-        """How many first tokens a micro-batch of such rows computes once. None if it is better padded."""
+        """Return the length of the prefix that these rows share when packed, or None if padding is better."""
         if max(lengths) > self.packs_up_to:
             return None
         shared = min(self.shared_prefix, min(lengths) - 1)
@@ -36,7 +46,7 @@ class Batching:
         return shared if packed <= (1 - _LEAST_SAVING) * len(lengths) * max(lengths) else None
 
     def tokens(self, lengths: Sequence[int], group: Group) -> int:
-        """How many pass through a layer for this micro-batch."""
+        """Return the number of tokens that this micro-batch sends through a layer, including any padding."""
         own = [lengths[row] for row in group]
         prefix = self.prefix(own)
         return len(own) * max(own) if prefix is None else sum(own) - (len(own) - 1) * prefix
@@ -55,7 +65,7 @@ class Batching:
         return groups
 
     def waves(self, lengths: Sequence[int], wave_tokens: int, micro_batch_tokens: int) -> list[list[Group]]:
-        """A row longer than the limits goes alone."""
+        """Group rows into waves of micro-batches. A row longer than a limit gets a micro-batch or wave to itself."""
         result: list[list[Group]] = []
         room = 0
         for group in self.micro_batches(lengths, min(micro_batch_tokens, wave_tokens)):
@@ -76,7 +86,7 @@ class Batching:
 
 
 def shares(lengths: Sequence[int], num_ranks: int) -> list[Group]:
-    """Each rank's rows. The next longest goes to the rank with the fewest tokens."""
+    """Return each rank's row indices. Rows are dealt longest first, each to the rank with the fewest tokens."""
     result: list[Group] = [[] for _ in range(num_ranks)]
     loads = [0] * num_ranks
     for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):

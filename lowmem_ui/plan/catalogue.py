@@ -23,7 +23,7 @@ class Entry:
     hidden_size: int
     inner_size: int
     vocab_size: int
-    heads: tuple[int, int, int]  # Query heads, key heads, and the size of one.
+    heads: tuple[int, int, int]  # The number of query heads, the number of key heads, and the head size.
 
 
 ENTRIES = [
@@ -39,7 +39,10 @@ ENTRIES = [
 
 
 def fit_in_words(entry: Entry, machine: Machine) -> str:
-    """For eight rows of 256 tokens. The plan gives the answer for the user's own data."""
+    """Say whether the model fits this machine, for a step of eight rows of 256 tokens.
+
+    This is only a guide: the plan gives the answer for the user's own data.
+    """
     room = room_on_machine(Budget(), machine.ram, machine.vram)
     manners: dict[Quant, str] = {"none": "", "nf4": " in 4 bits"} if can_quantise() else {"none": ""}
     for quant, manner in manners.items():

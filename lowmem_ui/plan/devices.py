@@ -1,4 +1,4 @@
-"""Which device computes. The plan, a run, a chat and an export all ask here, and so agree."""
+"""Chooses the device to compute on. The plan, runs, chats and exports all use this, so they agree."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,8 @@ from lowmem_ui.hardware.devices.kind import Compute, DeviceReading
 from lowmem_ui.settings.schema import Budget
 from lowmem_ui.words import in_words
 
-_MOST_COMMON_FIRST: tuple[Compute, ...] = ("fp32", "fp16", "bf16")  # A device that has one has those before it.
+# A device that supports one type also supports those before it.
+_MOST_COMMON_FIRST: tuple[Compute, ...] = ("fp32", "fp16", "bf16")
 
 
 @dataclass(frozen=True)
@@ -19,17 +20,17 @@ class Choice:
     reason: str
     # The accelerators to try in turn, before the CPU. Those that have failed before come last, and may work again.
     candidates: Sequence[DeviceReading] = ()
-    device: DeviceReading = CPU  # The one that is expected to work.
+    device: DeviceReading = CPU  # The device that is expected to work.
     warning: str | None = None  # Set if the CPU is chosen only because an accelerator does not work.
 
 
 def choose_device(
     budget: Budget, found: Sequence[DeviceReading], *, in_use: Collection[str | None] = (), needed_bytes: int = 0
 ) -> Choice:
-    """The device for one process: the emptiest of `found` that the budget allows, and otherwise the CPU.
+    """Choose one process's device: the emptiest of `found` that the budget allows, or else the CPU.
 
-    Work that gives way to runs passes the UUIDs of the devices `in_use`, with None for a run that may take any, and
-    the bytes that it needs beyond the driver's own.
+    Work that must give way to runs passes `in_use`, the UUIDs of their devices (None for a run that may take any), and
+    `needed_bytes`, the VRAM that it needs on top of the driver's own.
     """
     names = (budget.devices or "").split(",")
     if "cpu" in names:
@@ -59,7 +60,7 @@ def choose_device(
 
 
 def named_devices(budget: Budget, found: Sequence[DeviceReading] | None = None) -> list[DeviceReading]:
-    """The device of each rank, if the budget names any. Those that are not here are left out."""
+    """Return the device of each rank, if the budget names any. Devices that this machine lacks are left out."""
     cards = [] if budget.vram == 0 or not budget.devices else usable_accelerators() if found is None else found
     here = {each.setting: each for each in (CPU, *cards)}
     names = [each.setting for each in cards] if budget.devices == "all" else (budget.devices or "").split(",")
@@ -78,4 +79,5 @@ def require_devices(budget: Budget, setting: str = "devices") -> None:
 
 
 def common_compute(each_devices_best: Iterable[Compute]) -> Compute:
+    """Return the best compute type that all the devices support."""
     return min(each_devices_best, key=_MOST_COMMON_FIRST.index)

@@ -1,4 +1,4 @@
-"""The peak memory of a layout, from a model's facts. It follows what worker/train/step.py holds at each moment."""
+"""Estimates a layout's peak memory from a model's facts, mirroring what worker/train/step.py holds at each moment."""
 
 import heapq
 from collections.abc import Callable, Sequence
@@ -14,16 +14,18 @@ from lowmem_ui.plan.layout import Home, Layout, Pool
 from lowmem_ui.plan.schedule import Schedule
 from lowmem_ui.settings.schema import Recipe
 
-Lengths = Sequence[int] | np.ndarray  # Of all the training examples, in tokens. A preference has two.
-STAGING_BYTES = 2**24  # The buffer between a file and a card.
+Lengths = Sequence[int] | np.ndarray  # The token count of each training example. A preference pair has two.
+STAGING_BYTES = 2**24  # The RAM buffer that weights pass through on their way from a file to a card.
 HEAD_TOKENS_AT_ONCE = 2048
-_MARGIN = 1.04  # On whatever varies with the tokens.
+_MARGIN = 1.04  # A safety factor on the memory that grows with the number of tokens.
 _STEPS_EXAMINED = 2000
-_RECURRENT_BYTES = 88  # Measured: what transformers' delta rule keeps for each value, all of it in fp32.
+_RECURRENT_BYTES = 88  # The bytes that transformers' delta rule keeps for each value, as measured. All are fp32.
 
 
 @dataclass(frozen=True)
 class Footprint:
+    """An amount of RAM and of VRAM, either needed or available."""
+
     ram_bytes: int
     vram_bytes: int = 0
 
@@ -36,18 +38,18 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Workload:
-    """All that memory depends on, apart from the layout."""
+    """Everything that a run's memory use depends on, apart from the layout."""
 
     facts: ModelFacts
     rank: int
     has_dropout: bool
     compute: Compute
     device: DeviceKind
-    runtime: Footprint  # Python, the libraries and CUDA.
+    runtime: Footprint  # The memory held by Python, the libraries and CUDA.
     longest_row: int
     heavy_steps: tuple[tuple[int, ...], ...]  # The lengths of a rank's rows in the steps with the most tokens.
     batching: Batching = field(default_factory=Batching)
-    num_ranks: int = 1  # On this machine. They share the frozen weights that are in RAM, and nothing else.
+    num_ranks: int = 1  # The ranks on this machine. They share the frozen weights that are in RAM, and nothing else.
 
     @property
     def device_home(self) -> Pool:
@@ -55,7 +57,7 @@ class Workload:
 
     @property
     def pools(self) -> list[Pool]:
-        """The kinds of memory that the work can use, the device's first."""
+        """The kinds of memory that the workload can use, starting with the one that the device computes in."""
         return ["vram", "ram"] if self.device.home == "vram" else ["ram"]
 
     @property
@@ -64,11 +66,11 @@ class Workload:
 
     @property
     def state_bytes(self) -> int:
-        """Of the adapter and AdamW's two moments, which is what a checkpoint holds."""
+        """The size of the adapter and AdamW's two moments, which is what a checkpoint holds."""
         return 12 * self.facts.adapter_weights(self.rank)
 
     def most_tokens(self, micro_batch_limit: int) -> tuple[int, int]:
-        """The tokens of the largest micro-batch and of the largest step."""
+        """Return the token counts of the largest micro-batch and of the largest step."""
         micro_batch = step = self.longest_row
         for lengths in self.heavy_steps:
             groups = self.batching.micro_batches(lengths, micro_batch_limit)
@@ -81,7 +83,7 @@ class Workload:
         return cache(self._gathered_values)
 
     def _gathered_values(self, micro_batch_limit: int) -> int:
-        """What attention holds for each packed token, beyond what it would for a padded one."""
+        """Return how many more values attention holds per token for packed rows than for padded ones."""
         facts, lengths, total, num_tokens = self.facts, self.heavy_steps[0], 0, 0
         for group in self.batching.micro_batches(lengths, micro_batch_limit):
             own, tokens = [lengths[row] for row in group], self.batching.tokens(lengths, group)
@@ -95,7 +97,11 @@ class Workload:
 
 
 def heavy_steps(recipe: Recipe, lengths: Lengths, num_ranks: int) -> tuple[tuple[int, ...], ...]:
-    """A layout's limits are taken from these. A heavier step that was not examined only takes one more wave."""
+    """Return the row lengths of the eight heaviest batches that any one rank gets in a step.
+
+    A layout's token limits are sized from these. Only the first `_STEPS_EXAMINED` steps are looked at; a heavier step
+    after those just takes one more wave.
+    """
     schedule = Schedule(recipe, len(lengths))
     steps = range(1, min(schedule.total_steps, _STEPS_EXAMINED) + 1)
     table = np.reshape(lengths, (len(lengths), -1))
@@ -110,7 +116,7 @@ def heavy_steps(recipe: Recipe, lengths: Lengths, num_ranks: int) -> tuple[tuple
 
 
 def runtime_footprint(device: DeviceKind, *, quantised: bool) -> Footprint:
-    """What a worker holds before any weight, as measured with the tested versions."""
+    """Return the memory that a worker holds before it loads any weight, as measured with the tested versions."""
     return Footprint(device.runtime_ram_bytes + 10_000_000 * (quantised and device.is_cpu), device.context_bytes)
 
 
@@ -128,7 +134,7 @@ def peak(workload: Workload, layout: Layout) -> Footprint:
 
     hidden_bytes = layout.wave_tokens * facts.hidden_size * workload.value_bytes
     held[layout.inputs_home] += stored_input_bytes(workload, layout)
-    if layout.inputs_home == "disk":  # The input in use has been read back.
+    if layout.inputs_home == "disk":  # The layer input in use is read back onto the device.
         held[device] += layout.micro_batch_tokens * facts.hidden_size * workload.value_bytes
     working = (
         hidden_bytes
@@ -143,7 +149,7 @@ def peak(workload: Workload, layout: Layout) -> Footprint:
 
 
 def cacheable_tokens(workload: Workload, layout: Layout, spare_bytes: int) -> int:
-    """How many tokens generation can hold between two steps, in what a step's work takes and what is spare."""
+    """Return how many tokens generation can cache between steps, using a step's working memory plus `spare_bytes`."""
     facts = workload.facts
     of_step = _layer_bytes(workload, layout) + layout.kept_layers * kept_layer_bytes(workload, layout)
     of_step += (layout.inputs_home == workload.device_home) * stored_input_bytes(workload, layout)
@@ -153,7 +159,7 @@ def cacheable_tokens(workload: Workload, layout: Layout, spare_bytes: int) -> in
 
 
 def stored_input_bytes(workload: Workload, layout: Layout) -> int:
-    """Of the layers' inputs, which wait for the backward pass."""
+    """Return the size of the layer inputs that are stored for the backward pass."""
     return (
         (workload.facts.num_layers - layout.kept_layers)
         * layout.wave_tokens
@@ -163,6 +169,7 @@ def stored_input_bytes(workload: Workload, layout: Layout) -> int:
 
 
 def kept_layer_bytes(workload: Workload, layout: Layout) -> int:
+    """Return the memory needed to keep one layer's activations for a whole wave instead of recomputing them."""
     copied = layout.adapter_home != workload.device_home or workload.compute != "fp32"
     adapter_bytes = (
         copied * workload.value_bytes * workload.facts.adapter_weights(workload.rank) // workload.facts.num_layers
@@ -171,7 +178,10 @@ def kept_layer_bytes(workload: Workload, layout: Layout) -> int:
 
 
 def _graph_bytes_per_token(workload: Workload, layout: Layout) -> int:
-    """What autograd keeps of one layer: each product's input or output, and each norm's input in fp32."""
+    """Return the bytes per token that autograd saves in one layer.
+
+    These are each matrix product's input or output, and each norm's input in fp32.
+    """
     facts, size = workload.facts, workload.value_bytes
     values = sum(facts.widths) + (2 + (size < 4)) * facts.hidden_size + len(facts.widths) * workload.rank
     values += facts.inner_size * (facts.is_gated + 3 * facts.spelled_out_activation)
@@ -188,9 +198,9 @@ def _graph_bytes_per_token(workload: Workload, layout: Layout) -> int:
 
 
 def _layer_bytes(workload: Workload, layout: Layout) -> int:
-    """One micro-batch's way back through one layer: its graph, and the largest gradients that pass by."""
+    """Return the peak of one micro-batch's backward pass through one layer: activations and the largest gradients."""
     facts, tokens, size = workload.facts, layout.micro_batch_tokens, workload.value_bytes
-    # The layers that kept their graph have given it up by the time that one is recomputed.
+    # Recomputing costs nothing extra if layers keep their activations, since those have been freed by then.
     recomputed = (
         0 if layout.kept_layers else tokens * (_graph_bytes_per_token(workload, layout) - facts.hidden_size * size)
     )
@@ -206,7 +216,7 @@ def _layer_bytes(workload: Workload, layout: Layout) -> int:
 
 
 def _head_bytes(workload: Workload, layout: Layout) -> int:
-    """The final norm's graph and the loss's tallies for a whole wave, and one block of logits."""
+    """Return the peak at the head: a wave's final-norm activations and loss accumulators, and one block of logits."""
     facts, size = workload.facts, workload.value_bytes
     at_once = min(layout.wave_tokens, HEAD_TOKENS_AT_ONCE)
     slice_rows = facts.layer_bytes * facts.vocab_size // facts.head_bytes
@@ -226,7 +236,7 @@ def _decoded_bytes(workload: Workload, num_weights: int, quantised: bool) -> int
 
 
 def _recorded_bytes(workload: Workload, layout: Layout) -> int:
-    """Masks, position encodings and side inputs, which each micro-batch keeps for all its layers."""
+    """Return the size of the masks, position encodings and side inputs that a wave keeps for all its layers."""
     positions = (
         2 * workload.facts.hidden_size // workload.facts.num_heads + workload.facts.side_width
     ) * workload.value_bytes

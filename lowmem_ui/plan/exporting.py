@@ -1,4 +1,4 @@
-"""What is decided before an export: its size, its device, and whether it can be a GGUF."""
+"""Estimates an export's size before it starts, and checks that the disk has room for it."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ from lowmem_ui.settings.schema import Export
 
 
 def estimated_bytes(base: Base, settings: Export) -> int:
-    """The size of a merged model's weights, from headers alone. The export itself checks again, to the byte."""
+    """Estimate the size of a merged model's weights from headers alone. The export later checks the exact size."""
     tensors = base.tensors()
     in_layers = set(layer_matrices(tensors))
     if settings.to != "gguf":  # transformers loads experts only as floats.

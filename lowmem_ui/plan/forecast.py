@@ -34,12 +34,12 @@ from lowmem_ui.plan.split import layout_for, leanest, room_on_machine, steady, w
 from lowmem_ui.settings.schema import Budget, Recipe
 from lowmem_ui.words import in_words, rounded_up
 
-_SYSTEM_RAM_SHARE = 0.2  # What the system and a browser are taken to hold on a machine that is only described.
+_SYSTEM_RAM_SHARE = 0.2  # The share of RAM assumed to be held by the system and a browser on a hypothetical machine.
 
 
 class Plan(TypedDict):
     fits: bool
-    advice: str  # Where it does not fit: why, and the smallest changes that would.
+    advice: str  # If the run does not fit, this says why and gives the smallest changes that would make it fit.
     device: str
     compute: Compute
     ram_bytes: int
@@ -55,12 +55,15 @@ class Plan(TypedDict):
 
 @dataclass(frozen=True)
 class Machine:
+    """The memory and devices that a plan is made for: this machine's, or hypothetical ones that the user describes."""
+
     ram: Memory
     vram: Memory | None
     device_name: str = "CPU"
     compute: Compute = "fp32"  # The quickest type that all of the run's devices have.
     is_real: bool = True
-    other_vram: tuple[Memory, ...] = ()  # Of the run's other cards. None has less free than `vram`.
+    # The memory of the run's other cards. Each has at least as much free as `vram`.
+    other_vram: tuple[Memory, ...] = ()
     num_ranks: int = 1
     card: str = ""  # The UUID of rank 0's card.
     warnings: tuple[str, ...] = ()
@@ -69,7 +72,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class Holding:
-    """The memory of a live run, which it gives back before a new one has its turn."""
+    """The memory held by a live run, which will be freed before a new run starts."""
 
     pid: int
     card: str | None
@@ -78,10 +81,10 @@ class Holding:
 
 @dataclass(frozen=True)
 class Rows:
-    """What memory depends on, of a run's data."""
+    """The properties of a run's data that affect its memory use."""
 
     lengths: Lengths
-    longest: int  # Held-out rows included.
+    longest: int  # The length of the longest row, held-out rows included.
     shared_prefix: int = 0
     may_pack: bool = False
 
@@ -92,7 +95,10 @@ def this_machine(
     assume_vram: Sequence[int] | None = None,
     ahead: Sequence[Holding] = (),
 ) -> Machine:
-    """The machine as the gauge shows it, except for what the user has described and what the runs `ahead` hold."""
+    """Return the machine to plan for, from its current memory readings.
+
+    `assume_ram` and `assume_vram` override the readings. Memory held by the runs `ahead` counts as available.
+    """
     ram = read_ram([each.pid for each in ahead])
     ram = Memory(assume_ram, round(assume_ram * (1 - _SYSTEM_RAM_SHARE)), 0) if assume_ram else ram
     is_real, warnings = assume_ram is None and assume_vram is None, list[str | None]()
@@ -134,7 +140,7 @@ def _given_back(card: DeviceReading, ahead: Sequence[Holding]) -> DeviceReading:
 def workload_of(
     base: Base, recipe: Recipe, rows: Rows, compute: Compute, device: DeviceKind, ranks: tuple[int, int] = (1, 1)
 ) -> Workload:
-    """`ranks` is how many there are in all, and how many on this machine."""
+    """Build a run's workload. `ranks` holds the total number of ranks and the number on this machine."""
     facts, has_dropout = read_facts(base.config, base.tensors(), recipe.quant, recipe.modules), recipe.dropout > 0
     runtime = runtime_footprint(device, quantised=facts.is_quantised)
     steps = heavy_steps(recipe, rows.lengths, ranks[0])
@@ -143,7 +149,10 @@ def workload_of(
 
 
 def forecast(base: Base, recipe: Recipe, budget: Budget, machine: Machine, rows: Rows, run_path: Path) -> Plan:
-    """With several cards, the layers are those of the smallest, and the VRAM that of the fullest."""
+    """Work out whether a run fits the machine, and how much memory and disk it needs.
+
+    With several cards, the plan reports the layer split of the smallest card and the highest VRAM peak of any.
+    """
     compute = recipe.compute or machine.compute
     room = room_on_machine(budget, machine.ram, machine.vram)
 
@@ -184,7 +193,7 @@ def forecast(base: Base, recipe: Recipe, budget: Budget, machine: Machine, rows:
 
 
 def shortage(workload: Workload, room: Footprint, budget: Budget) -> str:
-    """Which memory is too small for even the leanest layout, and how to get enough."""
+    """Return a message that says which memory is too small for even the leanest layout, and how to get enough."""
     room = steady(room)
     limits = within_budget(room, budget)
     least = peak(workload, leanest(workload, "vram"))
@@ -203,7 +212,10 @@ def shortage(workload: Workload, room: Footprint, budget: Budget) -> str:
 
 
 def _advice(workload_with: Callable[..., Workload], base: Base, recipe: Recipe, room: Footprint, budget: Budget) -> str:
-    """Each single change to the recipe that would fit, at its smallest; failing that, all of them together."""
+    """Explain the shortage, and suggest the smallest change to each recipe setting that would make the run fit.
+
+    If no single change is enough, suggest them all together.
+    """
     workload = workload_with()
     options: dict[str, Sequence[object]] = {
         "quant": []
@@ -228,12 +240,13 @@ def _advice(workload_with: Callable[..., Workload], base: Base, recipe: Recipe, 
 
 
 def _writes(base: Base, recipe: Recipe, workload: Workload, total_steps: int, run_path: Path) -> list[tuple[Path, int]]:
-    """The download first, then what else is still to be written, each with its folder."""
+    """Return the folder and size of everything that the run has still to write, starting with the download."""
     cache, quantised = base.quantised_folder(recipe.quant), 0
     if recipe.quant != "none" and not stored_quantisation(base.config):
         done = sum(path.stat().st_size for path in cache.glob("*.safetensors"))
         quantised = max(workload.facts.num_layers * workload.facts.layer_bytes - done, 0)
-    # Two checkpoints and a third on its way in. An adapter alone is a third of one: the last, the best and a better.
+    # Allow for two checkpoints and a third being written. Also allow for three adapters, each a third of a checkpoint's
+    # size: the final one, the best so far, and a better one being written.
     num_adapters = 3 + (total_steps // recipe.keep_every if recipe.keep_every else 0)
     return [
         (base.folder, base.download_bytes()),

@@ -11,32 +11,35 @@ HOMES: tuple[Home, ...] = ("vram", "ram", "disk")
 
 @dataclass(frozen=True)
 class Layout:
-    homes: tuple[Home, ...]  # Of each layer's frozen weights.
+    """Where weights, adapter and activations are kept (their homes), and how much is computed at once."""
+
+    homes: tuple[Home, ...]  # Where each layer's frozen weights are kept.
     head_home: Home
-    adapter_home: Pool  # Of the adapter, its gradients and AdamW's state.
-    inputs_home: Home  # Of the layers' inputs, which wait for the backward pass.
-    wave_tokens: int  # The most that pass through a layer before the next layer's turn, any padding included.
-    micro_batch_tokens: int  # The most that pass through it at once.
-    kept_layers: int  # How many of the top layers keep their graph and so need no recomputation.
+    adapter_home: Pool  # Where the adapter, its gradients and AdamW's state are kept.
+    inputs_home: Home  # Where the layers' inputs are stored until the backward pass.
+    wave_tokens: int  # The most tokens, padding included, that pass through a layer before the next layer runs.
+    micro_batch_tokens: int  # The most tokens that pass through a layer at once.
+    kept_layers: int  # How many of the top layers keep their activations and so need no recomputation.
     block_weights: int  # The most frozen weights that exist in the compute type at once.
     logit_block: int  # The most logits that exist at once.
     read_ahead: bool
-    snapshot: bool  # Whether there is room to copy the state in RAM, and save the copy while training goes on.
+    snapshot: bool  # Whether to copy the training state in RAM, and save the copy while training goes on.
 
     @property
     def is_roomy(self) -> bool:
-        """Every graph is kept, which happens only with as much memory again to spare."""
+        """Whether every layer keeps its activations, which happens only when as much memory again is spare."""
         return self.kept_layers == len(self.homes)
 
     def split(self) -> dict[Home, int]:
+        """Return the number of layers in each home."""
         return {home: self.homes.count(home) for home in HOMES}
 
 
 @cache
 def spread_homes(num_layers: int, in_vram: int, in_ram: int) -> tuple[Home, ...]:
-    """Mix the homes evenly, so that each fetch hides behind resident layers' work.
+    """Return each layer's home, interleaved evenly so that fetches overlap with computing on resident layers.
 
-    Layers are ranked in bit-reversed order, so one more resident layer moves only that layer.
+    Layers are ranked in bit-reversed order, so making one more layer resident moves only that layer.
     """
     order = sorted(range(num_layers), key=lambda index: f"{index:016b}"[::-1])
     rank = {index: place for place, index in enumerate(order)}

@@ -10,7 +10,7 @@ from lowmem_ui.settings.schema import Recipe
 
 
 class Schedule:
-    """Steps count from 1. Step 0 is the untrained adapter."""
+    """A run's batches, learning rates and evaluations. Steps count from 1; step 0 is the untrained adapter."""
 
     def __init__(self, recipe: Recipe, num_examples: int) -> None:
         self._recipe, self._num_examples = recipe, num_examples
@@ -25,7 +25,7 @@ class Schedule:
         return [int(index) for index in order[start : start + self._recipe.batch_size]]
 
     def learning_rate(self, step: int) -> float:
-        """transformers' schedules, so that a run can be compared with its Trainer's."""
+        """Return this step's learning rate. It follows transformers' schedules, so runs compare with its Trainer's."""
         warmup = self.total_steps // 20 if self._recipe.warmup is None else self._recipe.warmup
         done = step - 1
         if done < warmup:
@@ -38,6 +38,7 @@ class Schedule:
         return step % steps_between_evaluations(self._recipe, self.total_steps) == 0 or step == self.total_steps
 
     def keeps(self, step: int) -> bool:
+        """Return whether `keep_every` asks for this step's adapter to be kept."""
         return self._recipe.keep_every is not None and step % self._recipe.keep_every == 0
 
     def is_out_of_patience(self, step: int, lowest_step: int) -> bool:

@@ -1,4 +1,4 @@
-"""Chooses a layout: the quickest one whose peak fits the room. A pure function, shared by the plan and the worker."""
+"""Chooses the quickest layout whose peak fits the available memory. The plan and the worker share these functions."""
 
 import itertools
 import math
@@ -14,9 +14,9 @@ from lowmem_ui.settings.schema import Budget
 # Rates of an ordinary gaming PC. They only rank layouts, and are never shown as times.
 _PCIE_BYTES_PER_SECOND = 10e9
 _DISK_BYTES_PER_SECOND = 1e9
-# Writing is rated far below its speed, since at every step it also wears the drive.
+# Disk writes are rated far below their real speed, because writing at every step also wears the drive.
 _STORE_BYTES_PER_SECOND = {"ram": _PCIE_BYTES_PER_SECOND, "disk": 2e7}
-_CALL_SECONDS = 1e-3  # One micro-batch through one layer, however few its tokens.
+_CALL_SECONDS = 1e-3  # The fixed cost of passing one micro-batch through one layer, however few its tokens.
 
 _VRAM_LEFT_FREE_BYTES = 200_000_000  # For the desktop, which draws on the same card.
 _VRAM_LEFT_FREE_ON_WINDOWS_BYTES = 800_000_000  # Its driver moves VRAM into RAM well before a card is full.
@@ -24,7 +24,7 @@ _RAM_BESIDE_A_CARD_BYTES = 3_000_000_000  # What a worker on a card needs for it
 
 
 def room_on_machine(budget: Budget, ram: Memory, vram: Memory | None) -> Footprint:
-    """What other programs leave us."""
+    """Return the memory that a run can use: what it holds plus what is free, less a reserve for other programs."""
     keep_free = max(ram.total_bytes // 20, 500_000_000) if budget.keep_free is None else budget.keep_free
     in_ram = ram.ours_bytes + ram.free_bytes - keep_free
     on_card = vram.ours_bytes + vram.free_bytes - _left_free(vram) if vram else 0
@@ -49,11 +49,12 @@ def within_budget(room: Footprint, budget: Budget) -> Footprint:
 
 
 def layout_for(workload: Workload, machine_room: Footprint, budget: Budget) -> Layout | None:
+    """Return the quickest layout that fits both the machine and the budget, or None if none does."""
     return choose(workload, within_budget(steady(machine_room), budget))
 
 
 def steady(machine_room: Footprint) -> Footprint:
-    """A little less than the machine's room, so that a flicker in the readings moves nothing."""
+    """Return slightly less than the available memory, so that noise in the readings does not change the layout."""
     return Footprint(round(machine_room.ram_bytes * 0.96), round(machine_room.vram_bytes * 0.98))
 
 
@@ -64,7 +65,10 @@ def choose(workload: Workload, room: Footprint) -> Layout | None:
 
 
 def leanest(workload: Workload, short_of: Pool, room: Footprint | None = None) -> Layout:
-    """The layout that takes the least of one memory, among those whose share of the other fits `room` if any does."""
+    """Return the layout that needs the least of the memory `short_of`.
+
+    Layouts whose use of the other kind of memory fits `room` are preferred.
+    """
     other: Pool = "ram" if short_of == "vram" else "vram"
 
     def size(layout: Layout) -> tuple[int, int, int]:
@@ -75,7 +79,7 @@ def leanest(workload: Workload, short_of: Pool, room: Footprint | None = None) -
 
 
 def step_cost(workload: Workload, layout: Layout) -> float:
-    """Seconds for the heaviest step on an ordinary machine."""
+    """Estimate the seconds that the heaviest step takes on an ordinary machine, for ranking layouts."""
     facts, device = workload.facts, workload.device_home
     tokens = sum(workload.heavy_steps[0])
     num_waves = max(tokens / layout.wave_tokens, 1)
@@ -100,7 +104,7 @@ def step_cost(workload: Workload, layout: Layout) -> float:
 
 
 def _bare_layouts(workload: Workload) -> Iterator[Layout]:
-    """Every way of working that is considered, each with all frozen weights still on disk."""
+    """Yield every candidate layout, each with all its frozen weights still on disk."""
     places, blocks = workload.pools, workload.device.block_sizes
     input_homes: list[Home] = [*places, "disk"]
     sizes: dict[tuple[int, int], None] = {}
@@ -122,9 +126,9 @@ def _halvings(start: int, floor: int) -> Iterator[int]:
 
 
 def _filled(workload: Workload, bare: Layout, room: Footprint) -> Layout | None:
-    """`bare`, with as many weights as fit moved to VRAM and then to RAM."""
+    """Return `bare` with as many weights as fit moved to VRAM and then to RAM, or None if it cannot fit at all."""
     facts, device = workload.facts, workload.device_home
-    # With nothing streamed there are no transfer buffers, so this can fit where one layer fewer would not.
+    # A fully resident model needs no transfer buffers, so it can fit where streaming one layer would not.
     everywhere: tuple[Home, ...] = (device,) * facts.num_layers
     resident = replace(bare, homes=everywhere, head_home=device)
     if peak(workload, resident).fits(room):
@@ -137,14 +141,17 @@ def _filled(workload: Workload, bare: Layout, room: Footprint) -> Layout | None:
     head_home: Home = "disk"
     for home in spare:
         counts[home] = min(spare[home] // facts.layer_bytes, facts.num_layers - counts["vram"])
-        # The head is fetched once a wave and a layer twice, so it takes only what the layers leave.
+        # Each wave fetches the head once but a layer twice, so the head gets only the space that the layers leave.
         if head_home == "disk" and spare[home] - counts[home] * facts.layer_bytes >= facts.head_bytes:
             head_home = home
     return replace(bare, homes=spread_homes(facts.num_layers, counts["vram"], counts["ram"]), head_home=head_home)
 
 
 def _with_extras(workload: Workload, layout: Layout, room: Footprint) -> Layout:
-    """Spend half of what is left on speed. The other half stays free for other programs."""
+    """Spend half of the spare memory on speed: background saves and kept activations.
+
+    The other half stays free for other programs.
+    """
     needs = peak(workload, layout)
     if room.ram_bytes - needs.ram_bytes >= 2 * workload.state_bytes:
         layout = replace(layout, snapshot=True)

@@ -1,6 +1,6 @@
-"""When a live run changes its layout: at once when memory shrinks, and only after a calm spell when it grows.
+"""Decides when a live run changes layout: at once if memory shrinks, but only after a steady spell if it grows.
 
-Nothing here reads a clock or a gauge, so any sequence of readings can be played to it.
+Nothing here reads the clock or measures memory, so any sequence of readings can be replayed through it.
 """
 
 import math
@@ -15,27 +15,32 @@ from lowmem_ui.words import counted, in_words, split_in_words
 _NAMES = {"vram": "VRAM", "ram": "RAM", "disk": "disk"}
 _FIRST_HOLD_SECONDS, _LONGEST_HOLD_SECONDS = 10, 600
 _FIRST_CEILING_SECONDS = 60
-_BACK_OFFS = (0.7, 0.4, 0.0)  # The share of its memory above the leanest that a run keeps after each failure in a row.
+# After the first, second and third failure in a row, a run keeps this share of what it used above the leanest layout.
+_BACK_OFFS = (0.7, 0.4, 0.0)
 
 
 @dataclass(frozen=True)
 class Move:
+    """A decision to change the layout, with the reason to show the user."""
+
     layout: Layout | None  # None: nothing fits, so the run must wait.
     reason: str
     is_forced: bool  # Memory was taken from the run, so worse may follow.
 
 
 class Steering:
+    """Follows a live run's memory readings and allocation failures, and decides when to change its layout."""
+
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
         self.layout: Layout | None = None
         self._budget: Budget | None = None
-        self._room = Footprint(0)  # What other programs left when the layout was chosen.
-        self._wanted = Footprint(0)  # The most that the run has taken under this budget.
+        self._room = Footprint(0)  # The memory that was available when the layout was chosen.
+        self._wanted = Footprint(0)  # The highest peak of any layout chosen under this budget.
         self._roomier_since: float | None = None
         self._grew_at: float | None = None
         self._hold_seconds: float = _FIRST_HOLD_SECONDS
-        self._ceilings: dict[Pool, int] = {}  # Learned from running out, whatever the gauge said.
+        self._ceilings: dict[Pool, int] = {}  # Limits set after running out of memory, whatever the readings said.
         self._ceilings_end: float | None = None
         self._ceiling_seconds: float = _FIRST_CEILING_SECONDS
         self._ran_out_of: Pool | None = None
@@ -44,10 +49,11 @@ class Steering:
         return self.layout is not None and peak(self.workload, self.layout).fits(within_budget(room, budget))
 
     def headroom_bytes(self, room: Footprint) -> int:
+        """Return the available memory less the run's highest peak, in the tighter pool. It can be negative."""
         return min(room.of(pool) - self._wanted.of(pool) for pool in self.workload.pools)
 
     def observe(self, now: float, room: Footprint) -> None:
-        """Note a reading. A dip between two decisions restarts the calm spell."""
+        """Record a reading of available memory. A dip, even between two decisions, restarts the wait before growing."""
         step = max(self.workload.facts.layer_bytes, 0.05 * self._room.of(self.workload.device_home))
         if room.ram_bytes < self._room.ram_bytes + step and room.vram_bytes < self._room.vram_bytes + step:
             self._roomier_since = None
@@ -55,18 +61,21 @@ class Steering:
             self._roomier_since = now
 
     def ran_out(self, pool: Pool, failures_in_a_row: int) -> bool:
-        """Aim lower for a while, after an allocation failed. False if there is no lower to aim."""
+        """Lower the limit on `pool` for a while after a failed allocation. Return False if no layout is leaner."""
         used = peak(self.workload, self.layout).of(pool) if self.layout else 0
         self._ceilings_end = None
         return self._aim_below(used, pool, failures_in_a_row)
 
     def was_killed(self, used_bytes: int, pool: Pool = "ram") -> None:
-        """Aim lower until memory is seen to come free: trying more again would cost another worker its life."""
+        """Lower the limit on `pool` after a worker was killed, and keep it until memory is seen to come free.
+
+        It does not expire with time, because trying a larger layout again would get another worker killed.
+        """
         self._aim_below(used_bytes, pool, 1)
         self._ceilings_end, self._ran_out_of = math.inf, None  # The supervisor has already said why.
 
     def took_step(self, now: float) -> None:
-        """A lower aim is given up only some time after it has been seen to work."""
+        """Record a successful step. A lowered limit starts to expire only once a step has worked under it."""
         if self._ceilings_end is None:
             self._ceilings_end = now + self._ceiling_seconds
 
@@ -84,7 +93,7 @@ class Steering:
         return peak(self.workload, leanest(self.workload, pool, limits)).of(pool)
 
     def decide(self, now: float, room: Footprint, budget: Budget) -> Move | None:
-        """`room` is what other programs leave. Returns None while the layout should stay."""
+        """Return the layout change to make now, or None. `room` is the memory that other programs leave."""
         self.observe(now, room)
         reason, is_forced = self._reason_to_move(now, room, budget)
         if reason is None:
@@ -94,7 +103,7 @@ class Steering:
         limits = within_budget(room, budget)
         capped: dict[str, int] = {pool: min(ceiling, limits.of(pool)) for pool, ceiling in self._ceilings.items()}
         layout = layout_for(self.workload, room, budget.model_copy(update=capped))
-        if layout is None and capped:  # The other memory is too small to aim that low.
+        if layout is None and capped:  # The other kind of memory is too small to allow so low a limit.
             lowest = leanest(self.workload, list(self._ceilings)[-1], within_budget(steady(room), budget))
             layout = lowest if peak(self.workload, lowest).fits(limits) else None
         is_new = layout != self.layout or self._budget is None
@@ -130,7 +139,7 @@ class Steering:
 
 
 def describe_move(old: Layout | None, new: Layout) -> str:
-    """What changed, in words: "Moved 6 layers to RAM"."""
+    """Describe a layout change for the user, such as "Moved 6 layers to RAM"."""
     if old is None:
         return split_in_words(new.split())
     targets = [after for before, after in zip(old.homes, new.homes, strict=True) if before != after]

@@ -1,4 +1,4 @@
-"""Presets: TOML files of settings. Ours and those that a user has saved go by name, any other by its path."""
+"""Presets: TOML files of settings. Built-in and saved presets are found by name, and any other by its path."""
 
 import json
 import tomllib
@@ -32,7 +32,7 @@ def load(preset: str) -> dict[str, Any]:
 
 
 def description(path: Path) -> str:
-    """The comment on its first line."""
+    """Return a preset's description, which is the comment on its first line."""
     first = path.read_text(encoding="utf-8-sig", errors="replace").partition("\n")[0]
     return first.removeprefix("#").strip() if first.startswith("#") else ""
 

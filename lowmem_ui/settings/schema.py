@@ -44,7 +44,7 @@ class _Settings(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _number_as_typed(cls, value: Any, info: ValidationInfo) -> Any:
-        """1,000 or 1.000 steps, a rate of 0,001 and a share of 5%."""
+        """Accept numbers as people type them: 1,000 or 1.000 for an integer, and 0,001 or 5% for a float."""
         annotation = cls.model_fields[info.field_name or ""].annotation
         kinds = (annotation, *get_args(annotation)) if isinstance(value, str) else ()
         if int in kinds and re.fullmatch(r"[1-9]\d{0,2}([., ]\d{3})+", value.strip()):
@@ -56,7 +56,7 @@ class _Settings(BaseModel):
 
 
 class Recipe(_Settings):
-    """What is learned. Nothing changes it once a run has begun."""
+    """The settings that decide what is learned. They are fixed once a run has begun."""
 
     quant: Annotated[Quant, _Tidy] = Field(
         "none", description="Store the frozen weights as they are (none), in 4 bits (nf4, QLoRA) or in 8 (int8)."
@@ -138,7 +138,7 @@ class Recipe(_Settings):
 
     @property
     def objective(self) -> Objective:
-        """A run's `method` is settled by its data before it begins. Until then, this is the one for plain answers."""
+        """The objective that `method` names, or the default for unpaired data until the run's data settles it."""
         return OBJECTIVES[self.method] if self.method else default_objective(for_pairs=False)
 
     @property
@@ -155,16 +155,16 @@ COLUMN_SETTINGS = (
     "rejected_column",
     "text_column",
 )
-# Those that the examples and their tokens depend on.
+# The settings that the examples and their tokens depend on.
 DATA_SETTINGS = {
     *COLUMN_SETTINGS, "sheet", "read_as", "encoding", "system_prompt", "learn", "max_length", "eval_fraction", "seed",
     "method", "speaker", "samples", "sample_prompts",
 }  # fmt: skip
-DECIDED_BY_DATA = ("max_length", "method")  # Left on auto, these are settled as a run is made.
+DECIDED_BY_DATA = ("max_length", "method")  # If left on auto, these are decided from the data when a run is created.
 
 
 class Budget(_Settings):
-    """Where and how fast a run goes. Any budget learns the same thing."""
+    """The settings that decide where and how fast a run goes. They never change what is learned."""
 
     ram: Size = Field(None, description="The most RAM that the run may hold, such as 6GB. Auto: what is free.")
     vram: Size = Field(
@@ -206,7 +206,7 @@ class Export(_Settings):
 
 
 class Answering(_Settings):
-    """How a chat answers."""
+    """The settings for generating a chat's answers."""
 
     max_tokens: int = Field(ge=1, description="The longest answer, in tokens.")
     temperature: float = Field(ge=0, description="0 gives the likeliest answer; 0.7 varies it.")

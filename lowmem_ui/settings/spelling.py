@@ -1,4 +1,4 @@
-"""Settings as people type them: any letter case, a decimal comma, a size with its unit, a card by its number."""
+"""Parses settings as people type them: any letter case, a decimal comma, a size with its unit, a card by its number."""
 
 import codecs
 import io
@@ -9,7 +9,7 @@ from lowmem_ui.hardware.devices import ACCELERATORS
 
 
 def tidied(value: Any) -> Any:
-    """Letter case and stray spaces do not matter, and "auto" is how a flag or a preset leaves a choice to us."""
+    """Strip and lower-case a string. "auto" becomes None, which leaves the choice to the program."""
     if not isinstance(value, str):
         return value
     word = value.strip().lower()
@@ -17,12 +17,12 @@ def tidied(value: Any) -> Any:
 
 
 def with_decimal_point(text: str) -> str:
-    """1,500 may mean either, and is left to be refused."""
+    """Turn a decimal comma into a point. An ambiguous one, as in 1,500, is left alone so that validation refuses it."""
     return re.sub(r"^(0(?=,)|\d+(?=,\d\d?(?!\d))),", r"\1.", text)
 
 
 def size_as_typed(value: Any) -> Any:
-    """pydantic would read the 0 of 0,5GB and drop the rest."""
+    """Normalise a typed size and refuse an unclear one. pydantic alone would read 0,5GB as 0."""
     if not isinstance(text := tidied(value), str):
         return text
     text = with_decimal_point(text)
@@ -33,7 +33,7 @@ def size_as_typed(value: Any) -> Any:
 
 
 def names_as_typed(value: Any) -> Any:
-    """Names, in a list or with any separators, as one text with commas."""
+    """Join names into one comma-separated string, whether they come as a list or as text with any separators."""
     text = ",".join(map(str, value)) if isinstance(value, list | tuple) else tidied(value)
     return ",".join(re.findall(r"[\w.]+", text.lower())) or None if isinstance(text, str) else text
 
@@ -49,7 +49,7 @@ def require_unit(size: int | None) -> int | None:
 
 
 def device_name(name: str | None) -> str | None:
-    """A number alone is a card of the first kind, and a kind alone is its first device."""
+    """Normalise a device name. A bare number means the first kind of accelerator, and a bare kind its device 0."""
     if name is None or name == "cpu":
         return name
     kinds = [kind.name for kind in ACCELERATORS]

@@ -16,7 +16,7 @@ from lowmem_ui.hardware.devices.kind import Compute, DeviceKind, DeviceReading
 from lowmem_ui.hardware.libraries import torch_has_cuda
 from lowmem_ui.hardware.readings import Memory
 
-# A card may also be busy, or fail once after the machine has slept. That is not remembered against it.
+# Only these failures are remembered. Others can pass: a card may be busy, or fail once after the machine has slept.
 _LASTING_FAILURE = re.compile(r"no kernel image|too old|is insufficient|ARCH_MISMATCH|unsupported toolchain")
 # torch.cuda.is_bf16_supported() counts emulation, and so says yes on a T4.
 _BF16_CAPABILITY = (8, 0)
@@ -64,23 +64,32 @@ class Cuda(DeviceKind):
         return bool(_LASTING_FAILURE.search(failure))
 
     def likely_compute(self, device: DeviceReading) -> Compute:
-        """No GTX has the tensor cores that make fp16 quick."""
+        """Guess the quickest compute type. GTX cards get fp32, as they lack the tensor cores that make fp16 quick."""
         return "fp32" if "GTX" in device.name and not device.has_bf16 else super().likely_compute(device)
 
     def can_share_key_heads(self, compute: Compute, *, with_mask: bool = False) -> bool:
-        """Only flash attention can. It needs a card with bf16 and no mask, and torch's Windows builds lack it."""
+        """Return whether flash attention applies, since only it can share key heads.
+
+        It needs a card with bf16 and no mask, and torch's Windows builds lack it.
+        """
         return compute == "bf16" and not with_mask and not system.IS_WINDOWS
 
     def may_spill(self) -> bool:
         return system.has_windows_driver()
 
     def identify(self, backend: Any, device: DeviceReading) -> DeviceReading:
-        """A worker that another launcher has started may number the cards otherwise than NVML does."""
+        """Take the card's UUID and bf16 support from torch.
+
+        A worker started by another launcher may number the cards differently from NVML.
+        """
         card = backend.get_device_properties(device.index)
         return replace(device, uuid=f"GPU-{card.uuid}", has_bf16=(card.major, card.minor) >= _BF16_CAPABILITY)
 
     def pin(self, backend: Any, address: int, num_bytes: int) -> Callable[[], object] | None:
-        """torch's own pinned allocator rounds up to a power of two and never gives memory back."""
+        """Pin existing memory with cudaHostRegister, and return the function that unpins it.
+
+        torch's own pinned allocator is avoided because it rounds up to a power of two and never gives memory back.
+        """
         if not system.can_pin_memory():
             return None
         runtime = backend.cudart()
@@ -89,7 +98,7 @@ class Cuda(DeviceKind):
         return functools.partial(runtime.cudaHostUnregister, address)
 
     def _from_nvml(self, our_pids: Collection[int] = ()) -> list[DeviceReading]:
-        """Our own share is 0 where the driver withholds figures per process, as on Windows."""
+        """Read the cards from NVML. `ours_bytes` is 0 where the driver gives no per-process figures, as on Windows."""
         cards = []
         for index in range(_ask("nvmlDeviceGetCount") or 0):
             handle = _ask("nvmlDeviceGetHandleByIndex", index)
@@ -109,7 +118,7 @@ class Cuda(DeviceKind):
 
 @functools.cache
 def _cards_of_cuda(visible: str | None) -> list[Card]:
-    """The job inherits CUDA_VISIBLE_DEVICES, so the answer is kept for each value of it."""
+    """List the cards through CUDA's driver. `visible` only keys the cache: the job inherits CUDA_VISIBLE_DEVICES."""
     try:
         return list(LIST_CARDS.results(jobs.NoRequest()))
     except JobError:  # A driver that crashes here would crash a worker too.
@@ -126,7 +135,7 @@ def _has_driver() -> bool:
 
 
 def _ask(query: str, *args: Any) -> Any:
-    """One NVML query, or None. Which ones a driver answers differs by system, so each may fail alone."""
+    """Run one NVML query, and return None if it fails. Drivers differ in which queries they support."""
     try:
         return getattr(pynvml, query)(*args) if _has_driver() else None
     except pynvml.NVMLError:

@@ -1,4 +1,4 @@
-"""What must be said of a kind of device, for the plan, the gauge and the worker to use it."""
+"""The interface that a kind of device implements for the plan, the memory gauge and the worker."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
@@ -21,11 +21,11 @@ class DeviceReading:
     uuid: str  # Empty for the CPU.
     has_bf16: bool
     memory: Memory | None = None  # None if it has no memory of its own.
-    is_measured: bool = True  # If not, only the size of its memory is known, and it is taken to be empty.
+    is_measured: bool = True  # If False, only its total memory is known, and all of that is assumed to be free.
 
     @property
     def setting(self) -> str:
-        """How a budget names it."""
+        """The device's name in a budget, such as "cpu" or "cuda:0"."""
         return self.kind.name if self.kind.is_cpu else f"{self.kind.name}:{self.index}"
 
     @property
@@ -42,27 +42,27 @@ class DeviceReading:
 
 
 class DeviceKind(ABC):
-    """The defaults are those of an ordinary graphics card.
+    """Describes one kind of device. The defaults suit an ordinary graphics card.
 
-    The page's process uses this too, so it must not import torch. A worker passes in `backend`, which is torch's
-    module for the kind, such as torch.cuda.
+    The page's process uses this too, so it must not import torch. A worker passes in `backend`, which is torch's module
+    for the kind, such as torch.cuda.
     """
 
     name: str  # torch's name for it.
     home: Pool = "vram"  # The memory that it computes in. That is "ram" for a device that shares the CPU's.
     is_cpu = False
-    has_streams = True  # Whether it can copy while it computes, and whether there may be several of it.
+    has_streams = True  # Whether it can copy while it computes, and a machine may have several such devices.
 
     runtime_ram_bytes = 1_900_000_000  # What a worker's libraries hold in RAM, as measured with the tested versions.
-    later_ram_bytes = 700_000_000  # The part of that which is loaded only during the first step.
-    context_bytes = 0  # What the driver holds of the device's own memory, until a worker has measured it.
+    later_ram_bytes = 700_000_000  # The part of `runtime_ram_bytes` that is loaded only during the first step.
+    context_bytes = 0  # The device memory that the driver is assumed to hold, until a worker has measured it.
 
     # These two only rank layouts, and are never shown as times.
     flops = 30e12
     decode_seconds_per_weight = 1e-11
 
     largest_micro_batch = 8192  # In tokens.
-    # The most weights and the most logits that exist at once: where there is room, and where there is not.
+    # Limits on the (decoded weights, logits) that exist at once: one pair for ample memory, and one for tight.
     block_sizes = ((2**31, 2**25), (2**23, 2**22))
     export_block_weights = 2**22
 
@@ -71,19 +71,19 @@ class DeviceKind(ABC):
         """The devices that torch sees, in its order."""
 
     def present(self, our_pids: Collection[int] = ()) -> list[DeviceReading]:
-        """The devices to show in the gauge, usable or not, with the memory that these processes hold on each."""
+        """Return the devices to show in the gauge, usable or not, with the memory that `our_pids` hold on each."""
         return self.usable()
 
     def memory_of(self, uuid: str) -> Memory | None:
-        """A fresh reading that counts other programs too. Without one, a worker asks torch."""
+        """Return a fresh memory reading that includes other programs' use. If this is None, a worker asks torch."""
         return None
 
     def driver(self) -> dict[str, str]:
-        """The driver's version under a title, for a bug report."""
+        """Return the driver's version, keyed by its label in a bug report."""
         return {}
 
     def why_unusable(self) -> str | None:
-        """Why torch sees none of this kind, although the machine has one."""
+        """Return why torch sees no device of this kind although the machine has one, or None if that is not so."""
         return None
 
     def unusable_warning(self, reason: str) -> str:
@@ -94,11 +94,11 @@ class DeviceKind(ABC):
         return False
 
     def likely_compute(self, device: DeviceReading) -> Compute:
-        """The quickest type, until a worker has timed the device."""
+        """Guess the quickest compute type, for use until a worker has timed the device."""
         return "bf16" if device.has_bf16 else "fp16"
 
     def can_share_key_heads(self, compute: Compute, *, with_mask: bool = False) -> bool:
-        """Whether attention is still lean when several query heads share a key head. If not, the keys are repeated."""
+        """Whether attention stays memory-efficient when query heads share a key head. If not, keys are repeated."""
         return False
 
     def may_spill(self) -> bool:
@@ -106,7 +106,7 @@ class DeviceKind(ABC):
         return False
 
     def identify(self, backend: Any, device: DeviceReading) -> DeviceReading:
-        """The reading, corrected by what torch itself says of the device."""
+        """Return the reading, corrected by what torch itself reports about the device."""
         return device
 
     def pin(self, backend: Any, address: int, num_bytes: int) -> Callable[[], object] | None:

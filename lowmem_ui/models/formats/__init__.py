@@ -1,4 +1,4 @@
-"""One entry for each form, other than plain floats, in which a checkpoint may store its matrices."""
+"""The formats, other than plain floats, in which a checkpoint may store its matrices."""
 
 import math
 from typing import Any
@@ -23,7 +23,7 @@ def stored_quantisation(config: dict[str, Any]) -> str | None:
 
 
 def format_of(key: str, tensors: dict[str, Span]) -> WeightFormat | None:
-    """None if the tensor is stored plainly."""
+    """Return the format that a tensor is stored in, or None if it is not quantised."""
     return next((each for each in FORMATS.values() if each.holds(key, tensors)), None)
 
 
@@ -38,7 +38,7 @@ def num_weights(key: str, tensors: dict[str, Span]) -> int:
 
 
 def require_decodable(tensors: dict[str, Span]) -> None:
-    """8-bit floats mean nothing without the scales that a format applies."""
+    """Refuse 8-bit floats that belong to no known format, since they are meaningless without their scales."""
     for key, span in tensors.items():
         if span.dtype.startswith("F8") and not is_companion(key) and not format_of(key, tensors):
             raise InputError(

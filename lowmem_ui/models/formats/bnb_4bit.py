@@ -28,7 +28,8 @@ class FourBit(WeightFormat):
         return _description(key, tensors) is not None
 
     def num_weights(self, span: Span) -> int:
-        return 2 * span.num_bytes  # The header shows one column of bytes, or of whatever type they are stored under.
+        # A byte holds two weights. The header's shape is one column, of bytes or another type.
+        return 2 * span.num_bytes
 
     def encoding(self, key: str, tensors: dict[str, Span]) -> Encoding:
         description = _description(key, tensors)
@@ -46,12 +47,12 @@ def _description(key: str, tensors: dict[str, Span]) -> Span | None:
 
 
 def decode(state: dict[str, Any], parts: Parts, ranges: RowRanges) -> Iterator[Tensor]:
-    """`state` is the description that bitsandbytes stores beside the matrix."""
+    """Yield each range of rows, dequantised. `state` is the description that bitsandbytes stores beside the matrix."""
     import torch
     from bitsandbytes.functional import QuantState, dequantize_4bit, dequantize_blockwise
 
     scales, size, columns = parts["absmax"], state["blocksize"], state["shape"][1]
-    if "nested_offset" in state:  # The scales are quantised in their turn.
+    if "nested_offset" in state:  # The scales are themselves quantised (double quantisation).
         inner = QuantState(
             parts["nested_absmax"],
             code=parts["nested_quant_map"],
@@ -61,7 +62,8 @@ def decode(state: dict[str, Any], parts: Parts, ranges: RowRanges) -> Iterator[T
         scales = dequantize_blockwise(scales, inner) + state["nested_offset"]
     for start, stop in ranges:
         first, last = start * columns, stop * columns
-        # bitsandbytes' AVX-512 kernel takes the wrong scales where a group spans two rows, so none may.
+        # bitsandbytes' AVX-512 kernel takes the wrong scales if a group spans two rows, so use a shape in which none
+        # does.
         width = last - first if (last - first) % size else size
         of_block = QuantState(
             scales[first // size : math.ceil(last / size)],

@@ -31,6 +31,6 @@ def scales_key(key: str) -> str:
 
 
 def decode(parts: Parts, ranges: RowRanges) -> Iterator[Tensor]:
-    # In place: bitsandbytes' own routine holds two float copies at once.
+    # Scale in place, because bitsandbytes' own routine holds two float copies at once.
     for start, stop in ranges:
         yield parts["weight"][start:stop].float().mul_(parts["scales"][start:stop, None] / 127)

@@ -1,4 +1,4 @@
-"""What must be said of a weight format: how it is recognised, how large it is, and how it is decoded."""
+"""The interface of a weight format: how it is recognised, how large it is, and how it is decoded."""
 
 from __future__ import annotations
 
@@ -28,12 +28,15 @@ class Encoding:
 
 
 class WeightFormat(ABC):
-    """The page's process uses this too, so torch and its like may be imported only inside functions that decode."""
+    """A way of storing quantised matrices in a checkpoint.
+
+    The page's process uses this too, so torch and similar libraries may be imported only inside functions that decode.
+    """
 
     name: str
     bytes_per_weight: float  # Scales included.
     decoded_type: str | None = None  # What `decode` yields: fp32, bf16 or fp16. None means the model's own type.
-    companion_marks: tuple[str, ...]  # One of these is in the key of each tensor that only describes another.
+    companion_marks: tuple[str, ...]  # Substrings that mark the keys of auxiliary tensors, such as scales.
 
     @abstractmethod
     def is_stated_by(self, quantization_config: dict[str, Any]) -> bool: ...
@@ -47,4 +50,4 @@ class WeightFormat(ABC):
 
     @abstractmethod
     def encoding(self, key: str, tensors: dict[str, Span]) -> Encoding:
-        """It may read small tensors, since the files are there by now."""
+        """Describe how this matrix is stored. The files are downloaded by now, so this may read small tensors."""

@@ -1,14 +1,14 @@
-"""Which of a model's config keys a GGUF can state.
+"""Decides whether a model's config can be represented in a GGUF.
 
 It reads a plain dict: config.json in the plan, before any training, and in the export the same with transformers'
-defaults filled in. A key that transformers' code for a family never reads cannot change the model, and is passed over.
+defaults filled in. A key that transformers' code for a family never reads cannot change the model, and is ignored.
 """
 
 import math
 from collections.abc import Iterator
 from typing import Any
 
-# transformers' name for a family, and llama.cpp's.
+# Maps transformers' name for each family to llama.cpp's architecture.
 GGUF_ARCHITECTURES = {
     "llama": "llama",
     "mistral": "llama",
@@ -27,8 +27,8 @@ GGUF_ARCHITECTURES = {
     "gemma4_text": "gemma4",
     "phi3": "phi3",
 }
-# Each key that a mapped family declares or reads is in one of these three sets.
-# These go into the header or the tensors. `unstatable_keys` names the few values of theirs that cannot.
+# Each config key that a family above declares or reads is in one of the next three sets.
+# These go into the header or the tensors. `unstatable_keys` reports the few values that cannot.
 WRITTEN = {
     "attention_bias", "attention_k_eq_v", "attn_logit_softcapping", "enable_moe_block", "final_logit_softcapping",
     "head_dim", "hidden_size", "hidden_size_per_layer_input", "intermediate_size", "layer_types",
@@ -62,7 +62,7 @@ _ROPE_KINDS = {
 _YARN_RAMP = {"beta_fast": 32, "beta_slow": 1}
 _MISTRALS_WINDOW = 4096  # transformers' default.
 
-# Bits a weight in the layers and in the tables. Those of the K-quants are averages over their mixes.
+# Bits per weight, in the layers and in the embedding and head. The K-quants' are averages over their mixed types.
 GGUF_BITS = {
     "f16": (16, 16),
     "bf16": (16, 16),
@@ -71,19 +71,20 @@ GGUF_BITS = {
     "q5_k_m": (5.7, 6.6),
     "q4_k_m": (4.8, 6.6),
 }
-# llama.cpp takes a Gemma with this many layers for the 27B, whose attention is scaled otherwise.
+# llama.cpp assumes that a Gemma with this many layers is the 27B, whose attention is scaled differently.
 LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}
 
 _Config = dict[str, Any]
 
 
 def text_part(config: _Config) -> _Config:
-    """Of a model that also sees, transformers builds the text model from `text_config` alone."""
+    """Return the text model's config. For a multimodal model, transformers builds that from `text_config` alone."""
     is_composite = config.get("model_type") in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")
     return (config.get("text_config") or {}) if is_composite else config
 
 
 def gguf_obstacle(config: dict[str, Any]) -> str | None:
+    """Return why a model with this config cannot be exported as a GGUF, or None if it can."""
     if config.get("model_type") in GGUF_ARCHITECTURES:
         return refusal(list(unstatable_keys(config)))
     mapped = ", ".join(family for family in GGUF_ARCHITECTURES if not family.endswith("_text"))
@@ -94,6 +95,7 @@ def gguf_obstacle(config: dict[str, Any]) -> str | None:
 
 
 def refusal(settings: list[str]) -> str | None:
+    """Return the message that refuses a GGUF export because of these config settings, or None if there are none."""
     if not settings:
         return None
     return (
@@ -103,7 +105,7 @@ def refusal(settings: list[str]) -> str | None:
 
 
 def unstatable_keys(config: _Config) -> Iterator[str]:
-    """Each as "key = value"."""
+    """Yield each config setting that a GGUF cannot represent, as text such as "key = value"."""
     family, text = config["model_type"], text_part(config)
     architecture = GGUF_ARCHITECTURES[family]
     allowed: dict[str, tuple[object, ...]] = {"is_causal": (True,)}
@@ -130,7 +132,7 @@ def unstatable_keys(config: _Config) -> Iterator[str]:
 
 
 def layer_period(layer_types: list[str]) -> int | None:
-    """Every so many layers, one has full attention. None if they come in any other order."""
+    """Return n if exactly every nth layer has full attention, or None if the layers follow any other pattern."""
     is_full = [kind == "full_attention" for kind in layer_types]
     period = [*is_full, True].index(True) + 1
     return period if is_full == [(layer + 1) % period == 0 for layer in range(len(is_full))] else None
@@ -179,13 +181,13 @@ def _kind(rope: _Config) -> str:
 
 
 def unusual_ramp(rope: _Config) -> list[str]:
-    """YaRN's keys that blend its frequencies otherwise than llama.cpp, which reads none of them for these families."""
+    """Return the YaRN keys that blend frequencies differently from llama.cpp, which ignores them for these families."""
     keys = [key for key, usual in _YARN_RAMP.items() if (rope.get(key) or usual) != usual]
     return keys + ["truncate"] * (not rope.get("truncate", True))
 
 
 def yarn_scale(factor: float) -> float:
-    """What YaRN multiplies queries and keys by, unless it is told otherwise."""
+    """Return the default factor by which YaRN multiplies queries and keys."""
     return 1 + 0.1 * math.log(max(factor, 1))
 
 
@@ -196,7 +198,10 @@ def _unusual_scale(rope: _Config) -> list[str]:
 
 
 def ignored_window(config: _Config) -> int | None:
-    """A sliding window that transformers applies and llama.cpp does not. The two agree on this many tokens."""
+    """Return the size of a sliding window that transformers applies and llama.cpp ignores, or None.
+
+    The two give the same results up to that many tokens.
+    """
     family, window = config["model_type"], config.get("sliding_window", _MISTRALS_WINDOW)
     kinds = config.get("layer_types")
     if family == "phi3":
@@ -210,5 +215,5 @@ def ignored_window(config: _Config) -> int | None:
 
 
 def assumed_query_scalar(architecture: str, num_layers: int, width: int, num_heads: int, head_rows: int) -> int:
-    """What llama.cpp takes a Gemma's `query_pre_attn_scalar` to be."""
+    """Return the `query_pre_attn_scalar` that llama.cpp assumes for a Gemma."""
     return width // num_heads if num_layers == LAYERS_OF_27B[architecture] else head_rows

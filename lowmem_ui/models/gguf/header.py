@@ -1,4 +1,4 @@
-"""A GGUF's header, read from the file. The gguf package's reader takes gigabytes for a large vocabulary."""
+"""Reads a GGUF's header. The gguf package's own reader needs gigabytes of memory for a large vocabulary."""
 
 import math
 import os
@@ -18,7 +18,7 @@ _FORMATS = {
 
 
 class BrokenFile(Exception):
-    """llama.cpp would not load it. The message says why, and holds no path."""
+    """Raised for a GGUF that llama.cpp would not load. The message says why, and includes no path."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Header:
         return str(self.values.get("general.architecture"))
 
     def get(self, key: str, default: Any = None) -> Any:
-        """One of the architecture's keys. `default` is what llama.cpp assumes without it."""
+        """Return the value of `<architecture>.<key>`. Pass as `default` what llama.cpp assumes when it is absent."""
         return self.values.get(f"{self.architecture}.{key}", default)
 
     def __getitem__(self, key: str) -> Any:

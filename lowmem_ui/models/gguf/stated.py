@@ -1,7 +1,7 @@
-"""The model that llama.cpp would build from a GGUF's header, as a config of transformers.
+"""Builds the transformers config of the model that llama.cpp would build from a GGUF's header.
 
-Nothing here comes from the base, and a key that llama.cpp does not read is not read here. So whatever an export failed
-to state shows in the check as another model.
+It takes nothing from the base model and reads only the keys that llama.cpp reads. So if an export omits a setting, the
+export's check sees a different model.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ from transformers import AutoConfig
 from lowmem_ui.models.gguf.families import GGUF_ARCHITECTURES, assumed_query_scalar, yarn_scale
 from lowmem_ui.models.gguf.header import BrokenFile, Header
 
-# transformers' family for each architecture. Where several share one, the text model comes first, then the plainest.
+# transformers' family for each architecture. Among several, a text-only one is preferred, then the shortest name.
 _FAMILIES = {
     GGUF_ARCHITECTURES[family]: family
     for family in sorted(GGUF_ARCHITECTURES, key=lambda family: (family.endswith("_text"), -len(family)))

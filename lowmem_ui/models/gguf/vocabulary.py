@@ -1,6 +1,6 @@
-"""A tokenizer as a GGUF states it, so that llama.cpp gives the ids that were trained on.
+"""Writes a tokenizer into a GGUF, so that llama.cpp gives the token ids that were trained on.
 
-All is taken from the tokenizer as transformers has loaded it, which can differ from its files and needs no
+Everything comes from the tokenizer as transformers has loaded it, which can differ from its files and needs no
 tokenizer.model.
 """
 
@@ -37,6 +37,7 @@ _NEVER = -1e9  # The score of a piece that no merge makes.
 
 
 def gguf_obstacle(tokenizer: Any) -> str | None:
+    """Return why this tokenizer cannot be written into a GGUF, or None if it can."""
     if getattr(tokenizer.backend_tokenizer.model, "byte_fallback", False) or _split_name(tokenizer):
         return None
     return (
@@ -46,7 +47,10 @@ def gguf_obstacle(tokenizer: Any) -> str | None:
 
 
 def _split_name(tokenizer: Any) -> str | None:
-    """Told by how it behaves, since one way can be spelled in many."""
+    """Return llama.cpp's name for the tokenizer's way of splitting text, or None if there is no match.
+
+    It compares how each splits a probe text, since the same rule can be written in many ways.
+    """
     inner = tokenizer.backend_tokenizer
     if inner.pre_tokenizer is None or type(inner.model).__name__ != "BPE":
         return None
@@ -68,18 +72,18 @@ class Vocabulary:
         ]
         hello = [{"role": "user", "content": "Hello there"}, {"role": "assistant", "content": "Good day"}]
         self._chat = tokenizer.chat_template and tokenizer.apply_chat_template(hello, tokenize=False)
-        # A chat is trained as its template writes it, so a template that leaves BOS out has the last word.
+        # A chat is trained exactly as its template renders it, so BOS is not added if the template leaves it out.
         self.adds_bos: bool = tokenizer.encode("text")[0] == tokenizer.bos_token_id and (
             not self._chat or self._chat.startswith(tokenizer.bos_token)
         )
 
     def describe(self, writer: Any, num_rows: int, name: str) -> None:
-        """Add it to a GGUFWriter, cut or padded to the embedding's rows."""
+        """Add the vocabulary to a GGUFWriter, cut or padded to the embedding's `num_rows`."""
         tokenizer = self.tokenizer
         model = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
         tokens, types = self._tokens(num_rows, model["byte_fallback"])
         if model["byte_fallback"]:
-            # SentencePiece joins the neighbours whose join scores best, which is the merge that comes first.
+            # SentencePiece merges the best-scoring adjacent pair first, so earlier merges get higher scores.
             ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(model["merges"])))}
             writer.add_tokenizer_model("llama")
             writer.add_tokenizer_pre("default")
@@ -88,7 +92,7 @@ class Vocabulary:
         else:
             writer.add_tokenizer_model("gpt2")
             writer.add_tokenizer_pre(_split_name(tokenizer))
-            # llama.cpp insists on one merge. Bytes are spelled without ♦, so this one never applies.
+            # llama.cpp requires at least one merge. No byte is spelled with ♦, so this placeholder never applies.
             writer.add_token_merges([" ".join(pair) for pair in model["merges"]] or ["♦ ♦"])
         writer.add_token_list(tokens)
         writer.add_token_types(types)
@@ -114,7 +118,7 @@ class Vocabulary:
                 kind = TokenType.CONTROL if added[number].special else TokenType.USER_DEFINED
             elif is_sentencepiece and _BYTE_TOKEN.fullmatch(token):
                 kind = TokenType.BYTE
-            # A run of ▁ among the added tokens is never typed; merging makes it, from spaces.
+            # An added token made only of ▁ is never typed literally. It is reached by merging spaces.
             if kind == TokenType.USER_DEFINED and is_sentencepiece and not token.strip("▁"):
                 kind = TokenType.NORMAL
             tokens.append(token)
@@ -122,13 +126,19 @@ class Vocabulary:
         return tokens, types
 
     def _adds_spaces(self) -> bool:
-        """llama.cpp adds a space at the start and after every special token, or nowhere. Chats decide which."""
+        """Whether llama.cpp should add a space prefix, judging by how the tokenizer encodes a chat.
+
+        llama.cpp adds one either at the start and after every special token, or nowhere.
+        """
         text = self._chat or "Hello there"
         pieces = self.tokenizer.convert_ids_to_tokens(self.tokenizer.encode(text, add_special_tokens=False))
         return bool("".join(pieces).count("▁") > text.count(" "))
 
     def _name(self, name: str, tokens: list[str]) -> str:
-        """llama.cpp drops the spaces after special tokens, as Phi-3's tokenizer does, if the name says Phi-3."""
+        """Return the model name for the GGUF, with "Phi-3" in it only if the tokenizer strips spaces as Phi-3's does.
+
+        llama.cpp drops the spaces after special tokens whenever the name says Phi-3.
+        """
         strips = any(token.rstrip for token in self.tokenizer.added_tokens_decoder.values())
         name = re.sub(r"(?i)(phi)-?3", r"\1 3", name)
         return f"{name} (Phi-3)" if strips and {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= set(tokens) else name
