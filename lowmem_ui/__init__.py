@@ -1,6 +1,6 @@
 """Fine-tune language models that are larger than your memory. The public API is `lowmem_ui.api`.
 
-Another program's Python loads this file too, so it imports nothing.
+text-generation-webui's Python loads this file too, without our dependencies, so it imports nothing at the top.
 """
 
 __all__ = ["launch"]

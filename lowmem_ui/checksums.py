@@ -21,12 +21,16 @@ _FINE_TICK_NS, _COARSE_TICK_NS = 5 * 10**7, 2 * 10**9
 
 
 def stamp_of(path: Path) -> Stamp:
-    """What changes whenever a file is written or replaced. Outside Windows, no program can set the second time back."""
+    """Return a file's size, mtime, ctime and inode, which together change whenever it is written or replaced.
+
+    Outside Windows, no program can set the ctime back.
+    """
     stat = path.stat()
     return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
 
 
 def of_files(paths: Iterable[Path]) -> dict[Path, str]:
+    """Return each file's checksum, reading only the files that have no valid cached one."""
     known = {path: _recalled(path) for path in paths}
     unread = [path for path, checksum in known.items() if checksum is None]
     if (num_bytes := sum(path.stat().st_size for path in unread)) > _SLOW_BYTES:
@@ -42,7 +46,8 @@ def compute(path: Path) -> str:
 
 
 def remember(path: Path, checksum: str, stamp: Stamp | None = None) -> None:
-    with contextlib.suppress(OSError):  # It is then read again next time.
+    """Cache a file's checksum. It stays valid while the file's stamp equals `stamp`, by default its present one."""
+    with contextlib.suppress(OSError):  # If it cannot be cached, the file is just hashed again next time.
         _note_of(path).parent.mkdir(parents=True, exist_ok=True)
         system.write_file(_note_of(path), json.dumps([checksum, *(stamp or stamp_of(path))]).encode())
 

@@ -1,6 +1,6 @@
-"""Which drive a path is on, and whether it is meant for one that is not mounted.
+"""Finds which drive a path is on, and whether the path is meant for a drive that is not mounted.
 
-Outside Windows a drive is only a folder. While it is away, anything written to its path lands on the system's own disk.
+Outside Windows a drive is mounted on a folder. While it is unmounted, anything written there lands on the system disk.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lowmem_ui.errors import InputError
 
-# Where Linux, WSL, macOS and Colab put a drive.
+# Where Linux, WSL, macOS and Colab usually mount drives.
 _USUAL_PLACES = (
     "/mnt/*",
     "/media/*",
@@ -38,12 +38,15 @@ def are_on_one_drive(path: Path, other: Path) -> bool:
 
 
 def absent_drive(path: Path) -> Path | None:
-    """The place of a drive that `path` leads into, if nothing is mounted there and the place is missing or empty."""
+    """Return the mount point that `path` leads into, if no drive is mounted there and it is missing or empty."""
     return next((place for place in _unmounted_places(path) if not any(place.glob("*"))), None)
 
 
 def warning_for_new(path: Path) -> str | None:
-    """To be asked before a new folder is made at `path`. The place may hold what landed there in the same way."""
+    """Return a warning if a new folder at `path` may land on the wrong drive. Call this before making the folder.
+
+    An unused mount point need not be empty: it may hold files that landed there by the same mistake.
+    """
     disk = f"the disk at {mount_point(path)}"
     if place := absent_drive(path) or next(_unmounted_places(path), None):
         return f"Warning: no drive is mounted at {place}, so {path} is on {disk}. Move it before you mount one there."
@@ -53,7 +56,7 @@ def warning_for_new(path: Path) -> str | None:
 
 
 def place_for_new(path: Path) -> Path:
-    """Where a new folder at `path` really goes: a symbolic link is written through, and never replaced."""
+    """Return the real path for a new folder at `path`. A symbolic link is followed, so that it is never replaced."""
     real = Path(os.path.realpath(path))
     if real.is_symlink():
         raise InputError(f"{path} is a link that leads back to itself. Choose another folder.")

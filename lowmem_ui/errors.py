@@ -1,4 +1,4 @@
-"""The ways in which a request can end badly. A message is for people, and programs go by its code and setting."""
+"""The errors that a request can end with. The message is for people; programs use the `code` and the `setting`."""
 
 import contextlib
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ class InputError(_Coded, ValueError):
 
 
 class NeedsConsent(InputError):
-    """The request would replace or lose something. Made again with `setting` set to True, it is carried out."""
+    """The request would replace or lose something. Repeat it with the argument that `setting` names set to True."""
 
     setting: str
 
@@ -46,7 +46,7 @@ class JobError(_Coded, RuntimeError):
 
 @contextlib.contextmanager
 def concerning(setting: str) -> Iterator[None]:
-    """Refusals raised inside are about this setting, unless they name another."""
+    """Attribute any InputError raised in the block to `setting`, unless it already names a setting."""
     try:
         yield
     except InputError as error:

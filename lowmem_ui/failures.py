@@ -13,7 +13,7 @@ from lowmem_ui.errors import InputError, JobError
 
 Pool = Literal["vram", "ram"]
 
-# Windows translates its messages, so they are also known by number. 1455 says that the page file is too small.
+# Windows translates its error messages, so they are also matched by code. 1455 means that the page file is too small.
 _WINDOWS_MEMORY_CODES = (8, 14, 1450, 1455)
 _LACKS_RAM = re.compile(
     r"\bMemoryError|DefaultCPUAllocator|bad[ _]alloc|unable to mmap|could not create a primitive|can't start new thread"
@@ -32,7 +32,7 @@ _DOES_NOT_LOAD = re.compile(
 )
 _TRACEBACK, _FAULT_REPORT = "Traceback (most recent call last)", re.compile(r"(Windows fatal|Fatal Python) ")
 
-# By signal, or on Windows by the status with which the process ended.
+# Each kind of crash, with the signal and the Windows exit statuses that identify it.
 _CRASHES = {
     "a segmentation fault": ("SIGSEGV", 0xC0000005),
     "an instruction that this processor lacks": ("SIGILL", 0xC000001D),
@@ -48,7 +48,7 @@ _EXCERPT_LINES = 12
 
 
 def chain(error: BaseException | None) -> Iterator[BaseException]:
-    """An error, and those that it was raised from."""
+    """Yield an error, and then each error that it was raised from."""
     while error:
         yield error
         error = error.__cause__
@@ -59,9 +59,9 @@ def one_line(error: BaseException) -> str:
 
 
 def lacking_memory(error: BaseException) -> Pool | None:
-    """Which memory ran out, if that is what `error` means. Most libraries say so only in their message."""
+    """Return which memory ran out, or None for any other error. Most libraries say so only in their message."""
     for each in chain(error):
-        if isinstance(each, InputError | JobError):  # Ours may quote the user's text.
+        if isinstance(each, InputError | JobError):  # Our own errors may quote the user's text, which could match.
             return None
         codes = getattr(each, "errno", None), getattr(each, "winerror", None)
         if isinstance(each, MemoryError) or codes[0] == errno.ENOMEM or codes[1] in _WINDOWS_MEMORY_CODES:
@@ -88,8 +88,8 @@ def library_remedy() -> str:
 class Death:
     """Why a process ended before its work was done."""
 
-    cause: str  # Follows the process's name, as in "ran out of RAM". It holds no path.
-    last_words: str = ""  # The line of its log that says most.
+    cause: str  # Completes a sentence about the process, as in "ran out of RAM". It holds no path.
+    last_words: str = ""  # The most informative line of its log.
     remedy: str = ""
     lacked: Pool | None = None
     was_killed: bool = False  # By the system or by another program.
@@ -100,12 +100,13 @@ class Death:
 
 
 def out_of(pool: Pool, last_words: str = "") -> Death:
+    """Describe the death of a process that ran out of RAM or VRAM."""
     page_file = ", or let Windows enlarge its page file" * (system.IS_WINDOWS and pool == "ram")
     return Death(f"ran out of {pool.upper()}", last_words, f"Close other programs{page_file}.", pool)
 
 
 def explain_death(exit_code: int, log: str, *, kernel_killed_for_memory: bool = False) -> Death:
-    """`log` is what this process alone wrote to its standard error."""
+    """Work out why a process died from its exit code and `log`, which must hold only that process's standard error."""
     status = _signal_or_status(exit_code)
     crash = next((name for name, statuses in _CRASHES.items() if status in statuses), None)
     if (status == "SIGKILL" and kernel_killed_for_memory) or status in _NO_MEMORY_STATUSES:
@@ -113,7 +114,7 @@ def explain_death(exit_code: int, log: str, *, kernel_killed_for_memory: bool = 
     if status in _MISSING_DLL_STATUSES:
         return Death("could not load a library", f"Windows status {status:#X}", library_remedy())
     if not crash and _is_a_kill(status, log):
-        # macOS kills for memory too, and keeps no count by which to tell.
+        # macOS also kills processes when memory is short, but keeps no count that would confirm it.
         remedy = "If memory was short, close other programs." * (status == "SIGKILL" and sys.platform == "darwin")
         return Death("was killed", remedy=remedy, was_killed=True)
 
@@ -132,7 +133,7 @@ def explain_death(exit_code: int, log: str, *, kernel_killed_for_memory: bool = 
 
 
 def excerpt_of(log: str) -> list[str]:
-    """The lines that show where a process died. Python's fault handler lists the innermost call first."""
+    """Return the log lines that show where a process died: the fault handler's innermost calls, or the last lines."""
     _, heading, calls = log.rpartition("Current thread ")
     return (
         calls.partition("\n\n")[0].splitlines()[1 : 1 + _EXCERPT_LINES]
@@ -148,7 +149,11 @@ def _signal_or_status(exit_code: int) -> str | int:
 
 
 def _is_a_kill(status: str | int, log: str) -> bool:
-    """On Windows the killer chooses the exit code. The Task Manager's is 1, as is that of an uncaught exception."""
+    """Return whether the process was killed from outside.
+
+    On Windows the killer chooses the exit code. The Task Manager uses 1, as does an uncaught exception, so the log
+    decides.
+    """
     if not system.IS_WINDOWS:
         return isinstance(status, str) or status == 0
     if status == 1:
@@ -157,7 +162,7 @@ def _is_a_kill(status: str | int, log: str) -> bool:
 
 
 def _ending_of(log: str, *, is_exception: bool) -> list[str]:
-    """The lines of the last exception, or else the last line before any report of a fault."""
+    """Return the lines of the last exception, or else the last line before any report by Python's fault handler."""
     if is_exception and _TRACEBACK in log:
         return [line for line in log.rpartition(_TRACEBACK)[2].splitlines()[1:] if line and not line[0].isspace()]
     return [line.strip() for line in _FAULT_REPORT.split(log)[0].splitlines() if line.strip()][-1:]

@@ -23,7 +23,7 @@ def runs() -> Path:
 
 
 def other_runs() -> Path:
-    """Holds the runs that are not training, such as the page's exports."""
+    """Return the folder for runs that are not training, such as exports started from the page."""
     return home() / "other-runs"
 
 
@@ -40,7 +40,7 @@ def presets() -> Path:
 
 
 def checked_name(name: str) -> str:
-    """A name for a file or folder of ours, which cannot lead out of its parent on any system."""
+    """Return `name` stripped, or refuse it unless it is valid on every system and cannot escape its parent folder."""
     name = name.strip()
     if not re.fullmatch(r"\w([\w .+()-]{0,78}[\w)])?", name) or re.match(
         r"(?i)(con|nul|aux|prn|com\d|lpt\d)(\.|$)", name
@@ -54,16 +54,16 @@ def cache() -> Path:
 
 
 def unused(parent: Path, name: str) -> Path:
-    """`name` in `parent`, with a number after it if it is taken."""
+    """Return a free path for `name` in `parent`, with a number appended if the name is taken."""
     candidates = (parent / (f"{name}-{number}" if number > 1 else name) for number in itertools.count(1))
     return next(path for path in candidates if not os.path.lexists(path))
 
 
 def is_litter(path: Path) -> bool:
-    """What a file manager leaves in any folder that it has shown."""
+    """Return whether this is a file that a file manager leaves in the folders that it shows, such as .DS_Store."""
     return path.name in (".DS_Store", ".directory", "desktop.ini", "Thumbs.db") or path.name.startswith("._")
 
 
 def typed_path(text: PathLike) -> Path:
-    """The absolute path that a user means, also when it is pasted in quotes as Explorer copies it."""
+    """Return the absolute path that a user means, even if it is pasted in quotes as Windows Explorer copies it."""
     return Path(os.path.normpath(Path(os.fspath(text).strip().strip("\"'")).expanduser().absolute()))

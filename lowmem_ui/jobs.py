@@ -30,7 +30,7 @@ class _Task(Message, kind="task"):
 
 @dataclass(frozen=True)
 class Job(Generic[_Request, _Value]):
-    """What a job is asked and what it answers. Both processes use the same one, so mypy checks both ends."""
+    """Declares a job's module and its request and result types. Both processes share it, so mypy checks both ends."""
 
     module: str
     title: str  # Names the job in errors.
@@ -38,7 +38,7 @@ class Job(Generic[_Request, _Value]):
     task: str = ""  # Tells apart the jobs of one module.
 
     def results(self, request: _Request, notify: Notify = lambda message: None) -> Generator[_Value, None, None]:
-        """Run the job in a new process. Leaving early kills that."""
+        """Run the job in a new process and yield its results. Closing the generator early kills the process."""
         with contextlib.closing(Process(self.module, self.title)) as process:
             for message in process.ask(self, request):
                 if isinstance(message, Result):
@@ -51,6 +51,7 @@ class Job(Generic[_Request, _Value]):
         return value
 
     def done_by(self, work: Callable[[_Request, Send[_Value]], None]) -> _Handler:
+        """Return the handler, to pass to `serve`, that answers this job's requests by calling `work`."""
         return self.task, lambda request, send: work(self.request_type.model_validate(request), send)
 
 
@@ -81,7 +82,7 @@ class Process:
     def ask(
         self, job: Job[_Request, _Value], request: _Request
     ) -> Generator[Result[_Value] | Progressed | Notice, None, None]:
-        """Yield what the job sends. Leaving early kills the process."""
+        """Send a request, and yield the messages that answer it. Closing the generator early kills the process."""
         assert self._process.stdin and self._process.stdout
         try:
             line = _Task(job.task, request.model_dump(mode="json")).line(number=0)
@@ -117,7 +118,7 @@ class Process:
 
 
 def serve(*handlers: _Handler) -> NoReturn:
-    """The whole life of a job's process. Each handler comes from `Job.done_by`."""
+    """Answer requests in a job's process until the caller closes it, then exit. Handlers come from `Job.done_by`."""
 
     def answer(task: Message, send: protocol.Send) -> None:
         assert isinstance(task, _Task)
@@ -127,7 +128,7 @@ def serve(*handlers: _Handler) -> NoReturn:
 
 
 def progress(notify: Notify, title: str) -> Callable[[int, int], None]:
-    """Sends how much of a phase is done, at its start, at its end and a few times a second between."""
+    """Return a callback that reports a phase's progress at its start, at its end and a few times a second between."""
     sent_at = -math.inf
 
     def on_progress(done: int, total: int) -> None:

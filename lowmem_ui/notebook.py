@@ -29,7 +29,7 @@ __all__ = ["chat", "export", "train", "watch"]
 _NOT_SETTINGS = ("preset", "eval_data", "backup_minutes", "start_from")
 _DRAW_SECONDS = 1
 _LAST_COPY_SECONDS = 600
-# What Gradio's theme gives the page's styles. Greys that are partly clear suit a light notebook and a dark one.
+# Stand-ins for the CSS variables of Gradio's theme. Translucent greys suit both light and dark notebooks.
 _THEME = (
     "#lowmem { --body-text-color: currentColor; --border-color-primary: #8885; --block-background-fill: transparent;"
     " --background-fill-secondary: #8882; --muted: #7b8494; display: grid; font-family: system-ui, sans-serif; }"
@@ -38,7 +38,7 @@ _pages: list[Any] = []
 
 
 def train(model: PathLike, data: Data, name: str = "my-run", *, backup: PathLike | None = None, **options: Any) -> str:
-    """Start the run called `name`, or go on with it, on a new machine from `backup`. Returns its folder.
+    """Start or resume the run called `name`, and return its folder. On a new machine it is restored from `backup`.
 
     The options are those of `api.train`.
     """
@@ -62,7 +62,10 @@ def train(model: PathLike, data: Data, name: str = "my-run", *, backup: PathLike
 
 
 def _require_same(run: RunFolder, model: PathLike, data: Data, recipe: Recipe, options: dict[str, Any]) -> None:
-    """The data goes by its name, since on a new machine the file itself may be gone."""
+    """Raise InputError unless the existing run has this model, data and settings.
+
+    The data is compared only by name, since on a new machine the file itself may be gone.
+    """
     record, eval_data = run.record, options.get("eval_data") or []
     had_these_defaults = record.start_from is None and record.versions["lowmem_ui"] == VERSION
     settings = recipe.model_dump(exclude_unset=not had_these_defaults)
@@ -82,7 +85,7 @@ def _require_same(run: RunFolder, model: PathLike, data: Data, recipe: Recipe, o
 
 
 def watch(run: PathLike) -> dict[str, Any]:
-    """Show the gauge and the curves until the run ends, and return its status. Interrupting leaves the run going."""
+    """Show memory use and loss curves until the run ends, and return its status. Interrupting leaves the run going."""
     folder, output = find_run(run), _Output()
 
     def draw(footer: str = "") -> bool:
@@ -138,7 +141,7 @@ def show_page(*, share: bool, password: str | None, port: int | None, height: in
     from lowmem_ui.api import for_page
     from lowmem_ui.ui import server
 
-    while _pages:  # A cell that is run again takes the place of its earlier page.
+    while _pages:  # Running the cell again replaces the page that it served before.
         with contextlib.suppress(Exception):
             _pages.pop().close(verbose=False)
     if share and not (password := password or os.environ.get("LOWMEM_PASSWORD")):
@@ -151,7 +154,7 @@ def show_page(*, share: bool, password: str | None, port: int | None, height: in
 
 
 class _Output:
-    """One place in a cell's output, drawn again and again."""
+    """An area of a cell's output that is redrawn in place."""
 
     def __init__(self) -> None:
         css = (Path(__file__).parent / "ui" / "style.css").read_text(encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Takes out of a text what should not be pasted in public: paths, the user's and the machine's names, and tokens."""
+"""Removes from a text what should not be pasted in public: paths, user and machine names, and access tokens."""
 
 import contextlib
 import getpass
@@ -14,7 +14,8 @@ from lowmem_ui import folders
 _SECRET_VARIABLE = re.compile(r"TOKEN|PASSWORD|SECRET|API_KEY")
 _TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
 _SIGN_IN = re.compile(r"(?<=://)[^/\s]*@")
-# The folders of a path, which may have spaces and apostrophes in their names. Its last part says what the file is.
+# These match a path's folders, whose names may hold spaces and apostrophes. The file's name is kept, since it says what
+# the file is.
 _FOLDER = r"""(?:[^/\\\n"'<>|:]|\b'\b)*[^/\\\s"'<>|:][/\\]+"""
 _FOLDERS = re.compile(rf"(?<![\w/\\:.~)])(?:(?:[A-Za-z]:|\\)?[/\\]+(?:{_FOLDER})+)")
 _BELOW_OWN_FOLDER = re.compile(rf"(~|\(data\)|\(temp\))[/\\]+(?:{_FOLDER})+")

@@ -1,7 +1,7 @@
 """How our processes talk: typed messages, one JSON object a line.
 
-A request is answered by any number of messages with its number, and last by `Done` or `Failure`. A run's events are
-messages too. Another program's Python loads this file, so it needs only the standard library.
+A request is answered by any number of messages that carry its number, and finally by `Done` or `Failure`. A run's
+events are messages too. text-generation-webui's Python loads this file, so it needs only the standard library.
 """
 
 import json
@@ -20,7 +20,10 @@ _KINDS: dict[str, type["Message"]] = {}
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 class Message:
-    """Each subclass is a frozen dataclass. Its `kind` names it on a pipe and in stored events, and so never changes."""
+    """The base of all messages. Each subclass becomes a frozen dataclass.
+
+    Its `kind` identifies it on a pipe and in stored events, and so must never change.
+    """
 
     kind: ClassVar[str]
     __dataclass_fields__: ClassVar[dict[str, Any]]
@@ -37,6 +40,7 @@ class Message:
         return cls(**{name: value for name, value in record.items() if name in cls.__dataclass_fields__})
 
     def line(self, **envelope: float) -> str:
+        """Return the message as a line of JSON, with the extra fields in `envelope`, such as the request's number."""
         return json.dumps({"kind": self.kind, **envelope, **self.to_record()}) + "\n"
 
 
@@ -56,7 +60,7 @@ class Notice(Message, kind="note"):
 
     text: str
     step: int | None = None
-    lacked_memory: bool = False  # It says that work is repeated because an allocation failed.
+    lacked_memory: bool = False  # True if the notice says that work is repeated because an allocation failed.
 
 
 class Done(Message, kind="done"):
@@ -64,13 +68,13 @@ class Done(Message, kind="done"):
 
 
 class Failure(Message, kind="failure"):
-    """An error on its way to another process."""
+    """An InputError or a JobError in the form in which it is sent to another process."""
 
     text: str
     code: Code = "failed"
     setting: str | None = None
     is_refusal: bool = False
-    remedy: str = ""  # Kept apart from the text only where consent is needed.
+    remedy: str = ""  # Set only for NeedsConsent. Other errors have their remedy in the text.
 
     @classmethod
     def of(cls, error: InputError | JobError) -> "Failure":
@@ -87,7 +91,10 @@ Send = Callable[[Message], None]
 
 
 def decode(line: str | bytes, envelope: str) -> tuple[Message, Any]:
-    """The message on a line, and one value of its envelope. Raises ValueError if the line holds no whole message."""
+    """Return the message on a line, and the value of the extra field named `envelope`.
+
+    Raises ValueError if the line holds no whole message.
+    """
     try:
         record = json.loads(line)
         return _KINDS[record["kind"]].from_record(record), record[envelope]
@@ -96,7 +103,7 @@ def decode(line: str | bytes, envelope: str) -> tuple[Message, Any]:
 
 
 def read(pipe: Iterable[str], envelope: str = "number") -> Iterator[tuple[Message, Any]]:
-    """Decodes lines until the pipe closes. A process that is killed may leave its last line unfinished."""
+    """Decode lines until the pipe closes. An unfinished last line, which a killed process may leave, is skipped."""
     return (decode(line, envelope) for line in pipe if line.endswith("\n"))
 
 
@@ -125,12 +132,12 @@ def serve(answer: Callable[[Message, Send], None], *, concurrently: bool = False
 
 
 def claim_output() -> IO[str]:
-    """Keep standard output for messages. Whatever libraries print goes to the log instead."""
+    """Reserve standard output for messages, and return it. Whatever libraries print goes to standard error instead."""
     channel = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)
     return channel
 
 
 def leave(code: int) -> NoReturn:
-    """Exit without the second that torch and transformers take to tear themselves down."""
+    """Exit at once, skipping the second or so that torch and transformers take to shut down."""
     os._exit(code)

@@ -8,7 +8,7 @@ import huggingface_hub as hf
 
 from lowmem_ui.errors import InputError
 
-# GNOME writes socks://, and Python calls Windows' setting socks4://. Nearly every such proxy speaks SOCKS 5 as well.
+# GNOME writes socks://, and Python reports Windows' setting as socks4://. Nearly every such proxy also speaks SOCKS 5.
 _OTHER_SOCKS = re.compile(r"(?i)^socks(4a?)?://")
 _SCHEMES = ("http", "https", "all")
 
@@ -22,14 +22,19 @@ def in_use() -> bool:
 
 
 def prepare() -> None:
-    """Call this before Gradio is imported or the Hub is asked. Settings that cannot work are refused in a sentence."""
+    """Rewrite SOCKS proxy addresses for httpx, and raise a readable error if the network settings cannot work.
+
+    Call this before Gradio is imported or the Hub is contacted.
+    """
     proxies = urllib.request.getproxies()
     if any(_OTHER_SOCKS.match(proxies.get(scheme, "")) for scheme in _SCHEMES):
-        for scheme, url in proxies.items():  # All of them, since any one in the environment hides the system's own.
+        # Set them all, since any one proxy in the environment hides all the system's own.
+        for scheme, url in proxies.items():
             os.environ[f"{scheme}_proxy"] = _OTHER_SOCKS.sub("socks5://", url)
     try:
         hf.get_session()
-    except Exception as error:  # A bad address, a missing certificate file and a missing library each have their own.
+    # A bad address, a missing certificate file and a missing library each raise a different type.
+    except Exception as error:
         reason = type(error).__name__  # Its message may quote a part of the proxy's password.
         raise UnusableNetworkSettings(
             f"This machine's network settings cannot be used ({reason}): correct or unset ALL_PROXY, HTTPS_PROXY, "

@@ -32,7 +32,10 @@ _SCANNER_PAUSES_SECONDS = (0.05, 0.2, 1.0, 3.0)
 
 
 def python_command(module: str) -> list[str]:
-    """Run one of our modules. -P keeps a user's own `tokenizers.py` in the working folder from being imported."""
+    """Return the command that runs one of our modules.
+
+    -P keeps a user's own `tokenizers.py` in the working folder from being imported.
+    """
     return [sys.executable, "-P", "-m", module]
 
 
@@ -45,7 +48,7 @@ def child_environment() -> dict[str, str]:
         # glibc otherwise keeps freed tensors, and resident memory drifts far above what is in use.
         "MALLOC_MMAP_THRESHOLD_": str(LEAN_HEAP_BYTES // 8),
         "MALLOC_TRIM_THRESHOLD_": str(LEAN_HEAP_BYTES),
-        # oneDNN keeps code for each shape that it has seen, and rows come in every length.
+        # oneDNN caches compiled code for each shape that it has seen, and rows come in every length.
         "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
         "LRU_CACHE_CAPACITY": "64",
         # Huge pages win back most of the time that fresh mappings cost.
@@ -86,7 +89,7 @@ def start_process(
 
 
 def reap_later(process: subprocess.Popen[str]) -> None:
-    """A detached child is still our child, and would linger as a zombie for as long as we live."""
+    """Wait for a detached child on a background thread, or it would linger as a zombie until this process exits."""
     threading.Thread(target=process.wait, daemon=True).start()
 
 
@@ -95,12 +98,12 @@ def count_cores() -> int:
 
 
 def loopback_only_gloo() -> dict[str, str]:
-    """Left to itself, gloo listens on the address that the machine's name has on the network."""
+    """Return the environment that keeps gloo on loopback. By default it listens on the machine's network address."""
     return {} if IS_WINDOWS else {"GLOO_SOCKET_IFNAME": "lo0" if platform.system() == "Darwin" else "lo"}
 
 
 def own_family() -> list[int]:
-    """This process and all below it."""
+    """Return the ids of this process and all its descendants."""
     return [os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))]
 
 
@@ -133,7 +136,7 @@ def staying_awake() -> Iterator[None]:
     command = ["caffeinate", "-i"] if platform.system() == "Darwin" else inhibit
     with contextlib.ExitStack() as stack:
         if shutil.which(command[0]):
-            # `cat` ends when our end of its pipe closes, so the hold also ends if we are killed.
+            # `cat` ends when our end of its pipe closes, so sleep is allowed again even if we are killed.
             stack.enter_context(start_process([*command, "cat"], errors_to=subprocess.DEVNULL))
         yield
 
@@ -142,7 +145,7 @@ def staying_awake() -> Iterator[None]:
 
 
 def take_lock(path: Path) -> filelock.BaseFileLock | None:
-    """Lock `path` until released or until this process dies. None if another process holds it."""
+    """Lock `path` until the lock is released or this process dies. Return None if another process holds it."""
     lock = filelock.FileLock(path, blocking=False, thread_local=False)
     with _turnstile(path):
         try:
@@ -165,7 +168,10 @@ def is_locked(path: Path) -> bool:
 
 
 def _turnstile(path: Path) -> filelock.BaseFileLock:
-    """Looking at a lock takes it for a moment. Lookers queue here, so that none is mistaken for the owner."""
+    """Return a second lock that serialises all attempts to take or test the lock at `path`.
+
+    Testing a lock takes it for a moment, so without this a process that only tests could be mistaken for the owner.
+    """
     return filelock.FileLock(path.with_suffix(".turnstile"))
 
 
@@ -178,7 +184,10 @@ def read_chunks(path: Path) -> Iterator[bytes]:
 
 
 def expect_read(path: Path, offset: int, num_bytes: int) -> None:
-    """Have Linux fetch part of a file into its own cache. One request covers no more than its read-ahead window."""
+    """Have Linux prefetch part of a file into the page cache.
+
+    It asks in pieces, since one request covers no more than the kernel's read-ahead window.
+    """
     if sys.platform == "linux":
         with path.open("rb", buffering=0) as file:
             for start in range(offset, offset + num_bytes, _READ_AHEAD_BYTES):
@@ -191,7 +200,7 @@ def sync_file(file: IO[Any]) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    """Make a folder's entries survive a power cut. Windows and some network drives cannot, and say so."""
+    """Make a folder's entries survive a power cut. Windows and some network drives cannot; their error is ignored."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -215,14 +224,14 @@ def remove_folder(folder: Path) -> None:
 
 
 def write_file(path: Path, content: bytes) -> None:
-    """Replace `path` so that a reader, or a power cut, finds the old content or the new."""
+    """Replace `path` atomically, so that a reader finds the old content or the new, even after a power cut."""
     with replacing(path) as file:
         file.write(content)
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Open a file that takes the place of `path` once it is whole and synced. A link is written through."""
+    """Open a temporary file that replaces `path` once it is complete and synced. A symbolic link is followed."""
     path = path.resolve() if path.is_symlink() else path
     draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
@@ -236,9 +245,9 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def drafting(target: Path) -> Iterator[Path]:
-    """A hidden folder beside `target`, to fill and then `publish`. If it is not published, it is removed."""
+    """Yield a hidden folder beside `target`, to fill and then `publish`. If it is not published, it is removed."""
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
-    draft.mkdir()  # Without its parents: one that has just been moved away must not be made anew.
+    draft.mkdir()  # Parents are not created, since one that has just been moved away must not reappear.
     try:
         yield draft
     finally:
@@ -247,7 +256,10 @@ def drafting(target: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
-    """A temporary folder. tempfile's own would fail the finished work if a scanner held a file in it."""
+    """Yield a temporary folder, and remove it afterwards if possible.
+
+    tempfile's own would raise, and so fail finished work, if a virus scanner held a file in it.
+    """
     folder = Path(tempfile.mkdtemp(dir=parent))
     try:
         yield folder
@@ -257,7 +269,7 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
 
 
 def publish(draft: Path, target: Path) -> None:
-    """Give a filled folder its name, which must be free or an empty folder."""
+    """Sync a filled folder and rename it to `target`, which must be absent or an empty folder."""
     sync_folder(draft)
     if target.exists():
         target.rmdir()
@@ -265,7 +277,10 @@ def publish(draft: Path, target: Path) -> None:
 
 
 def despite_scanners(operation: Callable[[], object], refusal: type[Exception] = PermissionError) -> None:
-    """On Windows a virus scanner holds each new file for a moment, and renaming or deleting it fails meanwhile."""
+    """Run `operation`, and retry it for a few seconds while it raises `refusal`.
+
+    On Windows a virus scanner holds each new file for a moment, and renaming or deleting it fails meanwhile.
+    """
     for pause_seconds in _SCANNER_PAUSES_SECONDS:
         try:
             operation()
@@ -282,7 +297,7 @@ def despite_scanners(operation: Callable[[], object], refusal: type[Exception] =
 def ram_total_and_free(
     cgroup_root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
 ) -> tuple[int, int]:
-    """RAM in bytes, within the limits of a container. psutil alone reports the host's."""
+    """Return the total and the free RAM in bytes, within a container's limits. psutil alone reports the host's."""
     host = psutil.virtual_memory()
     total, free = host.total, host.available
     for limit, used in _cgroup_limits(cgroup_root, membership):
@@ -291,7 +306,10 @@ def ram_total_and_free(
 
 
 def _cgroup_limits(root: Path, membership: Path) -> Iterator[tuple[int, int]]:
-    """Limit and use of each memory cgroup above this process. File cache is not use: the kernel drops it on demand."""
+    """Yield the limit and the usage, in bytes, of each memory cgroup that contains this process.
+
+    The file cache is not counted as usage, since the kernel drops it on demand.
+    """
     lines = membership.read_text(encoding="utf-8").splitlines() if membership.exists() else []
     for _, controllers, group in (line.split(":", 2) for line in lines):
         if controllers == "":
@@ -321,7 +339,7 @@ def resident_bytes(pid: int | None = None) -> int:
 
 
 def private_resident_bytes() -> int:
-    """Without the pages of mapped files, which processes share and which the system counts as free."""
+    """Return this process's resident memory less mapped files, which are shared and which the system counts as free."""
     memory = psutil.Process().memory_info()
     return int(min(memory.rss - getattr(memory, "shared", 0), getattr(memory, "private", memory.rss)))
 
@@ -339,14 +357,14 @@ def peak_resident_bytes() -> int:
 
 
 def count_memory_kills() -> int:
-    """How many processes the kernel has killed for lack of RAM. Only Linux does that, and counts it."""
+    """Return how many processes Linux's out-of-memory killer has killed, or 0 on other systems."""
     with contextlib.suppress(OSError, IndexError):
         return int(Path("/proc/vmstat").read_bytes().split(b"\noom_kill ")[1].split()[0])
     return 0
 
 
 class Mapping(mmap.mmap):
-    """Calls `before_release` while its pages are still there, which is too late for a weak reference to do."""
+    """A memory map that calls `before_release` just before it is unmapped. A weak reference would fire too late."""
 
     before_release: Callable[[], object] | None = None
 
@@ -356,7 +374,7 @@ class Mapping(mmap.mmap):
 
 
 def own_mapping(num_bytes: int) -> Mapping:
-    """Zeroed memory that goes back to the system the moment it is dropped, which the heap does not promise."""
+    """Allocate zeroed memory that returns to the system the moment it is dropped, which the heap does not promise."""
     if sys.platform == "win32":
         return Mapping(-1, num_bytes)
     else:  # noqa: RET505
@@ -364,7 +382,10 @@ def own_mapping(num_bytes: int) -> Mapping:
 
 
 def keep_freed_memory(num_bytes: int) -> None:
-    """Let the heap keep so much for reuse. Fresh pages cost time, and kept ones make the peak harder to foresee."""
+    """Let glibc's heap keep up to `num_bytes` of freed memory for reuse.
+
+    Fresh pages cost time, but kept ones make the peak harder to predict.
+    """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         ctypes.CDLL(None).mallopt(trim_threshold, num_bytes)
@@ -382,10 +403,13 @@ def trim_heap() -> None:
 
 
 def has_windows_driver() -> bool:
-    """Whether cards are driven by Windows, as they also are under WSL. It moves VRAM into RAM when a card fills."""
+    """Return whether GPUs use the Windows driver, as they also do under WSL. It spills into RAM when VRAM is full."""
     return IS_WINDOWS or "microsoft" in platform.release().lower()
 
 
 def can_pin_memory() -> bool:
-    """Windows and WSL allow little pinned memory, and one refusal there breaks every later CUDA call."""
+    """Return whether it is safe to use pinned (page-locked) memory.
+
+    Windows and WSL allow little of it, and one failed request there breaks every later CUDA call.
+    """
     return sys.platform == "linux" and not has_windows_driver()

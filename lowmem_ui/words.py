@@ -9,12 +9,12 @@ OTHER_DATA = "These runs have different data or tokens, so a lower loss need not
 
 
 def in_words(num_bytes: float) -> str:
-    """GB is 10^9 bytes here, as in the settings."""
+    """Format a size in MB or GB. A GB is 10^9 bytes here, as in the settings."""
     return f"{num_bytes / 1e9:.1f} GB" if num_bytes >= 995e6 else f"{num_bytes / 1e6:.0f} MB"
 
 
 def rounded_up(num_bytes: float) -> str:
-    """In words, but never less: for a size that the user is told to allow."""
+    """Format a size as `in_words` does, but rounded up, so that a user who is told to allow it allows enough."""
     unit = 1e8 if num_bytes > 990e6 else 1e7
     return in_words(math.ceil(num_bytes / unit) * unit)
 
@@ -77,6 +77,7 @@ def phase_in_words(phase: Mapping[str, Any]) -> str:
 
 
 def split_in_words(split: Mapping[Any, int]) -> str:
+    """Say how many layers are in VRAM, in RAM and on disk."""
     places = {"vram": "in VRAM", "ram": "in RAM", "disk": "on disk"}
     counts = ", ".join(f"{count} {places[home]}" for home, count in split.items() if count)
     return counts and f"Layers: {counts}"
@@ -87,7 +88,7 @@ def metrics_in_words(status: Mapping[str, Any]) -> dict[str, str]:
 
 
 def comparison_in_words(comparison: Mapping[str, Any]) -> dict[str, list[str]]:
-    """Rows of a table with a column for each run."""
+    """Return the rows of a comparison table by their titles, each with a cell for every run."""
     runs = comparison["runs"]
     lowest = [min(run["eval_losses"], key=lambda each: each["loss"], default=None) for run in runs]
     return {

@@ -8,9 +8,10 @@ from lowmem_ui.errors import InputError, JobError
 
 
 def main() -> None:
-    if sys.getfilesystemencoding() == "ascii":  # A bare C locale, in which no path or argument could hold an é.
+    # In a bare C locale no path or argument could hold an é, so restart in UTF-8 mode.
+    if sys.getfilesystemencoding() == "ascii":
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
-    from lowmem_ui.cli.commands import app  # Only now, since the libraries may lie in such a path themselves.
+    from lowmem_ui.cli.commands import app  # Imported only now, since the libraries' own paths may not be ASCII.
 
     # Windows gives a pipe a legacy code page, which would print a folder's name with ? for the letters that it lacks.
     encoding = "utf-8" if sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ else None

@@ -32,7 +32,7 @@ from lowmem_ui.words import (
     totals_in_words,
 )
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey these.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # Control characters, which a terminal would obey.
 _LOG_LINES = 20  # How many progress lines a run prints where there is no terminal to draw a bar in.
 
 
@@ -45,6 +45,7 @@ def progress_bar() -> Progress:
 
 @contextlib.contextmanager
 def showing_phases() -> Iterator[Callable[[Phase], None]]:
+    """Yield a progress callback that draws a bar, or without a terminal prints a line for each quarter of a phase."""
     with progress_bar() as bar:
         task, logged = bar.add_task("Starting", total=None), ""
 
@@ -60,7 +61,7 @@ def showing_phases() -> Iterator[Callable[[Phase], None]]:
 
 
 def show_progress(statuses: Iterator[Status]) -> Status:
-    """Draw a run until it ends, with its new notes above the bar."""
+    """Draw a run's progress bar until it ends, with new notes above the bar. Return its last status."""
     status = next(statuses)
     num_notes, logged = len(status["notes"]) if status["step"] else 0, ""
     with progress_bar() as bar:
@@ -87,10 +88,13 @@ def questions() -> Iterator[str]:
 
 
 def show_reply(replies: Iterator[Reply]) -> Reply:
-    """The answer goes to standard output as it grows, and the rest to standard error."""
+    """Print the answer as it is generated, then any that it is compared with, and return the final reply.
+
+    Answers go to standard output, and the speed and any advice to standard error.
+    """
     shown = 0
     for reply in replies:
-        settled = reply["tuned"].rstrip("\ufffd")  # The first bytes of a character that is not yet whole.
+        settled = reply["tuned"].rstrip("\ufffd")  # Hold back a last character whose bytes have not all arrived.
         print(_CONTROL.sub("\ufffd", settled[shown:]), end="", flush=True)
         shown = len(settled)
     print(reply["tuned"][shown:])
@@ -166,7 +170,7 @@ def describe_plan(plan: Plan) -> str:
 
 
 def show_preview(preview: Preview) -> None:
-    """What is learned is green, or where there is no colour, in double brackets."""
+    """Print a preview of the data. Text that is learned is green, or in double brackets where there is no colour."""
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     opening, closing = ("", "") if console.color_system else ("[[", "]]")
     for example in preview["examples"][:3]:

@@ -1,4 +1,4 @@
-"""The flags that several commands have. Those for settings come from the models, the one home of their help."""
+"""The flags that several commands share. Flags for settings, and their help, come from the pydantic models."""
 
 import inspect
 from collections.abc import Callable
@@ -35,7 +35,10 @@ _Command = TypeVar("_Command", bound=Callable[..., None])
 
 
 def with_settings(*kinds: type[BaseModel]) -> Callable[[_Command], _Command]:
-    """Give a command's `**settings` a flag for each field. Values arrive as typed, or None; the models parse them."""
+    """Return a decorator that gives a command's `**settings` a flag for each field of these pydantic models.
+
+    Values arrive as the strings that the user typed, or as None; the models parse them later.
+    """
 
     def decorate(command: _Command) -> _Command:
         signature = inspect.signature(command)

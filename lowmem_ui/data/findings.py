@@ -9,7 +9,7 @@ _MOST_KINDS = 30
 
 
 class Unusable(Exception):
-    """This row cannot be learned from, and is skipped. The message completes "because"."""
+    """Raised to skip a row that cannot be learned from. The message completes "Skipped ... because"."""
 
 
 @dataclass
@@ -19,16 +19,19 @@ class _Finding:
 
 
 class Findings:
+    """Collects warnings about the data, grouping those of one kind with their count and their first few places."""
+
     def __init__(self) -> None:
         self._found: dict[tuple[str, str], _Finding] = {}
         self._remarks: dict[str, None] = {}
         self.first_skip: str | None = None
 
     def remark(self, text: str) -> None:
+        """Add a warning that has no count or place. It is shown once, however often it is added."""
         self._remarks[text] = None
 
     def add(self, sentence: str, place: str, noun: str = "example") -> None:
-        """`sentence` has a {} for how many there are and where."""
+        """Count one occurrence of a warning at `place`. The {} in `sentence` stands for how many and where."""
         finding = self._found.setdefault((sentence, noun), _Finding())
         finding.count += 1
         if len(finding.places) <= _PLACES_SHOWN and place not in finding.places:
@@ -51,7 +54,7 @@ class Findings:
 
 
 def _listed(places: list[str]) -> str:
-    """A file is named once for the places that follow."""
+    """Join the first few places into one phrase, naming a file only once for consecutive places in it."""
     parts, named = [], None
     for file, _, spot in (place.rpartition(", ") for place in places[:_PLACES_SHOWN]):
         parts.append(spot if file == named or not file else f"{file}, {spot}")

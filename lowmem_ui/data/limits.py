@@ -1,4 +1,4 @@
-"""How much data is read. Each limit is far above what one machine can train on in a week."""
+"""Limits on how much data is read. Each is far above what one machine can train on in a week."""
 
 from lowmem_ui.errors import InputError
 from lowmem_ui.words import in_words

@@ -1,4 +1,4 @@
-"""The one way from files to what is trained on. The preview, the plan and a run all take it."""
+"""Turns data files into tokenised examples. The preview, the plan and a run all use this one pipeline."""
 
 import contextlib
 import itertools
@@ -23,12 +23,16 @@ if TYPE_CHECKING:
     from lowmem_ui.data.tokens.encode import Encoder
 
 _AUTO_HELD_OUT_SHARE, _AUTO_HELD_OUT_MOST = 0.05, 128
-_AUTO_LENGTHS = (1024, 2048, 4096)  # Rows are not padded to it, so a length above theirs costs nothing.
+# The choices for an automatic max_length. Rows are not padded to it, so a generous one costs nothing.
+_AUTO_LENGTHS = (1024, 2048, 4096)
 _LENGTH_SAMPLE, _LENGTH_SAMPLE_CHARACTERS = 500, 200_000
 
 
 class Pipeline:
-    """Without a base, examples come as they were read. Call `examples` for the training data first."""
+    """Reads examples, and tokenises them if a base model is given.
+
+    Call `examples` for the training data before any held-out data, since it may decide the method and max_length.
+    """
 
     def __init__(self, base: Base | None, recipe: Recipe) -> None:
         self.findings, self._base, self._recipe = Findings(), base, recipe
@@ -70,7 +74,7 @@ class Pipeline:
         return min(self._system_prompts) if len(self._system_prompts) == 1 else None
 
     def companions(self) -> dict[str, bytes]:
-        """The files that must travel with the adapter, for it to be prompted and stopped as it was trained."""
+        """Return the files to ship with the adapter, by name, so that it is prompted and stopped as it was trained."""
         assert self.encoder and self._base
         files = {}
         if template := self.encoder.template.to_export(self._recipe.system_prompt):
@@ -100,7 +104,7 @@ class Pipeline:
             yield place, example
 
     def _require_known_tokens(self, place: str, example: Example) -> None:
-        """A tokenizer may have been given tokens for which the model has no rows."""
+        """Refuse an example with a token that was added to the tokenizer but has no row in the model's embedding."""
         assert self.encoder and self._base
         highest = max(max(side["input_ids"]) for side in sides_of(example))
         if highest >= (text_config(self._base.config).get("vocab_size") or math.inf):
@@ -116,7 +120,10 @@ class Pipeline:
                 return
 
     def _choose_length(self, encoder: "Encoder", sample: list[Example]) -> None:
-        """The shortest that holds 98 in 100 of the first chats. Text can be split anywhere, so it has no say."""
+        """Set max_length to the shortest automatic choice that holds 98% of the sampled chats.
+
+        Plain text is not considered, since it can be split anywhere.
+        """
         lengths = [0]
         for example in sample:
             with contextlib.suppress(Unusable):
@@ -127,7 +134,7 @@ class Pipeline:
 
 
 def split(count: int, recipe: Recipe) -> tuple[list[int], list[int]]:
-    """Which examples train and which are held out."""
+    """Return the indices of the training examples and those of the held-out examples."""
     if recipe.eval_fraction is None:
         num_held_out = min(int(count * _AUTO_HELD_OUT_SHARE), _AUTO_HELD_OUT_MOST)
     else:

@@ -132,7 +132,10 @@ def _store_prompts(
 
 
 def _take(pipeline: Pipeline, reader: Examples, copy: Path | None) -> tuple[Tally, float]:
-    """Count the examples, and with `copy` keep them. Also returns how many times more there are than were counted."""
+    """Count the examples, and store them if `copy` is given. Return the tally and a factor to scale it up by.
+
+    The factor is 1 unless only the beginning of large data was read.
+    """
     tally, read_before = pipeline.tally(), pipeline.characters_read
 
     def examples() -> Iterator[Example]:

@@ -18,11 +18,15 @@ _MOST_SHOWN_CHARACTERS = 1500
 
 
 class Stretch(TypedDict):
+    """A span of an example's text that is either all learned or all left out of the loss."""
+
     text: str
     learned: bool
 
 
 class Shown(TypedDict):
+    """An example as the preview shows it."""
+
     place: str
     stretches: list[Stretch]
 
@@ -34,23 +38,25 @@ class Bar(TypedDict):
 
 class Preview(TypedDict):
     files: list[dict[str, str]]  # Each one's name, and how it was read.
-    columns: dict[str, str]  # The column of each part, such as the prompt and the answer.
+    columns: dict[str, str]  # The name of the column used for each part, such as the prompt and the answer.
     method: str  # The name of the objective that the data is read for.
     examples: list[Shown]
     is_estimate: bool  # Large data is judged by its beginning, and the totals are scaled up.
     num_examples: int
     num_held_out: int
-    num_tokens: int | None  # These three need a model.
+    num_tokens: int | None  # This and the next two are None without a model.
     num_learned: int | None
     max_length: int | None
-    histogram: list[Bar]  # Of lengths in tokens, or with no model in characters.
+    histogram: list[Bar]  # Row lengths in tokens, or without a model in characters.
     warnings: list[str]
 
 
 class Tally:
+    """Accumulates the preview's counts, lengths and first few examples, and notices duplicates."""
+
     def __init__(self, tokenizer: Any, findings: Findings) -> None:
         self._tokenizer, self._findings = tokenizer, findings
-        self.lengths, self.identities = array("i"), array("q")  # Of each row, and of each example.
+        self.lengths, self.identities = array("i"), array("q")  # The length of each row, and a hash of each example.
         self.places: list[str] = []
         self.shown: list[Shown] = []
         self.num_learned = self.num_characters = 0

@@ -1,4 +1,4 @@
-"""What the job that reads data is asked, and what it answers."""
+"""The requests and results of the job that reads data."""
 
 from pathlib import Path
 from typing import TypedDict
@@ -15,7 +15,7 @@ _JOB = "lowmem_ui.data.prepare", "Reading the data"
 
 
 class DataRequest(BaseModel):
-    base: Base | None  # Without one, nothing is tokenised.
+    base: Base | None  # Without a base model, nothing is tokenised.
     recipe: Recipe
     files: list[str]
     eval_files: list[str]
@@ -26,7 +26,7 @@ class Survey(TypedDict):
     """The preview, and what a plan needs to know of the rows."""
 
     preview: Preview
-    lengths: list[list[int]]  # The tokens in the rows of each training example that was read.
+    lengths: list[list[int]]  # For each training example that was read, the length in tokens of each of its rows.
     num_training: int
     longest: int
     shared_prefix: int

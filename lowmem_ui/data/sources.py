@@ -29,13 +29,13 @@ def data_name(data: Data) -> str:
 
 
 def lasting_names(data: Data | None) -> list[str]:
-    """Names that mean the same from any working folder."""
+    """Return the data's names with local paths made absolute, so that they mean the same from any working folder."""
     paths = {name: folders.typed_path(name) for name in names_in(data or []) if name.strip()}
     return [str(path) if path.exists() else name for name, path in paths.items()]
 
 
 def find_files(data: Data) -> tuple[list[Path], list[str]]:
-    """The files, and warnings about those that a folder holds and that are left out."""
+    """Return the data's files, downloading any from the Hub, and warnings about files in a folder that are left out."""
     files: list[Path] = []
     warnings: list[str] = []
     for name in filter(str.strip, names_in(data)):
@@ -71,7 +71,7 @@ def _is_data(path: Path | PurePosixPath) -> bool:
 
 
 def _in_natural_order(path: Path) -> str:
-    """Chapter 2 before chapter 10."""
+    """Return a sort key that orders numbers by value, so that chapter 2 comes before chapter 10."""
     return re.sub(r"\d+", lambda number: number[0].zfill(20), path.as_posix().casefold())
 
 
@@ -88,7 +88,7 @@ def _on_hub(typed: str, path: Path) -> list[Path]:
 
 
 def _one_table(name: str, files: list[str], *, is_named: bool) -> list[str]:
-    """The shards of the training split. A data set that has several variants must be told which."""
+    """Return the shards of a Hub data set's training split. If it has several variants, the user is asked to choose."""
     training = [file for file in files if not _OTHER_SPLIT.search(file)] or (files if is_named else [])
     tables = _by_table([file for file in training if "train" in file.lower()] or training)
     if not tables:
@@ -100,7 +100,10 @@ def _one_table(name: str, files: list[str], *, is_named: bool) -> list[str]:
 
 
 def _by_table(files: list[str]) -> dict[str, list[str]]:
-    """Shards are numbered from 0 or 1. Any other number, such as a year, is part of a table's name."""
+    """Group files by the table that they are shards of.
+
+    Shards are numbered from 0 or 1. Any other number, such as a year, is part of a table's name.
+    """
     numbers = {file: list(re.finditer(r"\d{3,}", file)) for file in sorted(files)}
     sharded = {file[: each.start()] for file in numbers for each in numbers[file] if int(each[0]) <= 1}
     tables: dict[str, list[str]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""The other end of `client.py`: makes the API's calls in our own interpreter, each on a thread, until the host goes."""
+"""Serves `client.py`: runs each API call on a thread of our own interpreter, until the host closes the pipe."""
 
 import base64
 import itertools

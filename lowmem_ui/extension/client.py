@@ -1,4 +1,4 @@
-"""Stands in for `lowmem_ui.api.for_page` inside the host, and has each call made in our own interpreter."""
+"""Stands in for `lowmem_ui.api.for_page` inside the host, and forwards each call to our own interpreter."""
 
 import base64
 import contextlib
@@ -18,7 +18,7 @@ from lowmem_ui.extension.messages import Bytes, Call, Iteration
 from lowmem_ui.protocol import Done, Failure, Message, Result
 
 _GONE = Failure("lowmem_ui's backend ended. Runs are not affected; try again.", "died")
-# They describe the host's Python, and would mislead ours.
+# These variables describe the host's Python, and would mislead ours.
 _NOT_INHERITED = (
     "PYTHONHOME",
     "PYTHONPATH",
@@ -55,12 +55,12 @@ class Client:
 
 
 def _items(connection: "_Connection", iteration: Iteration) -> Iterator[Any]:
-    """Each is fetched when it is wanted, so that a slow download holds one piece and no more."""
+    """Yield the items of an iterator in the backend. Each is fetched on demand, so a slow download buffers only one."""
     try:
         while reply := connection.ask(iteration):
             yield _value_of(reply)
     finally:
-        # The garbage collector may run this on any thread, also one that holds the connection's lock.
+        # Close on a new thread: the garbage collector may run this on one that holds the connection's lock.
         threading.Thread(target=connection.close_iterator, args=[iteration.handle], daemon=True).start()
 
 
@@ -92,9 +92,9 @@ class _Connection:
         threading.Thread(target=self._read, daemon=True).start()
 
     def ask(self, request: Message) -> Message | None:
-        """The backend answers each request with one message at most."""
+        """Send a request and wait for the backend's reply, which is one message or None."""
         inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        with self._lock, contextlib.suppress(OSError):  # If it has died, the reader answers for it.
+        with self._lock, contextlib.suppress(OSError):  # If the backend has died, `_read` fails this request.
             if not self.is_open:
                 raise _GONE.error()
             self._waiting[number := next(self._numbers)] = inbox

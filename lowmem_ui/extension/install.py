@@ -1,4 +1,4 @@
-"""Writes the extension: a script that loads our package from where it lies, and names the interpreter to work in."""
+"""Installs the extension: a script that loads our package in place, and a file that names our interpreter."""
 
 import json
 import sys
@@ -20,7 +20,7 @@ def install_extension(host_folder: folders.PathLike) -> Path:
     place = {"python": sys.executable, "package": str(Path(__file__).parents[1]), "home": str(folders.home())}
     system.write_file(folder / "lowmem.json", json.dumps(place, indent=2).encode())
     system.write_file(folder / "script.py", Path(__file__).with_name("script.py").read_bytes())
-    # Until the tab itself says, from the host's flags.
+    # This is a guess, which the tab replaces from the host's flags when it first loads.
     is_portable = (user_data.parent / "app" / "server.py").exists()
     remembered.write(
         "textgen",

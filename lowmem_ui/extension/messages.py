@@ -12,7 +12,7 @@ class Call(Message, kind="call"):
 
 
 class Iteration(Message, kind="iteration"):
-    """A call's answer if it returns an iterator. Sent back, it asks for the next item, or closes the iterator."""
+    """The reply to a call that returns an iterator. The client sends it back to get the next item or to close it."""
 
     handle: int
     close: bool = False

@@ -1,6 +1,6 @@
 """lowmem_ui as a tab. `lowmem install-extension` copies this file into text-generation-webui.
 
-An exception here would stop the host, so nothing of ours is loaded except inside a guard.
+An exception here would stop the host, so our code is only ever loaded inside a try block.
 """
 
 import html
@@ -20,7 +20,10 @@ def _place() -> dict[str, str]:
 
 
 def _tab() -> Any:
-    """Loads just our package. Its parent folder must stay off sys.path, or our libraries would hide the host's."""
+    """Load our package by its path, and return its `extension.tab` module.
+
+    The package's parent folder must stay off sys.path, or our libraries would shadow the host's.
+    """
     if "lowmem_ui" not in sys.modules:
         spec = importlib.util.spec_from_file_location("lowmem_ui", Path(_place()["package"], "__init__.py"))
         assert spec and spec.loader

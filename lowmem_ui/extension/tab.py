@@ -1,4 +1,4 @@
-"""Builds the page inside the host, and is our only view of the host itself."""
+"""Builds the page inside the host. This is the only module that touches the host's own state."""
 
 import functools
 import importlib.util
@@ -13,6 +13,8 @@ CSS = page.CSS
 
 
 class Textgen:
+    """Gives the page access to text-generation-webui's models and data sets, as a `wiring.Host`."""
+
     def __init__(self) -> None:
         # The host's folders may be relative to a working folder that is not ours.
         self.model_folder, self.lora_folder = (
@@ -48,5 +50,8 @@ def build(place: dict[str, str]) -> None:
 
 @functools.cache
 def _client(python: str, package: str, home: str) -> Client:
-    """Restarting the host's interface builds the tab again, and must find the same backend with its exports."""
+    """Return the client, creating it only once.
+
+    Restarting the host's interface builds the tab again, and it must find the same backend with its exports.
+    """
     return Client(python, package, home)

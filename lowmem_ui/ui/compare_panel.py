@@ -1,4 +1,4 @@
-"""Laying the curves of several runs over each other."""
+"""The panel that compares the loss curves and settings of several runs."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ class ComparePanel:
             self._drawing = gr.HTML(_HINT, elem_id="lowmem-comparison")
 
     def wire(self, shown: list[Any]) -> None:
-        """`shown` are the events on which the panel comes into view."""
+        """Attach the panel's handlers. `shown` lists the events on which the panel comes into view."""
         self._page.on(shown, self._offer, [self._choice], [self._choice], self._drawing)
         self._page.on([self._choice.input, *shown], self._draw, [self._choice], [], self._drawing)
 

@@ -1,4 +1,4 @@
-"""A question that the page asks before something is replaced or lost, where the command line wants a flag."""
+"""Asks for confirmation on the page before something is replaced or lost, where the command line needs a flag."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,7 +9,7 @@ from lowmem_ui.errors import NeedsConsent
 from lowmem_ui.ui.drawing.html import message
 from lowmem_ui.ui.wiring import Page, Values, hidden_unless
 
-# It is given the form's values, and the keyword arguments by which the user has consented.
+# An action takes the form's values, and the keyword arguments that carry the user's consent.
 Action = Callable[[Values, dict[str, bool]], Iterator[Values]]
 
 
@@ -20,7 +20,8 @@ class Consent:
             self._question = gr.HTML()
             self._yes = gr.Button(yes, variant="stop", size="sm", scale=0, min_width=170)
             self._no = gr.Button("Leave it", size="sm", scale=0, min_width=100)
-        self._asked = gr.State(None)  # The argument that a yes gives, and the values that the question was about.
+        # The keyword argument that a yes sets to True, and a hash of the values that the question was about.
+        self._asked = gr.State(None)
 
     def guard(self, trigger: Any, action: Action, inputs: list[Any], outputs: list[Any], problem: Any) -> None:
         """Do `action` on `trigger`. If it needs consent, ask, and do it again on a yes."""

@@ -52,7 +52,8 @@ class DataForm:
                 self._others = {name: setting_input(name, fields[name]) for name in _OTHERS}
         self._message = gr.HTML()
         self.inputs = [self.data, self._speaker, *self._columns.values(), *self._others.values()]
-        # The data that the columns were offered for. Not a State: it must be of the same moment as the other inputs.
+        # The data whose columns are on offer. A hidden text box and not a State, so that its value is read at the same
+        # moment as the other inputs.
         self._sources = gr.Textbox(visible=False)
         self.loaded_parts = [*self.inputs, self._of_host, self._sources]
 
@@ -68,10 +69,11 @@ class DataForm:
         return {name: value for name, value in given.items() if value != _BY_NAME}
 
     def reusable_settings(self, values: Values) -> dict[str, Any]:
-        """Those that suit a preset, since they say nothing of one file."""
+        """Return the settings that can be saved in a preset, because they are not specific to one file."""
         return {name: value for name, value in filled(values, self._others).items() if name not in _OF_ONE_FILE}
 
     def loaded(self, sources: list[str], settings: dict[str, Any]) -> Values:
+        """Return the updates that fill the form with these sources and settings."""
         host_sets = [(Path(path).name, path) for path in (self._page.host.data_sets() if self._page.host else [])]
         return {
             self.data: "\n".join(sources),
@@ -83,7 +85,10 @@ class DataForm:
         }
 
     def wire(self, after_loads: list[Any], meanwhile: Values) -> list[Any]:
-        """Returns the events after which the preview is out of date. `meanwhile` shows while new data is read."""
+        """Attach the handlers, and return the events after which the preview is out of date.
+
+        `meanwhile` holds the updates to show while new data is read.
+        """
         page, columns = self._page, list(self._columns.values())
 
         def take_drop(values: Values) -> Iterator[Values]:
@@ -96,7 +101,7 @@ class DataForm:
             return {self.data: values[self._of_host]} if values[self._of_host] else {}
 
         def offer_columns(values: Values) -> Iterator[Values]:
-            """How one file was to be read says nothing of the next, so other data starts afresh."""
+            """Offer the data's columns and speakers. For new data, first reset the file-specific settings."""
             sources, updates = self.sources(values), {}
             if sources != lines_of(values[self._sources]):
                 updates = {self._others[name]: "" for name in _OF_ONE_FILE} | dict.fromkeys(columns, _BY_NAME)
@@ -107,7 +112,7 @@ class DataForm:
                 speakers = (
                     {} if names and len(sources) == 1 else page.api.speakers(sources, **filled(values, self._others))
                 )
-            except InputError:  # The preview says why.
+            except InputError:  # The preview reports the error.
                 names, speakers = [], {}
             offers = {each: gr.update(choices=[_BY_NAME, *names], value=values[each]) for each in columns}
             offers[self._speaker] = gr.update(

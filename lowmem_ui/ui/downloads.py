@@ -14,7 +14,7 @@ from lowmem_ui.ui.wiring import Page
 
 
 class Downloads:
-    """A link holds a secret that only the page is told, so it is as private as the page, whatever its login."""
+    """Serves exports at secret links. Only the page is told a link, so it is as private as the page under any login."""
 
     def __init__(self, page: Page) -> None:
         self._page = page

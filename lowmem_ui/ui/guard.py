@@ -15,7 +15,7 @@ LOOPBACK = ("127.0.0.1", "localhost", "::1")
 @dataclass
 class Guard:
     app: ASGIApp
-    any_host: bool  # False where only loopback names can be meant, so that a site cannot point its own name here.
+    any_host: bool  # If False, the Host header must be a loopback name, which stops DNS rebinding by another site.
     may_be_framed: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -44,6 +44,7 @@ class ModelForm:
         self.loaded_parts = [self._list, self.model, self._folder]
 
     def loaded(self, model: str) -> Values:
+        """Return the updates that fill the form with this model."""
         return {self._list: self._listed(model), self.model: model, self._folder: self._page.api.download_folder()}
 
     def _listed(self, model: str) -> Any:

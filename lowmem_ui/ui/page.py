@@ -1,4 +1,4 @@
-"""The whole page: the machine and any unfinished run, above four tabs."""
+"""The whole page: the memory gauge and any unfinished run, above four tabs."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def build(api: PageApi, blocks: Any, host: Host | None = None) -> None:
 
 
 class _Top:
-    """What is always in view."""
+    """The gauge and the banner about an unfinished run, which stay in view above the tabs."""
 
     def __init__(self, page: Page) -> None:
         self._page = page

@@ -80,7 +80,7 @@ class RunsTab:
         self.chosen_parts = [page.run, self._choice, self._message, self._confirming, *self._sliders.values()]
 
     def choose(self, folder: str | None) -> Values:
-        """Look at this run, or if it is gone at the newest."""
+        """Return the updates that select this run, or the newest run if this one is gone."""
         runs = {run["folder"]: run["name"] for run in self._page.api.summaries()}
         folder = folder if folder in runs else next(iter(runs), None)
         budget = self._page.api.overview(folder)["status"]["budget"] if folder else {}

@@ -1,4 +1,4 @@
-"""The page as a program of its own."""
+"""Serves the page by itself, outside any host program."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def start(
     password: str | None = None,
     inline_height: int | None = None,
 ) -> tuple[Any, str]:
-    """Serve on a thread, and return the Blocks and the address. With a height, a notebook shows it in its output."""
+    """Serve the page on a thread, and return the Blocks and the URL. `inline_height` also shows it in a notebook."""
     address = listen or LOOPBACK[0]
     is_exposed = share or address not in LOOPBACK
     if is_exposed and not password:
@@ -71,7 +71,10 @@ def start(
 
 
 def _bypass_proxy(address: str) -> None:
-    """Gradio calls its own server as it starts, and would do so through a system proxy, whose exceptions it misses."""
+    """Add the loopback addresses and `address` to no_proxy.
+
+    Gradio calls its own server as it starts, and would do so through a system proxy, whose exceptions it overlooks.
+    """
     proxies = urllib.request.getproxies()
     if proxies and (exceptions := proxies.pop("no", "")) != "*":
         for scheme, url in proxies.items():  # With no_proxy alone set, the system's proxy would no longer be seen.

@@ -1,4 +1,4 @@
-"""The goal, and folded away below it every other setting, drawn from the settings models."""
+"""The choice of a goal (a preset), with the other settings folded away below it, built from the settings models."""
 
 from __future__ import annotations
 
@@ -70,6 +70,7 @@ class SettingsForm:
         return {"preset": values[self.goal], **given}
 
     def loaded(self, settings: dict[str, Any]) -> Values:
+        """Return the updates that fill the form with these settings."""
         goals = self._goals()
         goal = next((name for _, name in goals if name == settings.get("preset")), FIRST_GOAL)
         hints, settings = self._hints(goal), {**settings, "eval_data": "\n".join(settings.get("eval_data", []))}
@@ -105,7 +106,7 @@ class SettingsForm:
         return [(label_of(name), name) for name in sorted(self._page.api.goals(), key=lambda name: name != FIRST_GOAL)]
 
     def _hints(self, goal: str) -> Values:
-        """An empty box shows the value that it stands for."""
+        """Return the updates that describe the goal, and show in each empty field the default that it stands for."""
         preset, hints = self._page.api.preset(goal), {self._about: quiet(self._page.api.goals()[goal])}
         for name, each in self._settings.items():
             field = self._fields[name]

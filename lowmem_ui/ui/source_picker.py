@@ -46,7 +46,7 @@ class SourcePicker:
         return not values[self.choice] and not values[self._folder].strip()
 
     def chosen(self, values: Values) -> tuple[str, dict[str, Any]]:
-        """The source, and the options that go with it."""
+        """Return the chosen run's or adapter's folder, and the API options that go with it."""
         if values[self.choice]:
             return values[self.choice], {}
         if self.is_empty(values):
@@ -54,6 +54,10 @@ class SourcePicker:
         return values[self._folder], {"base": values[self._base].strip() or None}
 
     def offer(self, values: Values, *, keep: bool = True) -> Values:
+        """Return the updates that refresh the list and select the run in view.
+
+        With `keep`, a folder that the user typed stays selected, as does a choice made while this run was in view.
+        """
         runs = self._page.api.summaries()
         choices = adapter_choices(runs)
         in_view = next((run for run in runs if run["folder"] == values[self._page.run]), None)
@@ -68,13 +72,13 @@ class SourcePicker:
         }
 
     def take_from(self, other: SourcePicker, values: Values) -> Values:
-        """Choose what is chosen there."""
+        """Return the updates that copy another picker's choice into this one."""
         copied = {own: values[theirs] for own, theirs in zip(self.inputs, other.inputs, strict=True)}
         copied[self._picked_at] = values[self._page.run]
         return copied | self.offer(values | copied)
 
     def wire(self, tab: Any, problem: Any) -> list[Any]:
-        """Returns the events after which something else may be chosen."""
+        """Attach the handlers, and return the events after which the choice may have changed."""
         page = self._page
 
         def reveal(values: Values) -> Values:

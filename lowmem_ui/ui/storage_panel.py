@@ -1,4 +1,4 @@
-"""What lies on the disks beside the runs: backups to make and to restore, and caches to clear."""
+"""The panel for backing up a run, restoring a backup and clearing caches."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -47,7 +47,7 @@ class StoragePanel:
             self._cache_message = gr.HTML(elem_id="lowmem-cache-message")
 
     def wire(self, shown: list[Any], show_run: Callable[[str], Values], run_parts: list[Any]) -> None:
-        """`shown` are the events on which the panel comes into view."""
+        """Attach the panel's handlers. `shown` lists the events on which the panel comes into view."""
         page = self._page
 
         def back_up(values: Values) -> Iterator[Values]:

@@ -1,4 +1,4 @@
-"""Model, data and goal on one side; the plan, Start and the preview on the other."""
+"""The Train tab: the model, data and goal on one side; the plan, the Start button and the preview on the other."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -42,7 +42,8 @@ class TrainTab:
                     self._command = gr.HTML(elem_id="lowmem-command")
                 self._preview = gr.HTML(elem_id="lowmem-preview")
                 self._trial, self._planned = gr.State(None), gr.State(None)
-        self._started: dict[str, str] = {}  # By what was asked, so that a second click leads to the first one's run.
+        # The run folder for each request, so that a second click on Start shows the first click's run.
+        self._started: dict[str, str] = {}
         self._form = [self._model.model, *self._data.inputs, *self._settings.inputs]
 
     def wire(self, show_run: Callable[[str], Values], run_parts: list[Any], tabs: Any, train_more: Any) -> None:
@@ -78,7 +79,7 @@ class TrainTab:
                 folder = self._started[request] = page.api.train(model, sources, path, **settings)
             yield {self._message: "", **show_run(folder)}
 
-        # One at a time, so that a second tab's Start finds the first one's run.
+        # Only one call runs at a time, so that Start in a second browser tab finds the first one's run.
         page.on(self._start.click, start, self._form, run_parts, self._message, concurrency_limit=1)
         tried = page.on(
             self._try.click, self._run_trial, self._form, [self._plan, self._trial, self._cancel], self._message

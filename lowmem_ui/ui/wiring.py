@@ -1,4 +1,4 @@
-"""How the page's events are wired: privately, with errors shown in place, and with one poll for all that is live."""
+"""Wires the page's events: none is a public API route, errors are shown in place, and one poll updates live views."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from lowmem_ui.ui.drawing.labels import label_of
 if TYPE_CHECKING:
     from lowmem_ui.api.page_protocol import PageApi, SettingField
 
-Values = dict[Any, Any]  # By component: the inputs that a handler is given, or the updates that it returns.
+Values = dict[Any, Any]  # A handler's inputs, or the updates that it returns, keyed by component.
 # No event is a public route, and none covers its outputs with a spinner.
 _PRIVATELY: dict[str, Any] = {"api_name": False, "show_progress": "hidden"}
 
@@ -42,7 +42,7 @@ class _View:
 
 
 class Page:
-    """What the tabs share."""
+    """The state and the event helpers that all the tabs share."""
 
     def __init__(self, api: PageApi, blocks: Any, host: Host | None) -> None:
         self.api, self.blocks, self.host = api, blocks, host
@@ -58,7 +58,10 @@ class Page:
         problem: Any,
         **options: Any,
     ) -> Any:
-        """A handler that yields goes through Gradio's queue; one that returns must be quick. Errors go to `problem`."""
+        """Call `handler` on `triggers`, and show any error in the component `problem`. Return the event.
+
+        A handler that yields goes through Gradio's queue. One that returns bypasses it, and so must be quick.
+        """
 
         def streaming(values: Values) -> Iterator[Values]:
             try:
@@ -82,13 +85,17 @@ class Page:
     def on_latest(
         self, changes: list[Any], handler: Any, inputs: Iterable[Any], outputs: Iterable[Any], problem: Any
     ) -> Any:
-        """One event for all the changes, so that none is dropped and an older result never comes after a newer."""
+        """Call `handler` with the latest values after any of `changes`.
+
+        They all feed one event, so that no change is dropped and an older result never arrives after a newer one.
+        """
         revision = gr.Number(0, visible=False)
         for change in changes:
             change(None, None, [revision], js="() => Date.now() + Math.random()", api_name=False)
         return self.on(revision.change, handler, inputs, outputs, problem, trigger_mode="always_last")
 
     def explained(self, error: Exception) -> str:
+        """Return an error as a message in HTML, and log it if it is unexpected."""
         if isinstance(error, InputError | JobError | OSError):
             return message(str(error), "problem")
         logging.getLogger(__name__).error("An unexpected error in the page", exc_info=error)
@@ -97,11 +104,17 @@ class Page:
         )
 
     def live(self, draw: Callable[[Values], Values], outputs: list[Any], problem: Any) -> None:
-        """Have `outputs` follow `draw`. It must not change a dropdown's choices, which would close an open one."""
+        """Update `outputs` from `draw` at every poll.
+
+        `draw` must not change a dropdown's choices, since that would close it if it is open.
+        """
         self._views.append(_View(draw, outputs, problem))
 
     def start_polling(self, script: str) -> None:
-        """Gradio's own timers hold a connection for each browser tab, and hang the page once there are a few."""
+        """Add the hidden button that redraws the live views, and load `script`, which clicks it every second.
+
+        Gradio's own timers hold a connection for each browser tab, and hang the page once there are a few.
+        """
         button, drawn = gr.Button("Refresh", elem_id="lowmem-poll"), gr.State({})
         outputs = list(dict.fromkeys(each for view in self._views for each in [*view.outputs, view.problem]))
 
@@ -128,7 +141,7 @@ def _tidied(values: Values) -> Values:
 
 
 def filled(values: Values, components: dict[str, Any]) -> dict[str, Any]:
-    """The settings that the user has given, by name."""
+    """Return the settings that the user has filled in, by name."""
     return {name: values[each] for name, each in components.items() if str(values[each] or "").strip()}
 
 
@@ -137,7 +150,7 @@ def lines_of(text: str) -> list[str]:
 
 
 def setting_input(name: str, field: SettingField) -> Any:
-    """Empty means the default, so that a form holds only what its user has changed."""
+    """Create the input for a setting. Empty means the default, so that a form holds only what its user has changed."""
     shared = {"label": label_of(name), "info": field["help"], "min_width": 230}
     if field["choices"]:
         return gr.Dropdown(choices_of(field, field["default"]), value="", filterable=False, **shared)
@@ -159,7 +172,7 @@ def placeholder_of(default: Any) -> str:
 
 
 def edits_of(components: Iterable[Any]) -> list[Any]:
-    """The events that say that a user has finished changing these."""
+    """Return the events that fire when a user has finished changing these components."""
     return [each.blur if isinstance(each, gr.Textbox) else each.input for each in components]
 
 

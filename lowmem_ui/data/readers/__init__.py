@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 
 class Reader(NamedTuple):
-    module: str  # It has `read(file, stream)`. It is imported when a file needs it, since its library may be large.
+    # The module with `read(file, stream)`. It is imported only when needed, since its library may be large.
+    module: str
     suffixes: tuple[str, ...]
-    signatures: tuple[bytes, ...] = ()  # How such a file begins, whatever its name.
+    signatures: tuple[bytes, ...] = ()  # Leading bytes that identify such a file, whatever its name.
 
 
-# The first that fits reads a file, and the last reads any that none fits.
+# A file is read by the first reader that matches it, or by the last one if none does.
 READERS = (
     Reader("books", (".epub",)),
     Reader("workbooks", (".xlsx",), (b"PK\x03\x04",)),

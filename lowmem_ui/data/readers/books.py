@@ -16,7 +16,7 @@ from lowmem_ui.data.readers.rows import Rows
 from lowmem_ui.errors import InputError
 
 _BLOCKS = "p, div, h1, h2, h3, h4, h5, h6, li, dt, dd, tr, blockquote, pre, section, figcaption, hr"
-# The contents, page numbers, the marks of footnotes, and aids to pronunciation.
+# Elements to drop, such as the table of contents, page numbers, footnote marks and pronunciation aids.
 _NOT_TEXT = (
     r"head, script, style, svg, nav, rt, rp, [epub\:type~=pagebreak], [epub\:type~=noteref], "
     ".pagenum, [role=doc-pagebreak], [role=doc-noteref]"
@@ -49,7 +49,10 @@ def _chapters(name: str, path: Path) -> list[tuple[str, str]]:
 
 
 def _member(name: str, archive: zipfile.ZipFile, link: str) -> str:
-    """fast-ebook takes a link's %20 literally, and then gives an empty chapter with no error."""
+    """Return the name of the archive member that a chapter's link points to.
+
+    fast-ebook's own look-up takes a link's %20 literally, and then gives an empty chapter with no error.
+    """
     ending = "/" + re.sub(r"^(\.\.?/)+", "", link)
     if members := [member for member in archive.namelist() if f"/{member}".endswith(ending)]:
         return min(members, key=len)

@@ -25,7 +25,7 @@ NAMES = {
 PARTS = {name: part for part, names in NAMES.items() for name in names.split()}
 
 
-Named = tuple[tuple[str, str], ...]  # The parts that the user has named a column for.
+Named = tuple[tuple[str, str], ...]  # The columns that the user has named, as pairs such as ("prompt", "Question").
 
 
 def named_in(recipe: Recipe) -> Named:
@@ -34,10 +34,11 @@ def named_in(recipe: Recipe) -> Named:
 
 
 def plain(name: str) -> str:
-    """A name without its letter case, stray spaces, invisible marks or a closing colon."""
+    """Normalise a name for comparison, ignoring letter case, stray spaces, invisible marks and punctuation."""
     return "_".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", name).casefold())) or name.strip()
 
 
 def count_known(names: Sequence[str], named: Named) -> int:
+    """Count the distinct `names` that are usual column names or that the user has named."""
     wanted = {plain(name) for _, name in named}
     return sum(name in PARTS or name in wanted for name in {plain(name) for name in names if len(name) < 100})

@@ -19,7 +19,7 @@ class DataFile:
         self.recipe, self.findings, self.named = recipe, findings, named_in(recipe)
         # The reader sets these three.
         self.description = ""  # How the file was read.
-        self.speakers: Counter[str] = Counter()  # Who writes, if it is a chat history.
+        self.speakers: Counter[str] = Counter()  # The number of messages by each speaker, if it is a chat history.
         self.share_read: Callable[[], float] = lambda: 1.0
 
     def rows(self) -> Rows:

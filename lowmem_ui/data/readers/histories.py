@@ -11,11 +11,13 @@ from lowmem_ui.errors import InputError
 from lowmem_ui.words import counted
 
 _LONG_SILENCE_SECONDS = 3 * 3600
-_MOST_PROMPT_CHARACTERS = 1500  # In a busy group, an answer is to the latest messages.
+_MOST_PROMPT_CHARACTERS = 1500  # Only the latest messages form a prompt, since in a busy group the answer is to those.
 
 
 @dataclass(frozen=True)
 class Said:
+    """One message in a messenger's history."""
+
     place: str
     seconds: float
     speaker: str
@@ -26,7 +28,7 @@ class Said:
 class ChatHistory:
     messenger: str
     threads: list[list[Said]]
-    num_left_out: int  # Service lines, attachments and what was forwarded.
+    num_left_out: int  # How many service lines, attachments and forwarded messages were dropped.
 
     def speakers(self) -> Counter[str]:
         return Counter(said.speaker for thread in self.threads for said in thread)
@@ -59,7 +61,10 @@ def require_speaker(speaker: str | None, speakers: Counter[str]) -> None:
 
 
 def _spelled(typed: str, names: Counter[str]) -> str | None:
-    """The name as the history has it. Letter case and spaces matter only between two that are otherwise alike."""
+    """Return the speaker's name as the history spells it, or None.
+
+    An exact match wins; otherwise letter case and extra spaces are ignored.
+    """
     alike = (name for name in names if name.casefold().split() == typed.casefold().split())
     return typed if typed in names else next(alike, None)
 
@@ -70,7 +75,10 @@ def _conversations(thread: list[Said]) -> Iterator[list[Said]]:
 
 
 def _turns(conversation: list[Said], own: str | None, *, is_group: bool) -> list[Message]:
-    """A burst of messages is one turn. In a group, all the others are the user, and each line says who wrote it."""
+    """Convert a conversation to chat turns, with `own` as the assistant. One side's consecutive messages are one turn.
+
+    In a group, all the others are the user, and each of their lines says who wrote it.
+    """
     turns: list[Message] = []
     for is_own, burst in itertools.groupby(conversation, lambda said: said.speaker == own):
         if is_own:

@@ -11,7 +11,7 @@ from lowmem_ui.data.readers.messengers import history_in
 from lowmem_ui.data.readers.rows import Number, Rows, is_chat, is_turn
 from lowmem_ui.errors import InputError
 
-_CONTENT = re.compile(r"[^\s\ufeff]")  # Files that were joined keep a BOM between them.
+_CONTENT = re.compile(r"[^\s\ufeff]")  # Concatenated files may have a byte order mark between them.
 _DECODER = json.JSONDecoder(strict=False, parse_float=Number, parse_constant=Number)
 _CHUNK = 8192
 
@@ -19,7 +19,7 @@ _CHUNK = 8192
 def json_rows(name: str, stream: IO[str], findings: Findings) -> Rows:
     cursor, is_first = _Cursor(name, stream), True
     while first := cursor.peek():
-        if first in "`/#":  # A comment, or the fence around an answer that was copied from a chat.
+        if first in "`/#":  # Skip a comment, or the Markdown fence around JSON that was copied from a chat.
             cursor.skip_line()
             continue
         line = f"line {cursor.line}"
@@ -38,7 +38,7 @@ def json_rows(name: str, stream: IO[str], findings: Findings) -> Rows:
 
 
 def _array(cursor: "_Cursor", line: str) -> Rows:
-    """Its rows, or if it is a list of turns, the one chat that they make."""
+    """Yield the rows of a JSON array. An array of turns is yielded whole, as one chat."""
     cursor.take("[")
     number = 0
     turns: list[Any] = []
@@ -56,7 +56,7 @@ def _array(cursor: "_Cursor", line: str) -> Rows:
 
 
 def _wrapped(name: str, value: Any, findings: Findings) -> list[Any] | None:
-    """The rows inside a file's only value, or None if that is a row itself."""
+    """Return the rows nested inside a file's only JSON value, or None if that value is itself a row."""
     if not isinstance(value, dict) or not value or any(map(is_chat, value.values())):
         return None
     parts = list(value.values())
@@ -81,7 +81,10 @@ def _wrapped(name: str, value: Any, findings: Findings) -> list[Any] | None:
 
 
 def _from_columns(table: dict[str, Any]) -> list[Any] | None:
-    """As pandas and datasets write a table: a list, or an object keyed by row, for each column."""
+    """Convert a table that is stored by column to rows, or return None if it is not one.
+
+    pandas and datasets write each column as a list, or as an object keyed by row.
+    """
     cells = [list(column.values()) if isinstance(column, dict) else column for column in table.values()]
     if not all(isinstance(column, list) and len(column) == len(cells[0]) for column in cells):
         return None
@@ -89,7 +92,7 @@ def _from_columns(table: dict[str, Any]) -> list[Any] | None:
 
 
 class _Cursor:
-    """Holds little more of the file than the value that it is on."""
+    """Parses JSON from a stream, holding little more of the file in memory than the current value."""
 
     def __init__(self, name: str, stream: IO[str]) -> None:
         self._name, self._stream = name, stream
@@ -97,7 +100,7 @@ class _Cursor:
         self.line = 1
 
     def peek(self) -> str:
-        """The next character that is not a space, or nothing at the end."""
+        """Skip whitespace and return the next character without consuming it, or an empty string at the end."""
         while not (match := _CONTENT.search(self._text, self._at)):
             self._move_to(len(self._text))
             if not self._read_more():

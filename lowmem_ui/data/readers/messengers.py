@@ -8,11 +8,12 @@ from typing import Any
 from lowmem_ui.data.readers.histories import ChatHistory, Said
 from lowmem_ui.errors import InputError
 
-_DISCORD_WORDS = ("Default", "Reply", "0", "19")  # Older exports give the kind's number.
+# The types of message that a person wrote. Older exports give the type as a number.
+_DISCORD_WORDS = ("Default", "Reply", "0", "19")
 
 
 def history_in(name: str, value: Any) -> ChatHistory | None:
-    """None if this is not such an export."""
+    """Return the chat history in a parsed Telegram or Discord export, or None if `value` is not such an export."""
     chats = _chats(value)
     first = next((chat["messages"][0] for chat in chats if chat["messages"]), None)
     if not isinstance(first, dict) or "type" not in first or "role" in first:
@@ -35,7 +36,7 @@ def history_in(name: str, value: Any) -> ChatHistory | None:
 
 
 def _chats(value: Any) -> list[dict[str, Any]]:
-    """The one chat, or those of a whole Telegram account."""
+    """Return the chats in an export, which holds either one chat or those of a whole Telegram account."""
     if not isinstance(value, dict):
         return []
     lists = (part.get("list") for key in ("chats", "left_chats") if isinstance(part := value.get(key), dict))
@@ -55,7 +56,7 @@ def _from_telegram(message: dict[str, Any]) -> tuple[str, Said] | None:
 def _from_discord(message: dict[str, Any]) -> tuple[str, Said] | None:
     if str(message["type"]) not in _DISCORD_WORDS:
         return None
-    author = message["author"]  # Their nickname differs from server to server.
+    author = message["author"]  # The account's name is used, since a nickname differs from server to server.
     return _said(message, message["timestamp"], author.get("id"), author["name"], message["content"])
 
 
@@ -67,7 +68,7 @@ def _said(message: dict[str, Any], date: str, account: object, name: str, text: 
 
 
 def _told_apart(threads: list[list[tuple[str, Said]]]) -> list[list[Said]]:
-    """Two accounts with one name each get their number after it."""
+    """Append the account's id to a speaker's name wherever several accounts share that name."""
     accounts: dict[str, set[str]] = defaultdict(set)
     for account, said in (each for thread in threads for each in thread):
         accounts[said.speaker].add(account)

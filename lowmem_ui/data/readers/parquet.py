@@ -25,7 +25,10 @@ def read(file: DataFile, stream: IO[bytes]) -> Rows:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives every row the fields of all rows, so a tool call would get the other tools' arguments."""
+    """Remove null fields from a value, at any depth.
+
+    Parquet gives every row the fields of all rows, so a tool call would otherwise get the other tools' arguments.
+    """
     if isinstance(value, dict):
         return {name: _without_nulls(part) for name, part in value.items() if part is not None}
     return [_without_nulls(part) for part in value] if isinstance(value, list) else value

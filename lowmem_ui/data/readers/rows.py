@@ -1,4 +1,4 @@
-"""What a reader yields: rows, each after its place in the file."""
+"""What a reader yields: pairs of a place in the file, such as "line 3", and the row found there."""
 
 from collections.abc import Iterator
 from typing import Any, NotRequired, TypedDict

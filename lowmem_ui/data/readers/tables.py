@@ -23,16 +23,18 @@ _HEADING = re.compile(r"\s*[^\W\d][\w ./#()-]{0,30}(?<!\.)\s*|\s*")
 
 @dataclass(frozen=True)
 class Dialect:
+    """A guess at a table's separator and header, with measures of how well a sample of the file fits it."""
+
     separator: str
     skips_spaces: bool
-    num_known: int  # Of the header's names.
+    num_known: int  # How many of the header's names are recognised column names.
     fit: float  # The share of rows that are as wide as the header.
     header: tuple[str, ...]
     num_rows: int
 
     @property
     def is_surely_a_table(self) -> bool:
-        """For a .txt file, which may as well be a poem with a comma in each line."""
+        """Whether the sample is clearly a table. A .txt file could just as well be a poem with a comma in each line."""
         if len(self.header) < 2 or not all(map(_HEADING.fullmatch, self.header)):
             return False
         if self.num_known >= 2:
@@ -43,7 +45,7 @@ class Dialect:
 
 
 def find_dialect(sample: str, named: Named) -> Dialect:
-    """The separator under which a header is recognised, and the rows below it are as wide as it is."""
+    """Choose the separator that gives the most recognised column names, then the most rows as wide as the header."""
 
     def tried(separator: str) -> Dialect:
         parsed = csv.reader(io.StringIO(sample), delimiter=separator)
@@ -61,7 +63,10 @@ def find_dialect(sample: str, named: Named) -> Dialect:
 
 
 def header_index(rows: list[Cells], named: Named) -> int:
-    """The first row with the most names that we know. With none, the first that is as full as most rows are."""
+    """Return the index of the header: the first row with the most recognised column names.
+
+    If no row has at least two, it is the first row with as many filled cells as rows usually have.
+    """
     candidates = rows[:_MOST_TITLE_ROWS]
     widths = [sum(bool(cell.strip()) for cell in row) for row in rows]
     if len(rows) > 1 and widths[0] == len(rows[0]) - 1 == widths[1] - 1 and not rows[0][0] and rows[1][0].isdecimal():
@@ -74,7 +79,7 @@ def header_index(rows: list[Cells], named: Named) -> int:
 
 
 def delimited_cells(name: str, stream: IO[str], dialect: Dialect) -> Iterator[tuple[int, Cells]]:
-    """Each row with the line that it begins on."""
+    """Yield the number of the line on which each row begins, and the row's cells."""
     options: dict[str, Any] = {"delimiter": dialect.separator, "skipinitialspace": dialect.skips_spaces, "strict": True}
     if dialect.separator == "\t" and not _is_well_quoted(stream, options):
         options["quoting"] = csv.QUOTE_NONE  # Many programs write tabs with no quoting, and quotes are then just text.
@@ -109,13 +114,16 @@ def table_rows(name: str, cells: Iterable[tuple[int, Cells]], unit: str, named: 
         if _has_content(row[len(names) :]):
             reason = "it has more cells than the header; a cell that holds the separator needs quotes around it"
             findings.skip(f"{name}, {unit} {number}", reason)
-        elif row != header:  # Files that were joined repeat it.
+        elif row != header:  # Concatenated files repeat the header.
             record = dict(zip(names, chain(row, [""] * len(names)), strict=False))
             yield f"{unit} {number}", {key: cell for key, cell in record.items() if cell or not key.startswith("(")}
 
 
 def _column_names(header: Cells) -> list[str]:
-    """A name that stands twice gets a space after it, so that it is kept and is seen to be ambiguous."""
+    """Return a unique name for each column.
+
+    A repeated name gets a trailing space, so that its column is kept and can later be reported as ambiguous.
+    """
     names: list[str] = []
     for number, name in enumerate(header, 1):
         name = name.strip() or f"(column {number})"

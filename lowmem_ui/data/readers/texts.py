@@ -51,7 +51,7 @@ def read(file: DataFile, stream: IO[bytes]) -> Rows:
 
 
 def _encoding(file: DataFile) -> tuple[str, bool]:
-    """Also whether the file has nothing but ASCII, so that there is no need to speak of it."""
+    """Return the file's encoding, and whether the file is pure ASCII, in which case the encoding is not reported."""
     content = file.path.read_bytes()
     encoding = file.recipe.encoding or _encoding_of(content)
     if encoding is None:

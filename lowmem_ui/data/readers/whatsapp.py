@@ -20,14 +20,14 @@ _DATE = re.compile(r"(?<![\d:])(\d{1,4})[./-] ?(\d{1,2})[./-] ?[RH]?(\d{1,4})") 
 _TIME = re.compile(r"(\d{1,2})[:.](\d\d)(?:[:.]\d\d)?")
 _BEFORE_NOON = re.compile("am|vorm|morgens|nachts|πμ|öö|上午|凌晨|清晨|早上|午前|오전|ص")
 _AFTER_NOON = re.compile("pm|nachm|mittags|abends|μμ|ös|下午|中午|傍晚|晚上|午後|오후|م")
-_ORDERS = [(2, 1, 0), (2, 0, 1), (0, 1, 2)]  # Where the year, the month and the day stand.
+_ORDERS = [(2, 1, 0), (2, 0, 1), (0, 1, 2)]  # The possible positions of the year, the month and the day in a date.
 _SENDER = re.compile(r"(.{1,60}?):(?:\s|$)(.*)")
 _QUOTE = re.compile('["\u201c\u201d\u201e\u00ab\u00bb]')
 _STUB = re.compile(
     r"<[^<>]+>|.*-WA\d{4}\.\w+ \(.+\)|.+ \(file attached\)|(.+: )?https://(maps\.google\.com/\?q=|foursquare\.com/v/)\S+"
 )
 _EDITED = re.compile(r" \u200e?<[^<> ]+ [^<>]{6,50}>$")
-# Android marks these in no way, so they are known only in the commonest languages.
+# Android does not mark these notices, so they are recognised by their text, in the commonest languages only.
 _NOTICES = re.compile(
     r"null|POLL:|live location shared|Waiting for this message|Missed (group )?(voice|video) call|"
     r"This message was deleted|You deleted this message|"
@@ -43,21 +43,21 @@ _NOTICES = re.compile(
 @dataclass
 class _Entry:
     line: int
-    spelling: str  # The stamp's punctuation, and where a long year stands.
-    numbers: tuple[int, ...]  # Of the date, in the file's order.
+    spelling: str  # The timestamp's format: its punctuation, and the position of a four-digit year.
+    numbers: tuple[int, ...]  # The date's three numbers, in the file's order.
     minutes: int
     speaker: str | None  # None for a notice.
     lines: list[str]
 
     def time(self, order: tuple[int, int, int]) -> int:
-        """In minutes. 0 if the date cannot be read in this order."""
+        """Return the entry's date and time as a count of minutes, or 0 if its date is not valid in this order."""
         year, month, day = (self.numbers[place] for place in order)
         is_valid = year < 9999 and 1 <= month <= 12 and day <= 31
         return 1440 * (date(year or 2000, month, 1).toordinal() + day) + self.minutes if is_valid else 0
 
 
 def phone_of(sample: str) -> str | None:
-    """Which kind of phone exported this text, if any did."""
+    """Return "iOS" or "Android" if this text is a WhatsApp export from such a phone, and otherwise None."""
     lines = [line for line in sample.split("\n", 50)[:50] if line.strip()]
     for phone in _HEADS:
         entries = [_entry(phone, 0, line) for line in lines]
@@ -74,7 +74,7 @@ def history_of(name: str, phone: str, lines: Iterable[str]) -> ChatHistory:
     spelling = Counter(entry.spelling for entry in dated).most_common(1)[0][0]
     order = _date_order([entry for entry in dated if entry.spelling == spelling])
     entries: list[_Entry] = []
-    for line, entry in parsed:  # A date that is spelled otherwise was typed or pasted, inside a message.
+    for line, entry in parsed:  # A date in another format was typed or pasted inside a message.
         if entry and entry.spelling == spelling and entry.time(order):
             entries.append(entry)
         elif entries:
@@ -102,17 +102,18 @@ def _entry(phone: str, number: int, line: str) -> _Entry | None:
         hour = hour % 12 + 12 * bool(is_late)
     spelling = re.sub(r"[^\W#]|\s", "", re.sub(r"\d{4}", "#", stamp)).rstrip(".")
     entry = _Entry(number, spelling, tuple(map(int, day.groups())), 60 * hour + int(clock[2]), None, [])
-    # An iPhone begins whatever it wrote itself with an invisible mark of its language's direction.
+    # An iPhone starts each line that it generated itself with an invisible left-to-right or right-to-left mark.
     mark = _RIGHT_MARK if _RIGHT_MARK in head["stamp"] else _LEFT_MARK
     sent = _SENDER.match(head["rest"])
-    is_named = sent and len(_QUOTE.findall(sent[1])) in (0, 2)  # Or else the colon is in a group's quoted subject.
+    # An unmatched quote means that the colon is inside a group's quoted subject, and does not follow a sender.
+    is_named = sent and len(_QUOTE.findall(sent[1])) in (0, 2)
     if sent and is_named and not (phone == "iOS" and (head["mark"] or sent[2].startswith(mark))):
         entry.speaker, entry.lines = " ".join(_INVISIBLE.sub("", sent[1]).split()), [sent[2]]
     return entry
 
 
 def _words(lines: list[str]) -> str:
-    """What follows an attachment's line is its caption."""
+    """Return the text that the sender wrote, or nothing for a notice. An attachment's caption is kept."""
     first = _INVISIBLE.sub("", lines[0]).strip()
     if _NOTICES.fullmatch(first.rstrip(".")):
         return ""
@@ -121,7 +122,7 @@ def _words(lines: list[str]) -> str:
 
 
 def _date_order(entries: list[_Entry]) -> tuple[int, int, int]:
-    """The order of day, month and year in which most dates exist, and time passes most evenly."""
+    """Return the order of year, month and day that makes the most dates valid, and then the time jumps smallest."""
 
     def oddness(order: tuple[int, int, int]) -> tuple[int, int]:
         times = [time for entry in entries if (time := entry.time(order))]

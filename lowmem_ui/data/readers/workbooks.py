@@ -38,7 +38,7 @@ def open_sheet(name: str, file: IO[bytes], wanted: str | None, named: Named, fin
             workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
     except InputError:
         raise
-    except Exception:  # What is not a workbook fails in many ways.
+    except Exception:  # A file that is not a workbook can raise many kinds of error.
         raise InputError(f"{name} is damaged, or is not an Excel workbook. Save it again as .xlsx or .csv.") from None
     tops = {sheet: [row for _, row in islice(sheet_cells(sheet), 40) if any(row)] for sheet in workbook.worksheets}
     filled = [sheet for sheet, rows in tops.items() if rows]

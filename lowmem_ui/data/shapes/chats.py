@@ -1,4 +1,4 @@
-"""Chats as OpenAI, ShareGPT and their relatives write them, in the one form that chat templates take."""
+"""Converts chats in OpenAI's, ShareGPT's and similar formats to the one form that chat templates take."""
 
 import json
 from typing import Any
@@ -19,7 +19,7 @@ def text_of(value: Any) -> str:
     if isinstance(value, list | dict):
         raise Unusable("a list or an object stands where text should")
     if isinstance(value, Number):
-        return "" if value.typed == "NaN" else value.typed  # How pandas writes an empty cell.
+        return "" if value.typed == "NaN" else value.typed  # pandas writes an empty cell as NaN.
     text = "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)
     if not text.isascii():
         try:
@@ -51,7 +51,7 @@ def tools_of(value: Any) -> list[dict[str, Any]]:
 
 
 def decoded(value: Any, what: str) -> Any:
-    """Tables, and OpenAI's own format, keep JSON inside a string."""
+    """Parse `value` as JSON if it is a string, since tables and OpenAI's own format keep JSON inside strings."""
     try:
         return json.loads(value, strict=False) if isinstance(value, str) else value
     except (ValueError, RecursionError):

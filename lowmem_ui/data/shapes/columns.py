@@ -20,7 +20,7 @@ class UnclearColumns(InputError):
 
 @dataclass(frozen=True)
 class Columns:
-    """Each is a column's name as the file spells it."""
+    """The column that holds each part of an example, named as the file spells it."""
 
     chat: str | None = None
     prompt: str | None = None
@@ -36,6 +36,7 @@ class Columns:
 
 @lru_cache(maxsize=256)
 def choose(names: tuple[str, ...], named: Named, wants_pairs: bool | None = None) -> Columns:
+    """Decide which column holds each part of an example. Raises UnclearColumns if the names leave a doubt."""
     given = {part: _named(names, name) for part, name in named}
     if "text" in given:
         return Columns(text=given["text"])
@@ -43,7 +44,7 @@ def choose(names: tuple[str, ...], named: Named, wants_pairs: bool | None = None
     for name in names:
         if name not in given.values() and (part := PARTS.get(plain(name))):
             found[part].append(name)
-    if "b" in map(plain, names):  # Then A is one of several choices.
+    if "b" in map(plain, names):  # Beside a column B, column A is a multiple-choice option and not the answer.
         found["answer"] = [name for name in found["answer"] if plain(name) != "a"]
     found |= {part: [name] for part, name in given.items()}
     if not found["prompt"]:  # With no instruction beside it, an input is the question.

@@ -23,33 +23,35 @@ _ROWS_TO_FIND_A_SHAPE = 100
 
 
 class Example(TypedDict):
-    """Has `messages` or `text`; once tokenised, also `input_ids` and `labels`."""
+    """A chat (`messages`) or plain text (`text`). Once tokenised, it also has `input_ids` and `labels`."""
 
     messages: NotRequired[list[Message]]
     tools: NotRequired[list[dict[str, Any]]]
     text: NotRequired[str]
-    rejected: NotRequired["Example"]  # The same chat with a worse ending, which makes this one a preference.
+    rejected: NotRequired["Example"]  # In a preference pair, the same chat with the rejected answer.
     input_ids: NotRequired[list[int]]
     labels: NotRequired[list[int]]
 
 
 def sides_of(example: Example) -> list[Example]:
+    """Return the chosen and the rejected side of a preference pair, or else just the example."""
     return [example, example["rejected"]] if "rejected" in example else [example]
 
 
 def size_of(example: Example) -> int:
+    """Return the number of characters in an example, not counting any rejected side."""
     return len(example.get("text", "")) + sum(len(message["content"]) for message in example.get("messages", []))
 
 
 class Examples:
-    """The examples of some files, each after the place that it came from. Iterate once."""
+    """Yields the examples of some files, as pairs of a place and an example. It can be iterated only once."""
 
     def __init__(self, paths: Sequence[Path], recipe: Recipe, findings: Findings) -> None:
         names = [path.name for path in paths]
         if len(set(names)) < len(names):
             names = [os.sep.join(path.parts[-2:]) for path in paths]  # noqa: PTH118
         self.files = [DataFile(path, name, recipe, findings) for path, name in zip(paths, names, strict=True)]
-        self.columns: dict[str, None] = {}  # All that have been seen.
+        self.columns: dict[str, None] = {}  # The column names seen so far, as an ordered set.
         self._used: set[Columns] = set()
         self._recipe, self._findings, self._named = recipe, findings, named_in(recipe)
         self._num_done = 0
@@ -60,11 +62,11 @@ class Examples:
         return (done + current) / max(sum(file.num_bytes for file in self.files), 1)
 
     def used_columns(self) -> dict[str, str]:
-        """The column of each part, such as the prompt and the answer."""
+        """Return the name of the column used for each part, such as the prompt and the answer."""
         return {part: name for found in sorted(self._used, key=repr) for part, name in vars(found).items() if name}
 
     def speakers(self) -> Counter[str]:
-        """Of the chat histories read so far, with how many messages each wrote."""
+        """Return how many messages each speaker wrote in the chat histories read so far."""
         return sum((file.speakers for file in self.files), Counter())
 
     def warnings(self) -> list[str]:
@@ -91,7 +93,7 @@ class Examples:
             raise InputError(f"{self.files[0].name} is empty. Give a file with at least one example.")
 
     def _of_file(self, file: DataFile) -> Iterator[tuple[str, Example]]:
-        """Odd rows are skipped. But if no early row has a shape that is clear, the user is asked."""
+        """Yield a file's examples, skipping unusable rows. Raises UnclearColumns if no early row has clear columns."""
         question, has_shape = None, False
         for count, (spot, row) in enumerate(file.rows()):
             place = file.name if spot == "the text" else f"{file.name}, {spot}"
@@ -172,7 +174,10 @@ def _example(found: Columns, row: dict[str, Any]) -> Example:
 
 
 def _for_one_answer(found: Columns, name: str | None, row: dict[str, Any]) -> Columns:
-    """An answer may be a whole chat, which has its own prompt."""
+    """Return the columns for one side of a preference pair, whose answer is in the column `name`.
+
+    That column may hold a whole chat, which then supplies its own prompt.
+    """
     value, others = row[name or ""], replace(found, chosen=None, rejected=None)
     if is_chat(value) and chats.messages_of(value)[0]["role"] != "assistant":
         return replace(others, chat=name)
@@ -180,7 +185,7 @@ def _for_one_answer(found: Columns, name: str | None, row: dict[str, Any]) -> Co
 
 
 def _preference(chosen: Example, rejected: Example) -> Example:
-    """Answers that both chats share are only context."""
+    """Join two chats into a preference pair. Earlier answers that both share are context, and are not learned."""
     if chosen == rejected:
         raise Unusable("its chosen and rejected answers are the same")
     for ours, theirs in zip(chosen["messages"], rejected["messages"], strict=False):
@@ -208,7 +213,7 @@ def _exchange(prompt: Any, context: Any, answer: Any) -> list[Message]:
 
 
 def _history(value: Any) -> list[Message]:
-    """Alpaca's earlier exchanges: pairs of a question and an answer."""
+    """Convert Alpaca's history column, which holds earlier pairs of a question and an answer, to messages."""
     pairs = chats.decoded(value, "the history") if value else []
     if is_chat(pairs):
         return chats.messages_of(pairs)

@@ -1,1 +1,1 @@
-"""From examples to tokens and labels, and those on disk."""
+"""Turns examples into tokens and labels, and stores those on disk."""

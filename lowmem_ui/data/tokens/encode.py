@@ -14,7 +14,9 @@ from lowmem_ui.data.tokens.rows import IGNORED
 from lowmem_ui.data.tokens.template import Template
 from lowmem_ui.models.tokenizer import MARK, end_tokens, special_ids
 
-_MOST_CHARACTERS_A_TOKEN = 32  # Text beyond this is never tokenised, which would take 100 bytes for each of its own.
+# A chat is cut to this many characters per token of max_length before it is tokenised, since tokenising takes about 100
+# bytes of memory for each byte of text.
+_MOST_CHARACTERS_A_TOKEN = 32
 # Where a text may be split, best first: after a paragraph, a line, a sentence or a word.
 _BOUNDARIES = [re.compile(end) for end in (r"\n[ \t]*\n+", r"\n", r"[.!?](?= )|\u3002", r"(?<=\S)(?= )")]
 
@@ -42,7 +44,7 @@ class Encoder:
         )
 
     def encode(self, place: str, example: Example) -> Iterator[Example]:
-        """The example as training sees it, in as many pieces as its length takes."""
+        """Yield the example with its tokens and labels, split into as many pieces as max_length requires."""
         if "text" in example:
             yield from self._windows(example["text"])
             return
@@ -62,7 +64,7 @@ class Encoder:
             self.findings.skip(place, str(reason))
 
     def length_of(self, example: Example) -> int:
-        """A chat's tokens, or for a long one enough of them to show that it is too long."""
+        """Return a chat's length in tokens, or for a very long chat an estimate that shows it to be too long."""
         suited = self.template.suited(example)
         text = self.template.render(suited["messages"], suited.get("tools"))
         return max(len(self._tokens(text[: self._most_characters])), len(text) // _MOST_CHARACTERS_A_TOKEN)
@@ -72,7 +74,7 @@ class Encoder:
         return self.max_length * _MOST_CHARACTERS_A_TOKEN
 
     def _pieces(self, place: str, example: Example) -> Iterator[Example]:
-        """A long chat is split before a user's turn, and each piece keeps the system prompt and the tools."""
+        """Tokenise a chat, splitting a long one before user turns. Each piece keeps the system prompt and the tools."""
         messages = example["messages"]
         system = messages[:1] if messages[0]["role"] == "system" else []
         starts = [
@@ -106,7 +108,7 @@ class Encoder:
             first = last
 
     def _preference(self, place: str, example: Example) -> Example:
-        """It is never split, since only its ending tells the two sides apart."""
+        """Tokenise both sides of a preference pair. A pair is never split, since only its ending tells them apart."""
         chosen, rejected = (self._chat(place, side) for side in sides_of(example))
         if chosen["input_ids"] == rejected["input_ids"] and set(chosen["labels"]) != {IGNORED}:
             raise Unusable(f"its two answers do not differ within max_length ({self.max_length} tokens)")
@@ -138,9 +140,10 @@ class Encoder:
         return {**example, "input_ids": input_ids[: self.max_length], "labels": [IGNORED, *labels[1 : self.max_length]]}
 
     def _answer_span(self, messages: list[Message], tools: Any, turn: int, text: str) -> tuple[int, int]:
-        """Where a turn's words lie in the rendered chat: where it differs from one with a mark in their place.
+        """Return the span of characters that a turn's answer takes up in the rendered chat.
 
-        Rendering the turns one by one would not do, since templates trim text and treat the last turn differently.
+        It is where the chat differs from one rendered with a marker in place of that answer. Rendering the turns one by
+        one would not do, since templates trim text and treat the last turn differently.
         """
         marked = self.template.render(
             [*messages[:turn], {"role": "assistant", "content": MARK}, *messages[turn + 1 :]], tools
@@ -148,13 +151,16 @@ class Encoder:
         start = _shared_length(text, marked)
         stop = len(text) - _shared_length(text[start:][::-1], marked[start:][::-1])
         if start < marked.find(MARK) and text[:start].rstrip().endswith("<think>"):
-            start = text.rindex("<think>", 0, start)  # The answer has reasoning, so opening it is learned too.
+            start = text.rindex("<think>", 0, start)  # The answer has reasoning, so its opening tag is learned too.
         return start, stop
 
     def _with_end(
         self, span: tuple[int, int], text: str, input_ids: list[int], offsets: list[tuple[int, int]]
     ) -> slice:
-        """The tokens that overlap a span, and the end token that follows, in some templates after a space."""
+        """Return the slice of tokens that overlap a span of characters, extended over an end token that follows.
+
+        Some templates put a space before the end token.
+        """
         first = bisect.bisect_right(offsets, span[0], key=lambda offset: max(offset[1], offset[0] + 1))
         stop = bisect.bisect_left(offsets, span[1], key=lambda offset: offset[0])
         if first >= stop:
@@ -166,7 +172,10 @@ class Encoder:
         return slice(first, after + 1 if after is not None and is_ended else stop)
 
     def _windows(self, text: str) -> Iterator[Example]:
-        """Each window starts as the model expects a text to. Only the last ends with the end token."""
+        """Split plain text into tokenised windows that fit max_length.
+
+        Each starts with the BOS token if the model expects one. Only the last ends with the end token.
+        """
         room, at, end = max(self.max_length - len(self._opening) - 1, 1), 0, len(text.rstrip())
         while at < end:
             words = text[at : at + 8 * room]

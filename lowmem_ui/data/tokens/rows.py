@@ -1,4 +1,4 @@
-"""Tokenised rows on disk. The worker reads a step's rows when it needs them, so its memory ignores the data's size."""
+"""Tokenised rows on disk. The worker reads only each step's rows, so its memory does not grow with the data."""
 
 import contextlib
 import hashlib
@@ -21,7 +21,7 @@ _LENGTH = np.dtype("<i4")
 
 @dataclass(frozen=True)
 class Row:
-    """Labels are unshifted, as transformers takes them, so the first is never learned."""
+    """One tokenised sequence. Labels are unshifted, as transformers takes them, so the first is never learned."""
 
     input_ids: Sequence[int]
     labels: Sequence[int]
@@ -44,7 +44,7 @@ def write_rows(path: Path, rows: Iterable[Row]) -> None:
 
 
 class RowFile:
-    """Its length is in examples, each of `rows_each` rows."""
+    """Reads stored rows by example. An example has `rows_each` rows (two for a pair), and `len` counts examples."""
 
     def __init__(self, path: Path, rows_each: int = 1) -> None:
         self._path, self.rows_each = path, rows_each

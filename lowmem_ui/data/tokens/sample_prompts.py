@@ -1,6 +1,6 @@
-"""The prompts that a run answers as it trains, stored with what it takes to turn answers into text.
+"""The prompts that a run answers as it trains, stored with what is needed to decode the answers.
 
-A whole tokenizer can take a worker hundreds of megabytes. Its list of tokens and its decoder take a few.
+A whole tokenizer can cost a worker hundreds of megabytes, while its list of tokens and its decoder take only a few.
 """
 
 import itertools
@@ -34,7 +34,7 @@ class Prompts(TypedDict):
 
 
 def typed_prompts(encoder: "Encoder", recipe: Recipe, system_prompt: str | None, *, are_chats: bool) -> list[Prompt]:
-    """The user's own. For a run on plain text, each is an opening to go on from."""
+    """Tokenise the sample prompts that the user gave. For a run on plain text, each is an opening to continue."""
     prompts: list[Prompt] = []
     for text in filter(None, map(str.strip, (recipe.sample_prompts or "").splitlines())):
         turns: Any = [{"role": "system", "content": system_prompt}] * bool(system_prompt)
@@ -53,13 +53,16 @@ def typed_prompts(encoder: "Encoder", recipe: Recipe, system_prompt: str | None,
 
 
 def first_question(chat: list[Message]) -> str | None:
-    """What the first answer that is learned replies to."""
+    """Return the user's message that the chat's first learned answer replies to."""
     before = itertools.takewhile(lambda turn: turn["role"] != "assistant" or turn.get("weight") == 0, chat)
     return next((turn["content"] for turn in reversed(list(before)) if turn["role"] == "user"), None)
 
 
 def prompts_of(encoder: "Encoder", examples: Iterable[tuple[Row, str | None]], count: int) -> list[Prompt]:
-    """From rows, each with its first question if it is a chat: up to the first answer, or else the first few words."""
+    """Make up to `count` sample prompts from rows, each of which is given with its first question if it is a chat.
+
+    A chat's prompt is everything before its first learned answer. Any other row gives its first few tokens.
+    """
     prompts: dict[str, Prompt] = {}
     for row, question in examples:
         start = next(place for place, label in enumerate(row.labels) if label != IGNORED)

@@ -1,7 +1,7 @@
-"""A model's chat template, and what it takes to put any chat through it without losing a part.
+"""A model's chat template, and the changes needed to render any chat through it without losing a part.
 
-What a template can do is found by trying it. Where chats must be changed to suit it, the same change is put in front
-of the template that travels with the adapter, so that a prompt is built after export as it was in training.
+What a template supports is found by trying it. Where chats must be changed to suit it, the same change is prepended to
+the template that is exported with the adapter, so that a prompt is built after export as it was in training.
 """
 
 import copy
@@ -38,6 +38,7 @@ _ANSWER: Message = {"role": "assistant", "content": "Hi"}
 
 
 def with_default_system(template: str, prompt: str) -> str:
+    """Return a template that adds `prompt` as the system message of any chat that has none."""
     opening = f"[{{'role': 'system', 'content': {json.dumps(prompt, ensure_ascii=False)}}}]"
     condition = "{%- if messages[0]['role'] != 'system' %}"
     return f"{condition}{{%- set messages = {opening} + messages %}}{{%- endif %}}{template}"
@@ -53,18 +54,18 @@ class Template:
             # Llama 3.2 writes today's date into every prompt, which from tomorrow on would not be the one trained on.
             tokenizer.chat_template, self._is_changed = f'{_FIX_DATE}"{time.strftime("%d %b %Y")}" %}}{own}', True
         self._has_folded = False
-        self._prompts_differ: bool | None = None  # Known from the first chat.
+        self._prompts_differ: bool | None = None  # Decided from the first chat, by `_prompt_differs`.
 
     def render(self, messages: list[Message], tools: Any = None, *, to_prompt: bool = False) -> str:
         try:
             return str(
                 self._tokenizer.apply_chat_template(messages, tools, tokenize=False, add_generation_prompt=to_prompt)
             )
-        except Exception as error:  # A template is a program, and can fail as any can.
+        except Exception as error:  # A template is a Jinja program, and can raise any error.
             raise Unusable(f"the model's chat template refuses it ({str(error)[:120]})") from None
 
     def suited(self, example: Example) -> Example:
-        """The chat in terms that the template renders."""
+        """Return the chat rewritten so that the template can render all of it, tools and system prompt included."""
         messages, tools = example["messages"], example.get("tools")
         if (tools or any("tool_calls" in each or each["role"] == "tool" for each in messages)) and not self._has_tools:
             self._findings.remark("This model's template has no place for tools, so they are written out as text.")
@@ -83,7 +84,7 @@ class Template:
         return {"messages": messages, "tools": tools} if tools else {"messages": messages}
 
     def to_export(self, system_prompt: str | None) -> str | None:
-        """The template that builds prompts as these chats were built. None if the model's own does."""
+        """Return a template that builds prompts as the training chats were built, or None if the model's own does."""
         if self._prompts_differ is None:
             return None
         template = own = self._tokenizer.get_chat_template()
@@ -97,7 +98,10 @@ class Template:
 
     @cached_property
     def _has_system(self) -> bool:
-        """Some refuse the role, some drop it, and Mistral's drops it only from a chat that has its answer."""
+        """Whether the template renders a system message.
+
+        Some refuse the role, some drop it, and Mistral's drops it only from a chat that ends with an answer.
+        """
         return self._shows([{"role": "system", "content": MARK}, _QUESTION, _ANSWER], None, 1)
 
     @cached_property
@@ -122,9 +126,10 @@ class Template:
             return False
 
     def _prompt_differs(self, messages: list[Message]) -> bool:
-        """Whether a prompt ends elsewhere than these answers begin.
+        """Return whether the template's generation prompt differs from what precedes an answer in training.
 
-        It may open a <think> that they lack, or stop short of an empty think block that they are trained after.
+        The prompt may open a <think> that the answers lack, or omit an empty think block that precedes them in
+        training.
         """
         last = next(message for message in reversed(messages) if message["role"] == "assistant")
         answer: Message = {**_ANSWER, "content": last["content"].strip()[:100_000] or "Hi"}
@@ -141,7 +146,10 @@ class Template:
 
 
 def _with_nine_character_ids(messages: list[Message]) -> list[Message]:
-    """Mistral's templates refuse any other. A result with no id belongs to the oldest call that has none yet."""
+    """Return a copy of the messages with nine-character tool call ids, the only kind that Mistral's templates take.
+
+    A tool result with no id is matched to the oldest call that has no result yet.
+    """
     result, waiting, numbers = copy.deepcopy(messages), {}, itertools.count(1)
     for message in result:
         for call in message.get("tool_calls", []):

@@ -40,7 +40,7 @@ class Chart:
         self._key(f"<polyline class='lowmem-{kind}' points='0,6 22,6'/>", name)
 
     def marks(self, marks: Sequence[tuple[float, str]], shape: str, name: str, *, on_top: bool) -> None:
-        """`shape` is a path, drawn at each place along the top or the bottom edge."""
+        """Draw the SVG path `shape` along the top or bottom edge, at each mark's x and with its text as a tooltip."""
         y = _TOP if on_top else _HEIGHT - _BOTTOM
         for x, text in marks:
             self._parts.append(f"<path d='M{self._x(x)},{y}{shape}'><title>{escape(text)}</title></path>")
@@ -65,7 +65,7 @@ class Chart:
 
 
 def loss_chart(title: str, last_step: int, points: Points) -> Chart:
-    """An empty one, whose axes hold `points`."""
+    """Return an empty loss chart whose axes are scaled to fit `points`."""
     losses = [loss for _, loss in points] or [0.0, 1.0]
     margin = (max(losses) - min(losses)) * 0.05 or 0.1
     low, high = max(min(losses) - margin, 0), max(losses) + margin

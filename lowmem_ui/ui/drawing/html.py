@@ -1,4 +1,4 @@
-"""The pieces that all drawings are made of."""
+"""The HTML building blocks that the other drawing modules share."""
 
 from collections.abc import Mapping
 from html import escape
@@ -26,10 +26,12 @@ def heading(text: str, number: int | None = None) -> str:
 
 
 def quiet(text: str) -> str:
+    """Draw a paragraph of muted text."""
     return f"<p class='lowmem-quiet'>{escape(text)}</p>" if text else ""
 
 
 def figures(values: Mapping[str, object]) -> str:
+    """Draw a grid of labelled values, with a dash for any that is missing."""
     cells = (f"<div><small>{name}</small><b>{escape(str(value or '–'))}</b></div>" for name, value in values.items())  # noqa: RUF001
     return f"<div class='lowmem-figures'>{''.join(cells)}</div>"
 
@@ -40,7 +42,7 @@ def bar(shares: Mapping[str, float]) -> str:
 
 
 def layers(split: Mapping[str, int]) -> str:
-    """A lane for each home, with a block for each layer that lives there."""
+    """Draw where the model's layers are kept: a lane each for VRAM, RAM and disk, with a block for each layer."""
     total = sum(split.values())
     lanes = (
         f"<small>{title}</small><div class='lowmem-lane lowmem-in-{home}' style='--layers:{total}'>"
@@ -59,6 +61,7 @@ def panel(*parts: str) -> str:
 
 
 def exchange(asker: str, prompt: str, answers: Mapping[str, str]) -> str:
+    """Draw a prompt with its labelled answers side by side."""
     said = (f"<div class='lowmem-said'><small>{name}</small>{escape(text)}</div>" for name, text in answers.items())
     asked = f"<div class='lowmem-said lowmem-asked'><small>{asker}</small>{escape(prompt)}</div>"
     return f"{asked}<div class='lowmem-pair'>{''.join(said)}</div>"

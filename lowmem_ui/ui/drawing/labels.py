@@ -1,4 +1,4 @@
-"""What the page calls each setting, also where a message names it by its flag."""
+"""The page's label for each setting, which also replaces the setting's flag in messages."""
 
 import re
 
@@ -33,7 +33,10 @@ def label_of(name: str) -> str:
 
 
 def for_the_page(text: str) -> str:
-    """Messages are written once, for the command line. "--quant nf4" becomes the name of the box, with its value."""
+    """Reword a message written for the command line, so that it names the page's fields and buttons instead.
+
+    For example, "--quant nf4" becomes “Quant: nf4”.
+    """
     for command, button in _BUTTONS.items():
         text = text.replace(command, button)
     return _FLAG.sub(lambda flag: f"“{': '.join(filter(None, [label_of(flag[1]), flag[2]]))}”", text)

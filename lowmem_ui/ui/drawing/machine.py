@@ -1,4 +1,4 @@
-"""The gauge, the line about a run that has not finished, and the check of the machine."""
+"""Draws the memory and disk gauge, the banner about an unfinished run, and the report of the machine check."""
 
 from __future__ import annotations
 

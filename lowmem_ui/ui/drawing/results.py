@@ -1,4 +1,4 @@
-"""A chat, and exports."""
+"""Draws chat transcripts, export plans and exports."""
 
 from __future__ import annotations
 

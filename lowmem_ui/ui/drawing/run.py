@@ -1,4 +1,4 @@
-"""A run: where it stands, its curves, its notes and its log."""
+"""Draws a run: its status, its curves, its notes and its log."""
 
 from __future__ import annotations
 
