@@ -50,7 +50,7 @@ class Job(Generic[_Request, _Value]):
         (value,) = self.results(request, notify)
         return value
 
-    def done_by(self, work: Callable[[_Request, Send[_Value]], None]) -> _Handler:
+    def handler(self, work: Callable[[_Request, Send[_Value]], None]) -> _Handler:
         """Return the handler, to pass to `serve`, that answers this job's requests by calling `work`."""
         return self.task, lambda request, send: work(self.request_type.model_validate(request), send)
 
@@ -118,7 +118,7 @@ class Process:
 
 
 def serve(*handlers: _Handler) -> NoReturn:
-    """Answer requests in a job's process until the caller closes it, then exit. Handlers come from `Job.done_by`."""
+    """Answer requests in a job's process until the caller closes it, then exit. Handlers come from `Job.handler`."""
 
     def answer(task: Message, send: protocol.Send) -> None:
         assert isinstance(task, _Task)

@@ -102,7 +102,7 @@ def loopback_only_gloo() -> dict[str, str]:
     return {} if IS_WINDOWS else {"GLOO_SOCKET_IFNAME": "lo0" if platform.system() == "Darwin" else "lo"}
 
 
-def own_family() -> list[int]:
+def own_process_tree() -> list[int]:
     """Return the ids of this process and all its descendants."""
     return [os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))]
 
@@ -183,7 +183,7 @@ def read_chunks(path: Path) -> Iterator[bytes]:
         yield from iter(lambda: file.read(2**20), b"")
 
 
-def expect_read(path: Path, offset: int, num_bytes: int) -> None:
+def prefetch(path: Path, offset: int, num_bytes: int) -> None:
     """Have Linux prefetch part of a file into the page cache.
 
     It asks in pieces, since one request covers no more than the kernel's read-ahead window.
@@ -210,17 +210,17 @@ def sync_folder(folder: Path) -> None:
 
 
 def rename(source: Path, target: Path) -> None:
-    despite_scanners(lambda: source.replace(target))
+    retry_while_locked(lambda: source.replace(target))
     sync_folder(target.parent)
 
 
 def remove_file(path: Path) -> None:
-    despite_scanners(lambda: path.unlink(missing_ok=True))
+    retry_while_locked(lambda: path.unlink(missing_ok=True))
 
 
 def remove_folder(folder: Path) -> None:
     if folder.exists():
-        despite_scanners(lambda: shutil.rmtree(folder))
+        retry_while_locked(lambda: shutil.rmtree(folder))
 
 
 def write_file(path: Path, content: bytes) -> None:
@@ -276,7 +276,7 @@ def publish(draft: Path, target: Path) -> None:
     rename(draft, target)
 
 
-def despite_scanners(operation: Callable[[], object], refusal: type[Exception] = PermissionError) -> None:
+def retry_while_locked(operation: Callable[[], object], refusal: type[Exception] = PermissionError) -> None:
     """Run `operation`, and retry it for a few seconds while it raises `refusal`.
 
     On Windows a virus scanner holds each new file for a moment, and renaming or deleting it fails meanwhile.
@@ -373,7 +373,7 @@ class Mapping(mmap.mmap):
             self.before_release()
 
 
-def own_mapping(num_bytes: int) -> Mapping:
+def anonymous_mapping(num_bytes: int) -> Mapping:
     """Allocate zeroed memory that returns to the system the moment it is dropped, which the heap does not promise."""
     if sys.platform == "win32":
         return Mapping(-1, num_bytes)

@@ -43,7 +43,11 @@ def test_sleep_is_held_off_only_while_the_run_lasts(windows, monkeypatch):
 def test_memory_is_read_mapped_and_never_pinned(windows, monkeypatch):
     monkeypatch.setattr(psutil.Process, "memory_info", lambda self: SimpleNamespace(peak_wset=1234))
     monkeypatch.delattr(mmap, "MAP_PRIVATE", raising=False)
-    assert (system.peak_resident_bytes(), len(system.own_mapping(10)), system.can_pin_memory()) == (1234, 10, False)
+    assert (system.peak_resident_bytes(), len(system.anonymous_mapping(10)), system.can_pin_memory()) == (
+        1234,
+        10,
+        False,
+    )
 
 
 def test_gloo_is_not_given_a_name_for_loopback_that_windows_lacks(windows):

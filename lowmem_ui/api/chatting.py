@@ -16,7 +16,7 @@ from lowmem_ui.runs.chat_requests import ANSWER, LOAD, ChatModels, Question
 from lowmem_ui.runs.checkpoints import ADAPTER_WEIGHTS
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.trained import Trained, find_trained
-from lowmem_ui.settings.schema import Answering, Budget, Export, parse
+from lowmem_ui.settings.schema import Budget, ChatSettings, Export, parse
 from lowmem_ui.words import phase_in_words
 
 _IDLE_SECONDS = 120
@@ -52,7 +52,7 @@ def chat(
     messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
     if not messages or not messages[-1]["content"].strip():
         raise InputError("There is nothing to answer. Give a prompt.")
-    answering = parse(Answering, {"max_tokens": max_tokens, "temperature": temperature})
+    answering = parse(ChatSettings, {"max_tokens": max_tokens, "temperature": temperature})
     trained = find_trained(source, base)
     other = find_trained(beside, base) if beside else None
     if other and (other.base.revision, other.quant) != (trained.base.revision, trained.quant):

@@ -23,14 +23,14 @@ def presets() -> dict[str, dict[str, Any]]:
 
 def save_preset(name: str, *, preset: str | None = None, overwrite: bool = True, **settings: Any) -> str:
     """Save settings as a preset, and return its file. Without `overwrite`, a name that is taken is refused."""
-    return str(preset_files.save(name, _together(preset, settings), overwrite=overwrite))
+    return str(preset_files.save(name, _merged_with_preset(preset, settings), overwrite=overwrite))
 
 
 def parse_settings(preset: str | None, given: dict[str, Any]) -> tuple[Recipe, Budget]:
-    return parse_both(_together(preset, given))
+    return parse_both(_merged_with_preset(preset, given))
 
 
-def _together(preset: str | None, given: dict[str, Any]) -> dict[str, Any]:
+def _merged_with_preset(preset: str | None, given: dict[str, Any]) -> dict[str, Any]:
     chosen = {name: value for name, value in given.items() if value is not None}
     return {**(preset_files.load(preset) if preset else {}), **chosen}
 
@@ -68,12 +68,15 @@ class Choices:
     def _further(
         cls, origin: Origin, data: Data | None, eval_data: Data | None, preset: str | None, given: dict[str, Any]
     ) -> "Choices":
-        inherited, chosen = origin.inherited(with_its_data=not data, with_preset=bool(preset)), _together(preset, given)
+        inherited, chosen = (
+            origin.inherited(with_its_data=not data, with_preset=bool(preset)),
+            _merged_with_preset(preset, given),
+        )
         if "epochs" in chosen:  # The inherited `max_steps` would override it.
             inherited.pop("max_steps", None)
         # The adapter's rank, alpha, scaling and modules override a preset's.
         recipe, budget = parse_both(inherited | chosen | origin.shape)
-        asked = parse_both(origin.shape | _together(None, given))[0]
+        asked = parse_both(origin.shape | _merged_with_preset(None, given))[0]
         for name, value in origin.shape.items():
             if getattr(asked, name) != getattr(recipe, name):
                 raise InputError(
@@ -89,16 +92,16 @@ class Choices:
         if self.origin is None:
             return base_for(self.model, self.recipe)
         self.origin.require_fit(self.origin.trained.base)
-        return _suiting(self.origin.trained.base, self.recipe)
+        return _require_compatible(self.origin.trained.base, self.recipe)
 
 
 @concerning("model")
 def base_for(model: PathLike, recipe: Recipe) -> Base:
     """Find a base model, and refuse it if the recipe's length or quantisation does not suit it."""
-    return _suiting(find_base(os.fspath(model)), recipe)
+    return _require_compatible(find_base(os.fspath(model)), recipe)
 
 
-def _suiting(base: Base, recipe: Recipe) -> Base:
+def _require_compatible(base: Base, recipe: Recipe) -> Base:
     context = context_length(base.config)
     if context and recipe.max_length and recipe.max_length > context:
         raise InputError(

@@ -130,7 +130,7 @@ def run_list() -> tuple[list[RunSummary], list[str]]:
     return typing.cast("list[RunSummary]", brief), problems
 
 
-def to_train_more(run: str, goal: str) -> tuple[str, list[str], dict[str, Any]]:
+def continuation_settings(run: str, goal: str) -> tuple[str, list[str], dict[str, Any]]:
     """Return the model, data and settings that fill the page's form to train a run further, with the preset `goal`."""
     folder = find_run(run)
     status, record, shown = read_brief_status(folder), folder.record, parse_settings(goal, {})[0]

@@ -30,7 +30,7 @@ class Gauge(TypedDict):
 def gauge() -> Gauge:
     """Return the current use of VRAM, RAM and disk. "Ours" is this process, its jobs and all live runs' workers."""
     live = live_statuses()
-    pids = {*system.own_family(), *filter(None, (status["worker_pid"] for status in live))}
+    pids = {*system.own_process_tree(), *filter(None, (status["worker_pid"] for status in live))}
     ram, cards = readings.read_ram(pids), [each for kind in ACCELERATORS for each in kind.present(pids)]
     meters = [_meter(card.name, card.memory) for card in cards if card.memory]
     if meters and not any(meter["ours_bytes"] for meter in meters):

@@ -16,13 +16,13 @@ from lowmem_ui.api import chatting
 from lowmem_ui.api.choosing import Choices
 from lowmem_ui.api.previewing import FoundData
 from lowmem_ui.data.requests import Survey
-from lowmem_ui.data.sources import Data, data_name, lasting_names, names_in
+from lowmem_ui.data.sources import Data, absolute_names, data_name, names_in
 from lowmem_ui.data.tokens.rows import HELD_OUT, RowFile, data_hash
 from lowmem_ui.errors import InputError
 from lowmem_ui.folders import PathLike
 from lowmem_ui.hardware.libraries import library_versions
 from lowmem_ui.models.base import Base, read_json
-from lowmem_ui.plan.forecast import Holding, Machine, Plan, Rows, forecast, this_machine
+from lowmem_ui.plan.forecast import HeldMemory, Machine, Plan, Rows, forecast, this_machine
 from lowmem_ui.protocol import Notice
 from lowmem_ui.runs import backup as backups
 from lowmem_ui.runs import speeds, supervisor
@@ -102,7 +102,7 @@ def train(
             raise InputError(result["advice"], code="does_not_fit")
         if chosen.origin:
             chosen.origin.copy_into(draft.data)
-            if count := chosen.origin.count_learned(RowFile(draft.data / HELD_OUT)):
+            if count := chosen.origin.count_trained_on(RowFile(draft.data / HELD_OUT)):
                 result["warnings"].append(
                     f"The first run has trained on {counted(count, 'row')} that this one holds out, so the held-out "
                     "loss will mislead. To judge it, give unseen examples with --eval-data."
@@ -115,8 +115,8 @@ def train(
                 base=base.pinned(),
                 recipe=recipe,
                 data_name=data_name(data),
-                data=lasting_names(data),
-                eval_data=lasting_names(chosen.eval_data),
+                data=absolute_names(data),
+                eval_data=absolute_names(chosen.eval_data),
                 data_hash=data_hash(draft.data),
                 start_from=str(chosen.origin.trained.adapter) if chosen.origin else None,
                 total_steps=result["total_steps"],
@@ -136,8 +136,10 @@ def train(
     return str(path)
 
 
-def _holdings() -> list[Holding]:
-    return [Holding(run["worker_pid"], run["card"], run["vram_bytes"]) for run in live_statuses() if run["worker_pid"]]
+def _holdings() -> list[HeldMemory]:
+    return [
+        HeldMemory(run["worker_pid"], run["card"], run["vram_bytes"]) for run in live_statuses() if run["worker_pid"]
+    ]
 
 
 def _forecast(base: Base, recipe: Recipe, budget: Budget, machine: Machine, survey: Survey, run_path: Path) -> Plan:

@@ -111,8 +111,8 @@ def finish(run: PathLike, *, force: bool = False) -> Status:
         if not checkpoints.is_whole(folder.adapter):
             if not force:
                 _require_saved(folder)
-            with folder.kept_from_starting():
-                backup_owner.take_for_itself(folder)
+            with folder.locked_against_resume():
+                backup_owner.claim_own_folder(folder)
                 milestones.copy_adapter(find_trained(folder.path).adapter, folder.adapter)
             backups.start(folder)
         return read_status(folder)

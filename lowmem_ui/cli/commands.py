@@ -103,7 +103,7 @@ def train(
     """Train an adapter."""
     print("Checking the model and the data...", file=sys.stderr)
     options = {"eval_data": eval_data, "preset": preset, "backup": backup, "backup_minutes": backup_minutes, **settings}
-    _attend(api.train(model, data, run, start_from=start_from, start=not no_start, **options), detach or no_start)
+    _follow_run(api.train(model, data, run, start_from=start_from, start=not no_start, **options), detach or no_start)
 
 
 @_looking_after()
@@ -186,7 +186,7 @@ def restore(
 ) -> None:
     """Verify a backup, copy it to this machine and go on from it."""
     options = {"base": base, "backup_minutes": backup_minutes, "accept_changed_base": accept_changed_base, **settings}
-    _attend(api.resume(api.restore(backup, run, **options)), detach)
+    _follow_run(api.resume(api.restore(backup, run, **options)), detach)
 
 
 @_looking_after()
@@ -199,7 +199,7 @@ def resume(
     **settings: Any,
 ) -> None:
     """Go on with a paused, stopped or interrupted run."""
-    _attend(api.resume(run, base=base, accept_changed_base=accept_changed_base, **settings), detach)
+    _follow_run(api.resume(run, base=base, accept_changed_base=accept_changed_base, **settings), detach)
 
 
 @_looking_after()
@@ -326,7 +326,7 @@ def doctor(
     print(json.dumps(result) if as_json else diagnosis_in_words(result))
 
 
-def _attend(folder: str, detach: bool) -> None:
+def _follow_run(folder: str, detach: bool) -> None:
     """Show a run's progress until it ends. The run does not depend on this."""
     if (copy := api.status(folder)["backup"]) and (copy["warning"] or copy["problem"]):
         print(backup_in_words(copy), file=sys.stderr)

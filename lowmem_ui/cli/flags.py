@@ -8,7 +8,7 @@ import typer
 from pydantic import BaseModel
 
 from lowmem_ui.settings import presets
-from lowmem_ui.settings.schema import Answering, Copying, Export
+from lowmem_ui.settings.schema import BackupSettings, ChatSettings, Export
 
 Model = Annotated[str | None, typer.Option(help="A Hub name or a folder.")]
 StartFrom = Annotated[str | None, typer.Option(help="A run, a checkpoint or a PEFT LoRA folder to train further.")]
@@ -24,9 +24,11 @@ AcceptChangedBase = Annotated[
     bool,
     typer.Option("--accept-changed-base", help="Go on although the model's files have changed since the run began."),
 ]
-BackupMinutes = Annotated[str, typer.Option(help=Copying.model_fields["backup_minutes"].description, metavar="VALUE")]
-MaxTokens = Annotated[str, typer.Option(help=Answering.model_fields["max_tokens"].description, metavar="VALUE")]
-Temperature = Annotated[str, typer.Option(help=Answering.model_fields["temperature"].description, metavar="VALUE")]
+BackupMinutes = Annotated[
+    str, typer.Option(help=BackupSettings.model_fields["backup_minutes"].description, metavar="VALUE")
+]
+MaxTokens = Annotated[str, typer.Option(help=ChatSettings.model_fields["max_tokens"].description, metavar="VALUE")]
+Temperature = Annotated[str, typer.Option(help=ChatSettings.model_fields["temperature"].description, metavar="VALUE")]
 Strength = Annotated[str, typer.Option(help=Export.model_fields["strength"].description, metavar="VALUE")]
 Detach = Annotated[bool, typer.Option("--detach", help="Return once the run has started.")]
 Public = Annotated[bool, typer.Option("--public", help="Let anyone see the Hub repository.")]

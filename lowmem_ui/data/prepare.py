@@ -169,5 +169,5 @@ def _scratch(copy: Path) -> Path:
 
 if __name__ == "__main__":
     jobs.serve(
-        SURVEY.done_by(_survey), EXAMPLES.done_by(_examples), COLUMNS.done_by(_columns), SPEAKERS.done_by(_speakers)
+        SURVEY.handler(_survey), EXAMPLES.handler(_examples), COLUMNS.handler(_columns), SPEAKERS.handler(_speakers)
     )

@@ -102,7 +102,8 @@ class Tally:
             parts = [(example["text"], True)] if "text" in example else []
             for turn in example.get("messages", []):
                 calls = "".join(f"(calls {call['function']['name']})" for call in turn.get("tool_calls", []))
-                parts += [(f"{turn['role']}: ", False), (f"{turn['content']}{calls}\n", turn["role"] == "assistant")]
+                is_learned = turn["role"] == "assistant" and turn.get("weight") != 0
+                parts += [(f"{turn['role']}: ", False), (f"{turn['content']}{calls}\n", is_learned)]
         return [{"text": _shortened(text), "learned": learned} for text, learned in parts[:40]]
 
 

@@ -28,7 +28,7 @@ def data_name(data: Data) -> str:
     return ", ".join(folders.typed_path(name).name for name in names_in(data)[:3])
 
 
-def lasting_names(data: Data | None) -> list[str]:
+def absolute_names(data: Data | None) -> list[str]:
     """Return the data's names with local paths made absolute, so that they mean the same from any working folder."""
     paths = {name: folders.typed_path(name) for name in names_in(data or []) if name.strip()}
     return [str(path) if path.exists() else name for name, path in paths.items()]

@@ -37,7 +37,7 @@ def describe(folder: Path) -> dict[str, Any]:
     return {"files": sorted({name.partition("/")[0] for name in signatures}), "signatures": signatures}
 
 
-def users_work(folder: Path) -> str | None:
+def first_user_change(folder: Path) -> str | None:
     """Describe the first file that the user has added or changed in an export, which replacing it would destroy."""
     signatures, own = read_record(folder).get("signatures"), _own_names(folder)
     inner_folders = {name.partition("/")[0] for name in own}

@@ -72,7 +72,7 @@ _Value = TypeVar("_Value")
 def plan(trained: Trained, settings: Export, staging: ExportStaging) -> ExportPlan:
     """Return the export's folder, estimated size and device. Refuse an export that is known to fail."""
     staging.require_free()
-    _require_harmless(trained, staging.target.resolve())
+    _require_safe_target(trained, staging.target.resolve())
     base, target, is_adapter = trained.base, staging.target, settings.to == "adapter"
     if settings.to == "gguf" and (obstacle := gguf_obstacle(base.config)):
         raise InputError(obstacle)
@@ -94,7 +94,7 @@ def plan(trained: Trained, settings: Export, staging: ExportStaging) -> ExportPl
     }
 
 
-def _require_harmless(trained: Trained, target: Path) -> None:
+def _require_safe_target(trained: Trained, target: Path) -> None:
     runs = all_runs()
     for folder in filter(None, [trained.run, *(run.path for run in runs)]):
         if target.is_relative_to(folder.resolve()):

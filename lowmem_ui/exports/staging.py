@@ -9,7 +9,7 @@ import filelock
 
 from lowmem_ui import drives, folders, system
 from lowmem_ui.errors import InputError, NeedsConsent
-from lowmem_ui.exports.contents import is_export, users_work
+from lowmem_ui.exports.contents import first_user_change, is_export
 
 
 def writer_lock(files: Path) -> filelock.BaseFileLock:
@@ -45,7 +45,7 @@ class ExportStaging:
         if not is_export(place := self.place):
             if place.is_file() or (place.exists() and not all(map(folders.is_litter, place.iterdir()))):
                 raise InputError(f"{taken} Choose a new folder.")
-        elif work := users_work(place):
+        elif work := first_user_change(place):
             raise InputError(f"{self.target} also holds {work}. Move that out, or choose a new folder.")
         elif not self.overwrite:
             remedy = "Choose a new folder, or replace that export with --overwrite."

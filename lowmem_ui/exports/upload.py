@@ -28,7 +28,7 @@ def _job(request: UploadRequest, send: jobs.Send[str]) -> None:
     proxies.prepare()
     waiting = outages.transferring_in_job(send)
     with _explained(request.repo, token), waiting if files else contextlib.nullcontext():
-        send(Result(outages.patiently(lambda: _upload(hf.HfApi(token=token), request, files, send))))
+        send(Result(outages.retry_through_outage(lambda: _upload(hf.HfApi(token=token), request, files, send))))
 
 
 def _upload(hub: hf.HfApi, request: UploadRequest, files: dict[str, Path | bytes], send: jobs.Send[str]) -> str:
@@ -78,4 +78,4 @@ def _explained(repo: str, token: str) -> Iterator[None]:
 
 
 if __name__ == "__main__":
-    jobs.serve(UPLOAD.done_by(_job))
+    jobs.serve(UPLOAD.handler(_job))

@@ -61,4 +61,4 @@ def _job(request: jobs.NoRequest, send: jobs.Send[Card]) -> None:
 
 
 if __name__ == "__main__":
-    jobs.serve(LIST_CARDS.done_by(_job))
+    jobs.serve(LIST_CARDS.handler(_job))

@@ -73,7 +73,7 @@ class Base:
     def has_pinned_weights(self) -> bool:
         return bool(_weights_among(self.checksums))
 
-    def completed_by(self, later: "Base") -> "Base":
+    def with_checksums_from(self, later: "Base") -> "Base":
         """Return a copy with missing checksums filled in from `later`, a later pin of the same revision.
 
         The weights may not have been downloaded yet when this one was pinned.

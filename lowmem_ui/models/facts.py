@@ -9,12 +9,12 @@ from lowmem_ui.errors import InputError
 from lowmem_ui.models import formats
 from lowmem_ui.models.headers import Span
 from lowmem_ui.models.layers import (
-    for_any_expert,
     is_adapted,
-    is_beside_the_text,
+    is_outside_text_model,
     is_quantised,
     layers_of,
-    place_in_a_stack,
+    split_layer_key,
+    without_expert_number,
 )
 from lowmem_ui.settings.schema import Quant
 
@@ -116,7 +116,10 @@ def read_facts(
     tables = [
         span
         for key, span in tensors.items()
-        if len(span.shape) == 2 and not place_in_a_stack(key) and not is_beside_the_text(key) and "per_layer" not in key
+        if len(span.shape) == 2
+        and not split_layer_key(key)
+        and not is_outside_text_model(key)
+        and "per_layer" not in key
     ]
     if not layers or not tables:
         raise InputError("This model has no stack of layers and embeddings. Choose a text-generation model.")
@@ -181,8 +184,8 @@ def _matrices(layer: dict[str, Span], hidden_size: int) -> tuple[dict[str, _Shap
     of_expert: dict[str, _Shape] = {}
     for name, span in layer.items():
         if is_quantised(name, span.shape):
-            is_common = len(span.shape) == 2 and for_any_expert(name) == name
-            (common if is_common else of_expert)[for_any_expert(name)] = _shape(name, layer, hidden_size)
+            is_common = len(span.shape) == 2 and without_expert_number(name) == name
+            (common if is_common else of_expert)[without_expert_number(name)] = _shape(name, layer, hidden_size)
     return common, of_expert
 
 

@@ -20,7 +20,7 @@ from lowmem_ui.errors import InputError
 from lowmem_ui.models import downloads, outages, transfer
 from lowmem_ui.models.headers import MAX_HEADER_BYTES, Span, parse_header
 from lowmem_ui.models.hub_compat import blob_of, disable_progress_bars
-from lowmem_ui.models.outages import patiently
+from lowmem_ui.models.outages import retry_through_outage
 
 _TIMEOUT_SECONDS = 15
 _USUAL_HEADER_BYTES = 100_000
@@ -165,7 +165,9 @@ def download(name: str, revision: str, targets: list[Path], on_progress: Callabl
                 transfer.require_room(path, total_bytes - done_bytes)
                 if size > hf.constants.MAX_HTTP_DOWNLOAD_SIZE:  # Served only over Xet.
                     cache = downloads.cache_of(name)
-                    patiently(partial(hf.hf_hub_download, name, path.name, revision=revision, cache_dir=cache))
+                    retry_through_outage(
+                        partial(hf.hf_hub_download, name, path.name, revision=revision, cache_dir=cache)
+                    )
                 else:
                     transfer.fetch(urls[path], path, size, checksum, report)
         done_bytes += size
@@ -185,7 +187,7 @@ def _ask(
     try:
         with _explained(name, kind):
             proxies.prepare()
-            return request() if downloaded else patiently(request, is_large=is_large)
+            return request() if downloaded else retry_through_outage(request, is_large=is_large)
     except Exception:
         if downloaded:
             return downloaded

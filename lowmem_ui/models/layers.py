@@ -11,22 +11,22 @@ from typing import Any
 from lowmem_ui.models.headers import Span
 
 _LAYER_KEY = re.compile(r"(.*?(?:^|\.))(\d+)\.(.+)")
-_BESIDE_THE_TEXT = re.compile(r"vision|visual|image|audio|(^|\.)mtp")
+_OUTSIDE_TEXT_MODEL = re.compile(r"vision|visual|image|audio|(^|\.)mtp")
 _EXPERT_NUMBER = re.compile(r"(?<=experts\.)(\d+)\.")
 # These are never quantised or adapted. Small errors in a router would send tokens to other experts, and some families
 # store a norm as a matrix.
-_DELICATE = re.compile(r"router|norm|(^|\.)(gate|shared_expert_gate)\.")
+_KEPT_AS_FLOATS = re.compile(r"router|norm|(^|\.)(gate|shared_expert_gate)\.")
 _MIXES_TOKENS = re.compile(r"att(n|ention)|mixer|mamba|(^|\.)conv\.|temporal")
 _REFUSED_BY_PEFT = re.compile(r"(mixer|mamba)\.out_proj$")  # Mamba's kernels read this weight, and skip its module.
 _LEAST_EXPERT_SIDE = 16  # This tells stacked experts from a convolution, whose kernel is shorter.
 
 
-def is_beside_the_text(name: str) -> bool:
+def is_outside_text_model(name: str) -> bool:
     """Whether a tensor is outside the text model: in a vision or audio tower, or a multi-token prediction head."""
-    return bool(_BESIDE_THE_TEXT.search(name))
+    return bool(_OUTSIDE_TEXT_MODEL.search(name))
 
 
-def place_in_a_stack(key: str) -> tuple[int, str] | None:
+def split_layer_key(key: str) -> tuple[int, str] | None:
     """Split a tensor's key into its layer number and its name within that layer. Return None if it is in no layer."""
     return (int(match[2]), match[3]) if (match := _LAYER_KEY.fullmatch(key)) else None
 
@@ -46,7 +46,7 @@ def layer_matrices(tensors: dict[str, Span]) -> list[str]:
 
 def is_quantised(name: str, shape: tuple[int, ...]) -> bool:
     is_matrix = name.endswith(".weight") and len(shape) == 2
-    return (is_matrix or holds_experts(shape)) and not _DELICATE.search(name)
+    return (is_matrix or holds_experts(shape)) and not _KEPT_AS_FLOATS.search(name)
 
 
 def holds_experts(shape: tuple[int, ...]) -> bool:
@@ -58,14 +58,14 @@ def experts_in(span: Span) -> list[Span]:
     return [replace(span.rows(number, number + 1), shape=span.shape[1:]) for number in range(span.shape[0])]
 
 
-def for_any_expert(name: str) -> str:
+def without_expert_number(name: str) -> str:
     """The name without its expert's number, if it has one."""
     return _EXPERT_NUMBER.sub("", name)
 
 
 def is_adapted(name: str, modules: str | None, *, has_experts: bool) -> bool:
     """Whether a linear module gets an adapter, by its name within a layer and the recipe's `modules`."""
-    if for_any_expert(name) != name or _DELICATE.search(f"{name}.") or _REFUSED_BY_PEFT.search(name):
+    if without_expert_number(name) != name or _KEPT_AS_FLOATS.search(f"{name}.") or _REFUSED_BY_PEFT.search(name):
         return False
     part = "attention" if _MIXES_TOKENS.search(name) else "mlp"
     wanted = (modules or ("attention" if has_experts else "all")).split(",")
@@ -83,5 +83,5 @@ def _stack(tensors: dict[str, Span]) -> dict[str, re.Match[str]]:
     sizes: dict[str, int] = defaultdict(int)
     for key, match in matches.items():
         sizes[match[1]] += tensors[key].num_bytes
-    heaviest = max((name for name in sizes if not is_beside_the_text(name)), key=sizes.__getitem__, default=None)
+    heaviest = max((name for name in sizes if not is_outside_text_model(name)), key=sizes.__getitem__, default=None)
     return {key: match for key, match in matches.items() if match[1] == heaviest}

@@ -69,7 +69,9 @@ def current_wait() -> str:
     return next(iter(_waits.copy().values()), "")
 
 
-def patiently(request: Callable[[], _T], progress: Callable[[], int] = lambda: 0, *, is_large: bool = False) -> _T:
+def retry_through_outage(
+    request: Callable[[], _T], progress: Callable[[], int] = lambda: 0, *, is_large: bool = False
+) -> _T:
     """Call `request`, retrying through an outage. The time limit restarts when `progress` grows or a try lasts long.
 
     Outside `transferring` nobody can cancel the wait, so the limit is short, or a few minutes if the request
@@ -117,7 +119,7 @@ def outage_of(error: BaseException) -> Outage | None:
         status = response.status_code
         if status in (408, 429) or (status >= 500 and status != 511):
             return Outage(f"it answers with error {status}", _asked_seconds(response.headers))
-        return Outage(_NOT_THE_HUB) if _is_from_another(response) else None
+        return Outage(_NOT_THE_HUB) if _is_not_from_hub(response) else None
     for each in failures.chain(error):
         from_network = _network_kinds(each)
         if isinstance(each, Intercepted | json.JSONDecodeError | hf_errors.FileMetadataError):
@@ -156,7 +158,7 @@ def response_of(error: BaseException) -> Any:
     return next((response for response in responses if response is not None), None)
 
 
-def _is_from_another(response: Any) -> bool:
+def _is_not_from_hub(response: Any) -> bool:
     """Whether an error response came from something other than the Hub, such as a firewall.
 
     The Hub gives its reason for a refusal in a header. A firewall sends a web page, or refuses even API requests.

@@ -13,7 +13,7 @@ import huggingface_hub as hf
 from lowmem_ui import checksums, system
 from lowmem_ui.errors import InputError
 from lowmem_ui.models.hub_compat import blob_of, build_hf_headers, hf_raise_for_status
-from lowmem_ui.models.outages import Intercepted, patiently
+from lowmem_ui.models.outages import Intercepted, retry_through_outage
 from lowmem_ui.words import in_words
 
 _SHA_256 = re.compile(r"[0-9a-f]{64}")  # The Hub uses a large file's SHA-256 as its ETag.
@@ -41,7 +41,7 @@ def fetch(url: str, path: Path, size: int, checksum: str, on_progress: Callable[
     """Download a file by way of a .partial file beside it. `path` appears only once it is complete and verified."""
     partial = _partial_of(path)
     with partial.open("ab") as output:
-        patiently(lambda: _append(url, output, size, on_progress), output.tell)
+        retry_through_outage(lambda: _append(url, output, size, on_progress), output.tell)
         system.sync_file(output)
     _require_checksum(partial, checksum)
     # Like huggingface_hub, store the file under its checksum so that revisions share it, unless symlinks are

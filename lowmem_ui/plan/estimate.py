@@ -79,10 +79,10 @@ class Workload:
         return micro_batch, step
 
     @cached_property
-    def gathered_values(self) -> Callable[[int], int]:
-        return cache(self._gathered_values)
+    def packing_overhead_values(self) -> Callable[[int], int]:
+        return cache(self._packing_overhead_values)
 
-    def _gathered_values(self, micro_batch_limit: int) -> int:
+    def _packing_overhead_values(self, micro_batch_limit: int) -> int:
         """Return how many more values attention holds per token for packed rows than for padded ones."""
         facts, lengths, total, num_tokens = self.facts, self.heavy_steps[0], 0, 0
         for group in self.batching.micro_batches(lengths, micro_batch_limit):
@@ -138,8 +138,8 @@ def peak(workload: Workload, layout: Layout) -> Footprint:
         held[device] += layout.micro_batch_tokens * facts.hidden_size * workload.value_bytes
     working = (
         hidden_bytes
-        + _recorded_bytes(workload, layout)
-        + max(_head_bytes(workload, layout), _layer_bytes(workload, layout))
+        + _layer_argument_bytes(workload, layout)
+        + max(_head_bytes(workload, layout), _layer_backward_bytes(workload, layout))
     )
     held[device] += _MARGIN * (working + layout.kept_layers * kept_layer_bytes(workload, layout))
     ram_bytes = (
@@ -151,7 +151,7 @@ def peak(workload: Workload, layout: Layout) -> Footprint:
 def cacheable_tokens(workload: Workload, layout: Layout, spare_bytes: int) -> int:
     """Return how many tokens generation can cache between steps, using a step's working memory plus `spare_bytes`."""
     facts = workload.facts
-    of_step = _layer_bytes(workload, layout) + layout.kept_layers * kept_layer_bytes(workload, layout)
+    of_step = _layer_backward_bytes(workload, layout) + layout.kept_layers * kept_layer_bytes(workload, layout)
     of_step += (layout.inputs_home == workload.device_home) * stored_input_bytes(workload, layout)
     decoded = 2 * _decoded_bytes(workload, min(layout.block_weights, facts.largest_matrix_weights), facts.is_quantised)
     each = facts.cached_width * workload.value_bytes + _graph_bytes_per_token(workload, layout)
@@ -190,14 +190,14 @@ def _graph_bytes_per_token(workload: Workload, layout: Layout) -> int:
     )
     values += 2 * facts.experts_per_token * facts.hidden_size
     values += is_repeated * facts.shared_head_width
-    values += workload.gathered_values(layout.micro_batch_tokens)
+    values += workload.packing_overhead_values(layout.micro_batch_tokens)
     dropped = workload.has_dropout * ((len(facts.widths) - 2) * facts.hidden_size + facts.inner_size) * (size + 1)
     scores = facts.eager_attention * facts.num_heads * workload.longest_row * 8
     mask = (_is_masked(workload) and not facts.eager_attention) * workload.longest_row * size
     return values * size + 4 * facts.norm_width + _RECURRENT_BYTES * facts.recurrent_width + dropped + scores + mask
 
 
-def _layer_bytes(workload: Workload, layout: Layout) -> int:
+def _layer_backward_bytes(workload: Workload, layout: Layout) -> int:
     """Return the peak of one micro-batch's backward pass through one layer: activations and the largest gradients."""
     facts, tokens, size = workload.facts, layout.micro_batch_tokens, workload.value_bytes
     # Recomputing costs nothing extra if layers keep their activations, since those have been freed by then.
@@ -211,7 +211,7 @@ def _layer_bytes(workload: Workload, layout: Layout) -> int:
     )
     scores = facts.eager_attention * facts.num_heads * workload.longest_row * tokens * (8 if size == 4 else 10)
     passing = max(2 * widest, widest + decoded, scores - 4 * widest) + 2 * tokens * facts.hidden_size * size
-    passing += tokens * workload.gathered_values(tokens) * size
+    passing += tokens * workload.packing_overhead_values(tokens) * size
     return recomputed + passing + (4 + size) * facts.adapter_weights(workload.rank) // facts.num_layers
 
 
@@ -235,7 +235,7 @@ def _decoded_bytes(workload: Workload, num_weights: int, quantised: bool) -> int
     return num_weights * (own_bytes + (decoded_type != workload.compute) * workload.value_bytes)
 
 
-def _recorded_bytes(workload: Workload, layout: Layout) -> int:
+def _layer_argument_bytes(workload: Workload, layout: Layout) -> int:
     """Return the size of the masks, position encodings and side inputs that a wave keeps for all its layers."""
     positions = (
         2 * workload.facts.hidden_size // workload.facts.num_heads + workload.facts.side_width

@@ -9,7 +9,7 @@ from lowmem_ui.models import formats
 from lowmem_ui.models.base import Base
 from lowmem_ui.models.gguf.families import GGUF_BITS
 from lowmem_ui.models.headers import ITEM_BYTES
-from lowmem_ui.models.layers import for_any_expert, layer_matrices
+from lowmem_ui.models.layers import layer_matrices, without_expert_number
 from lowmem_ui.settings.schema import Export
 
 
@@ -18,7 +18,7 @@ def estimated_bytes(base: Base, settings: Export) -> int:
     tensors = base.tensors()
     in_layers = set(layer_matrices(tensors))
     if settings.to != "gguf":  # transformers loads experts only as floats.
-        in_layers = {key for key in in_layers if len(tensors[key].shape) == 2 and for_any_expert(key) == key}
+        in_layers = {key for key in in_layers if len(tensors[key].shape) == 2 and without_expert_number(key) == key}
     floats = max((span for span in tensors.values() if span.is_float), key=lambda span: span.num_bytes)
     float_bits = 8 * ITEM_BYTES[floats.dtype]
     by_target = {"merged": float_bits, **{name: 8 * each.bytes_per_weight for name, each in formats.FORMATS.items()}}

@@ -71,7 +71,7 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Holding:
+class HeldMemory:
     """The memory held by a live run, which will be freed before a new run starts."""
 
     pid: int
@@ -93,7 +93,7 @@ def this_machine(
     budget: Budget,
     assume_ram: int | None = None,
     assume_vram: Sequence[int] | None = None,
-    ahead: Sequence[Holding] = (),
+    ahead: Sequence[HeldMemory] = (),
 ) -> Machine:
     """Return the machine to plan for, from its current memory readings.
 
@@ -104,7 +104,7 @@ def this_machine(
     is_real, warnings = assume_ram is None and assume_vram is None, list[str | None]()
     if assume_vram is None:
         require_devices(budget)
-        found = [_given_back(each, ahead) for each in usable_accelerators()]
+        found = [_with_held_memory_freed(each, ahead) for each in usable_accelerators()]
         choice = choose_device(budget, found)
         devices = named_devices(budget, found) or [choice.device]
         if failing := [choose_device(budget, [each]) for each in devices if read_trial(each).problem]:
@@ -132,7 +132,7 @@ def this_machine(
     )
 
 
-def _given_back(card: DeviceReading, ahead: Sequence[Holding]) -> DeviceReading:
+def _with_held_memory_freed(card: DeviceReading, ahead: Sequence[HeldMemory]) -> DeviceReading:
     held = sum(each.vram_bytes for each in ahead if each.card == card.uuid)
     return replace(card, memory=card.memory and replace(card.memory, free_bytes=card.free_bytes + held))
 

@@ -26,7 +26,7 @@ class Layout:
     snapshot: bool  # Whether to copy the training state in RAM, and save the copy while training goes on.
 
     @property
-    def is_roomy(self) -> bool:
+    def keeps_all_activations(self) -> bool:
         """Whether every layer keeps its activations, which happens only when as much memory again is spare."""
         return self.kept_layers == len(self.homes)
 

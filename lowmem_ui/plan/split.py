@@ -59,7 +59,7 @@ def steady(machine_room: Footprint) -> Footprint:
 
 
 def choose(workload: Workload, room: Footprint) -> Layout | None:
-    layouts = (_filled(workload, bare, room) for bare in _bare_layouts(workload))
+    layouts = (_filled(workload, bare, room) for bare in _candidate_layouts(workload))
     best = min(filter(None, layouts), key=lambda layout: step_cost(workload, layout), default=None)
     return best and _with_extras(workload, best, room)
 
@@ -75,7 +75,7 @@ def leanest(workload: Workload, short_of: Pool, room: Footprint | None = None) -
         needs = peak(workload, layout)
         return max(needs.of(other) - room.of(other), 0) if room else 0, needs.of(short_of), needs.of(other)
 
-    return min(_bare_layouts(workload), key=size)
+    return min(_candidate_layouts(workload), key=size)
 
 
 def step_cost(workload: Workload, layout: Layout) -> float:
@@ -103,7 +103,7 @@ def step_cost(workload: Workload, layout: Layout) -> float:
     return computing + fetching - hidden + storing + carried / _PCIE_BYTES_PER_SECOND
 
 
-def _bare_layouts(workload: Workload) -> Iterator[Layout]:
+def _candidate_layouts(workload: Workload) -> Iterator[Layout]:
     """Yield every candidate layout, each with all its frozen weights still on disk."""
     places, blocks = workload.pools, workload.device.block_sizes
     input_homes: list[Home] = [*places, "disk"]

@@ -64,7 +64,7 @@ def read_backup(run: RunFolder) -> Backup | None:
 def require_apart(run: Path, folder: Path) -> None:
     """Refuse a backup folder that lies inside the run's folder, or the other way round.
 
-    Copying could otherwise overwrite the run, and deleting one folder would delete the other.
+    BackupSettings could otherwise overwrite the run, and deleting one folder would delete the other.
     """
     if run.resolve().is_relative_to(folder.resolve()) or folder.resolve().is_relative_to(run.resolve()):
         raise InputError(f"The backup {folder} must lie apart from the run's own folder, {run}. Choose another.")

@@ -53,7 +53,7 @@ def confirm(run: RunFolder, folder: Path, own: Claim | None) -> Claim:
     return _write(folder, {"token": own["token"], "run": _place(run)})
 
 
-def take_for_itself(run: RunFolder) -> None:
+def claim_own_folder(run: RunFolder) -> None:
     """Make a backup that is resumed or finished in place its own owner, so that no other run copies into it."""
     if (claim := claim_on(run.path)) and claim["run"] != _place(run):
         _write(run.path, {"token": uuid.uuid4().hex, "run": _place(run)})

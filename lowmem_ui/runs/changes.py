@@ -35,7 +35,7 @@ _REFUSED = {
     "enable_lora", "invocation_string", "use_mora",
 }  # fmt: skip
 # Initialisations that leave the base unchanged. Others, such as PiSSA and LoftQ, train against an altered base.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_SUPPORTED_INITS = (True, False, "gaussian", "eva", "orthogonal")
 # Maps the ending of a tensor's key to the module parameter that it changes, and the `Change` field that holds it.
 _ENDINGS = {
     "lora_A.weight": ("weight", "a"),
@@ -113,7 +113,7 @@ def rank_and_alpha(config: dict[str, Any], module: str) -> tuple[float, float]:
 
 def _require_implemented(config: dict[str, Any]) -> None:
     refused = ["peft_type"] * (config.get("peft_type") != "LORA")
-    refused += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _PLAIN_STARTS)
+    refused += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _SUPPORTED_INITS)
     refused += [name for name, value in config.items() if value and name in _REFUSED]
     if refused:
         raise InputError(

@@ -89,7 +89,7 @@ def remove(checkpoint: Path, remove_file: Callable[[Path], None] = system.remove
         if any(checkpoint.iterdir()):
             system.rename(checkpoint, folders.unused(checkpoint.parent, f"your-files-from-{checkpoint.name}"))
         else:
-            system.despite_scanners(checkpoint.rmdir)
+            system.retry_while_locked(checkpoint.rmdir)
 
 
 def write_pieces(path: Path, pieces: Pieces) -> dict[str, int | str]:

@@ -68,7 +68,7 @@ class RunRecord(RunHeader):
         return self.model_copy(update={"base": base, "earlier_revisions": earlier})
 
 
-class _Inside:
+class _RunPath:
     """A descriptor for a path in a run's folder. It is computed at each use, since the folder may have moved."""
 
     def __init__(self, name: str) -> None:
@@ -79,18 +79,18 @@ class _Inside:
 
 
 class RunFolder:
-    data = _Inside("data")
-    checkpoints = _Inside("checkpoints")
-    milestones = _Inside(MILESTONES)
-    adapter = _Inside("adapter")
-    events = _Inside(EVENTS)
-    log = _Inside("worker.log")
-    supervisor_lock = _Inside("supervisor.lock")
-    worker_lock = _Inside("worker.lock")  # A separate lock, since a worker goes on when its supervisor is killed.
-    stop_request = _Inside("stop")
-    force_request = _Inside("stop-unsaved")  # Makes a stop request apply even if the last steps cannot be saved.
-    pause_request = _Inside("pause")
-    keep_request = _Inside("keep")
+    data = _RunPath("data")
+    checkpoints = _RunPath("checkpoints")
+    milestones = _RunPath(MILESTONES)
+    adapter = _RunPath("adapter")
+    events = _RunPath(EVENTS)
+    log = _RunPath("worker.log")
+    supervisor_lock = _RunPath("supervisor.lock")
+    worker_lock = _RunPath("worker.lock")  # A separate lock, since a worker goes on when its supervisor is killed.
+    stop_request = _RunPath("stop")
+    force_request = _RunPath("stop-unsaved")  # Makes a stop request apply even if the last steps cannot be saved.
+    pause_request = _RunPath("pause")
+    keep_request = _RunPath("keep")
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -142,7 +142,9 @@ class RunFolder:
         if not record.base.has_pinned_weights:  # The record is of format 1, or predates the weights' download.
             for checkpoint in reversed(checkpoints.listed(self.checkpoints)):
                 with contextlib.suppress(InputError, OSError):
-                    return record.model_copy(update={"base": record.base.completed_by(Progress.of(checkpoint).base)})
+                    return record.model_copy(
+                        update={"base": record.base.with_checksums_from(Progress.of(checkpoint).base)}
+                    )
         return record
 
     def write_record(self, record: RunHeader) -> None:
@@ -162,7 +164,7 @@ class RunFolder:
         return system.is_locked(self.supervisor_lock) or system.is_locked(self.worker_lock)
 
     @contextlib.contextmanager
-    def kept_from_starting(self) -> Iterator[None]:
+    def locked_against_resume(self) -> Iterator[None]:
         """Lock a run that has ended, so that no other process can resume it meanwhile. A live run is refused."""
         lock = system.take_lock(self.supervisor_lock)
         try:
@@ -217,7 +219,7 @@ def find_run(run: folders.PathLike) -> RunFolder:
 def _by_folder_or_name(run: folders.PathLike) -> RunFolder:
     path = folders.typed_path(run)
     if is_run(path):
-        require_no_namesake(run)
+        require_unambiguous_name(run)
         return RunFolder(path)
     known = all_runs()
     named = [each for each in known if each.path.name == os.fspath(run)]
@@ -231,7 +233,7 @@ def _by_folder_or_name(run: folders.PathLike) -> RunFolder:
     return named[0]
 
 
-def require_no_namesake(typed: folders.PathLike) -> None:
+def require_unambiguous_name(typed: folders.PathLike) -> None:
     """Refuse a bare name that could mean either a folder in the working directory or a run elsewhere.
 
     Runs that were created by explicit path may share a name; the one in the working directory is then meant.

@@ -13,7 +13,7 @@ from lowmem_ui.errors import InputError
 from lowmem_ui.folders import PathLike
 from lowmem_ui.models.base import Base, read_json
 from lowmem_ui.models.headers import Span
-from lowmem_ui.models.layers import is_adapted, is_beside_the_text, place_in_a_stack
+from lowmem_ui.models.layers import is_adapted, is_outside_text_model, split_layer_key
 from lowmem_ui.runs.changes import Change, read_changes
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from lowmem_ui.runs.folder import RunFolder, RunRecord
@@ -64,7 +64,7 @@ class Origin:
             names &= DATA_SETTINGS if with_its_data else set()
         return {name: recipe[name] for name in names} | {"quant": self.trained.quant}
 
-    def count_learned(self, held_out: RowFile) -> int:
+    def count_trained_on(self, held_out: RowFile) -> int:
         """Return how many of these held-out rows the earlier run trained on."""
         if not self.trained.run:
             return 0
@@ -78,7 +78,7 @@ class Origin:
 
         Only the files' headers are read here. The worker checks the adapter against the loaded model later.
         """
-        weights = {place_in_a_stack(key): span for key, span in base.tensors().items() if not is_beside_the_text(key)}
+        weights = {split_layer_key(key): span for key, span in base.tensors().items() if not is_outside_text_model(key)}
         for (layer, name, side), span in self.matrices.items():
             weight = weights.get((layer, f"{name}.weight"))
             if weight is None or (weight.is_float and span.shape[side == "A"] not in weight.shape):
@@ -98,7 +98,7 @@ def matrices_of(adapter: Path) -> dict[tuple[int, str, str], Span]:
     matrices: dict[tuple[int, str, str], Span] = {}
     config = read_json(adapter / ADAPTER_CONFIG)
     for name, change in read_changes(adapter).items():
-        place = None if is_beside_the_text(name) else place_in_a_stack(name.removesuffix(".weight"))
+        place = None if is_outside_text_model(name) else split_layer_key(name.removesuffix(".weight"))
         is_plain = change == Change(a=change.a, b=change.b, scale=change.scale)
         if not (place and is_plain and change.a and change.b and is_adapted(place[1], "all", has_experts=False)):
             raise _not_plain(f"it changes {name} in another way")

@@ -38,7 +38,7 @@ class Ranks(contextlib.ExitStack):
     ) -> None:
         super().__init__()
         self.lost: tuple[int, int] | None = None  # The rank and the exit code of the first to fail.
-        self._module, self._report, self.have_met = module, report, False
+        self._module, self._report, self.are_connected = module, report, False
         self._dismissed: list[subprocess.Popen[str]] = []
         if len(devices) > 1:
             options = {**options, "store": str(Path(self.enter_context(tempfile.TemporaryDirectory()), "store"))}
@@ -81,7 +81,7 @@ class Ranks(contextlib.ExitStack):
         if process.wait() and not self.lost and process not in self._dismissed:
             self.lost = (rank, process.returncode)
             # Once the ranks have connected, rank 0 notices the failure and saves. Before that, it would hang.
-            if not self.have_met and self.leader.poll() is None:
+            if not self.are_connected and self.leader.poll() is None:
                 self._dismissed.append(self.leader)
                 system.kill_process(self.leader.pid)
 

@@ -42,7 +42,7 @@ def _core(name: str) -> tuple[str, ...]:
     return tuple(part for part in name.split(".") if part not in _WRAPPERS)
 
 
-def has_stored_names(trained: Trained) -> bool:
+def needs_no_renaming(trained: Trained) -> bool:
     """Whether the base is a plain text model whose files use the adapter's names. If so, PEFT needs no renaming."""
     base = trained.base
     return not has_several_parts(base.config) and (

@@ -50,7 +50,7 @@ def delete_run(run: RunFolder) -> int:
     if backup.is_copying(run) and not run.is_live():
         raise InputError(f"{run.path.name} is still being copied to its backup. Try again in a moment.")
     size = size_of(run.path)
-    with run.kept_from_starting():
+    with run.locked_against_resume():
         for saved in [*checkpoints.listed(run.checkpoints), *checkpoints.listed(run.milestones), run.adapter]:
             checkpoints.remove(saved)
         for draft in [*run.path.glob(".*.partial"), *run.path.glob("*/.*.partial")]:

@@ -30,7 +30,7 @@ from lowmem_ui.runs.ranks import Ranks, WorkerOptions
 # Exit codes by which a worker asks to be restarted: to get an unfragmented heap, or for a reason of its own.
 OUT_OF_MEMORY_EXIT, RESTART_EXIT = 75, 76
 _LOADING = "Loading the libraries"
-_MAX_FRUITLESS_STARTS = 5
+_MAX_STARTS_WITHOUT_SAVE = 5
 _POLL_SECONDS, _QUEUE_POLL_SECONDS = 0.2, 1
 
 
@@ -38,7 +38,7 @@ def launch(run: RunFolder, environment: dict[str, str] | None = None) -> None:
     """Start a supervisor with these extra environment variables, and return once it holds the run's lock."""
     command = [*system.python_command("lowmem_ui.runs.supervisor"), str(run.path)]
     run.remember()
-    backup_owner.take_for_itself(run)
+    backup_owner.claim_own_folder(run)
     with _opened_log(run) as log:
         process = system.start_process(command, errors_to=log, detach=True, environment=environment)
     assert process.stdin and process.stdout
@@ -75,7 +75,7 @@ class Supervisor:
     def keep_going(self) -> None:
         """Start workers one after another until the run ends, or fails too often without saving a checkpoint."""
         options: WorkerOptions = {}
-        fruitless_starts, has_guessed = 0, False
+        starts_without_save, has_guessed = 0, False
         while True:
             while self._run.is_away and not self._must_end():
                 time.sleep(_QUEUE_POLL_SECONDS)
@@ -92,17 +92,17 @@ class Supervisor:
             if (death := outcome.death) is None:
                 options = {}  # Drop the limits learned from earlier failures, which may be out of date.
                 continue
-            fruitless_starts, has_guessed = (1, False) if outcome.saved else (fruitless_starts + 1, has_guessed)
+            starts_without_save, has_guessed = (1, False) if outcome.saved else (starts_without_save + 1, has_guessed)
             what = f"The worker {f'of rank {outcome.rank} ' * bool(outcome.rank)}{death}"
-            if fruitless_starts >= _MAX_FRUITLESS_STARTS and outcome.exit_code != OUT_OF_MEMORY_EXIT:
+            if starts_without_save >= _MAX_STARTS_WITHOUT_SAVE and outcome.exit_code != OUT_OF_MEMORY_EXIT:
                 text = (
-                    f"{what}, {fruitless_starts} times with no progress in between. The checkpoints are safe. "
+                    f"{what}, {starts_without_save} times with no progress in between. The checkpoints are safe. "
                     f"{death.remedy} See {self._run.log}, and resume the run once the cause is gone."
                 ).replace(".  ", ". ")
                 self._log.report(Notice(text, outcome.step))
                 return self._log.report(Ended("failed", text))
             options["restarted"], options["was_out_of_memory"] = True, outcome.exit_code == OUT_OF_MEMORY_EXIT
-            leaner = _leaner(outcome, death, is_repeated=fruitless_starts > 1, has_guessed=has_guessed)
+            leaner = _leaner(outcome, death, is_repeated=starts_without_save > 1, has_guessed=has_guessed)
             options |= leaner
             has_guessed |= bool(leaner) and death.is_unexplained
             place = "the newest checkpoint" if checkpoints.listed(self._run.checkpoints) else "the beginning"
@@ -172,7 +172,7 @@ class Supervisor:
             self._log.report(WorkerChanged(self._worker_pid))
             for event, _ in protocol.read(ranks.leader.stdout, "time"):
                 self._pass_on(event, outcome)
-                ranks.have_met |= isinstance(event, Resumed)
+                ranks.are_connected |= isinstance(event, Resumed)
         self._worker_pid, (outcome.rank, outcome.exit_code) = None, ranks.first_failure()
         self._log.report(WorkerChanged(None))
         if outcome.exit_code == OUT_OF_MEMORY_EXIT:

@@ -17,7 +17,7 @@ from lowmem_ui.models.base import CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMP
 from lowmem_ui.models.hub import COMPANION_PATTERNS
 from lowmem_ui.runs import checkpoints
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER, PROGRESS
-from lowmem_ui.runs.folder import MILESTONES, RunFolder, find_run, is_run, require_no_namesake
+from lowmem_ui.runs.folder import MILESTONES, RunFolder, find_run, is_run, require_unambiguous_name
 from lowmem_ui.runs.progress import Progress
 from lowmem_ui.settings.schema import Quant
 
@@ -123,7 +123,7 @@ def _adapter_folder(source: folders.PathLike) -> Path:
     if (path / checkpoints.MANIFEST).exists() and not checkpoints.is_whole(path):
         raise InputError(f"{path} is damaged. Give the run's folder, and its newest good checkpoint is used.")
     if (path / ADAPTER_CONFIG).exists():
-        require_no_namesake(source)
+        require_unambiguous_name(source)
         if not (path / ADAPTER_WEIGHTS).exists():
             raise InputError(f"{path} has no {ADAPTER_WEIGHTS}. Save the adapter as safetensors; pickles are not read.")
         return path

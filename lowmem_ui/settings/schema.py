@@ -205,14 +205,14 @@ class Export(_Settings):
     )
 
 
-class Answering(_Settings):
+class ChatSettings(_Settings):
     """The settings for generating a chat's answers."""
 
     max_tokens: int = Field(ge=1, description="The longest answer, in tokens.")
     temperature: float = Field(ge=0, description="0 gives the likeliest answer; 0.7 varies it.")
 
 
-class Copying(_Settings):
+class BackupSettings(_Settings):
     """How a run is backed up."""
 
     backup_minutes: float = Field(ge=0, description="Minutes between copies to the backup folder.")
@@ -238,7 +238,7 @@ def parse_both(values: Mapping[str, Any]) -> tuple[Recipe, Budget]:
 
 
 def backup_seconds(minutes: float | str) -> float:
-    return 60 * parse(Copying, {"backup_minutes": minutes}).backup_minutes
+    return 60 * parse(BackupSettings, {"backup_minutes": minutes}).backup_minutes
 
 
 def parse_size(name: str, value: str | int) -> int:

@@ -7,7 +7,7 @@ import gradio as gr
 
 from lowmem_ui.errors import NeedsConsent
 from lowmem_ui.ui.drawing.html import message
-from lowmem_ui.ui.wiring import Page, Values, hidden_unless
+from lowmem_ui.ui.wiring import Page, Values, visible_if
 
 # An action takes the form's values, and the keyword arguments that carry the user's consent.
 Action = Callable[[Values, dict[str, bool]], Iterator[Values]]
@@ -30,13 +30,13 @@ class Consent:
         def attempt(values: Values, *, is_answer: bool = False) -> Iterator[Values]:
             subject = hash(repr([values[each] for each in (*inputs, page.run)]))
             argument, asked_about = values[self._asked] or (None, None)
-            yield {self._row: hidden_unless(False)}
+            yield {self._row: visible_if(False)}
             try:
                 # A yes does not carry over to a name or a run that was chosen after the question.
                 yield from action(values, {argument: True} if is_answer and argument and asked_about == subject else {})
             except NeedsConsent as error:
                 question = {self._question: message(error.reason, "warning"), self._asked: (error.setting, subject)}
-                yield {self._row: hidden_unless(True), problem: "", **question}
+                yield {self._row: visible_if(True), problem: "", **question}
 
         def answer(values: Values) -> Iterator[Values]:
             yield from attempt(values, is_answer=True)
@@ -44,4 +44,4 @@ class Consent:
         parts = [self._row, self._question, self._asked, *outputs]
         for event, handler in ((trigger, attempt), (self._yes.click, answer)):
             page.on(event, handler, [*inputs, self._asked], parts, problem, concurrency_limit=1)
-        page.on(self._no.click, lambda _: {self._row: hidden_unless(False)}, [], [self._row], problem)
+        page.on(self._no.click, lambda _: {self._row: visible_if(False)}, [], [self._row], problem)

@@ -12,7 +12,7 @@ from lowmem_ui.ui.downloads import Downloads
 from lowmem_ui.ui.drawing import results
 from lowmem_ui.ui.drawing.html import heading, message
 from lowmem_ui.ui.source_picker import NOTHING_CHOSEN, SourcePicker
-from lowmem_ui.ui.wiring import Page, Values, edits_of, filled, hidden_unless, setting_input
+from lowmem_ui.ui.wiring import Page, Values, edits_of, filled, setting_input, visible_if
 
 if TYPE_CHECKING:
     from lowmem_ui.exports.background import ExportStatus
@@ -84,8 +84,8 @@ class ExportTab:
     def _show_plan(self, values: Values) -> Iterator[Values]:
         adds_to_ollama = self._adds_to_ollama(values)
         yield {
-            self._hub: hidden_unless(values[self._program] == "hub"),
-            self._ollama_name: hidden_unless(adds_to_ollama),
+            self._hub: visible_if(values[self._program] == "hub"),
+            self._ollama_name: visible_if(adds_to_ollama),
         }
         if self.source.is_empty(values):
             yield {self._plan: message(NOTHING_CHOSEN)}
@@ -127,7 +127,7 @@ class ExportTab:
             self._list: results.exports(exports, self._downloads.link),
             self._export: gr.update(interactive=not is_busy),
             self._cancel: gr.update(interactive=is_busy),
-            self._to_ollama: hidden_unless(_ggufs(exports) and self._page.api.has_ollama()),
+            self._to_ollama: visible_if(_ggufs(exports) and self._page.api.has_ollama()),
         }
 
 

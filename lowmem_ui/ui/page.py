@@ -14,7 +14,7 @@ from lowmem_ui.ui.drawing.html import message
 from lowmem_ui.ui.export_tab import ExportTab
 from lowmem_ui.ui.runs_tab import RunsTab
 from lowmem_ui.ui.train_tab import TrainTab
-from lowmem_ui.ui.wiring import Host, Page, Values, hidden_unless
+from lowmem_ui.ui.wiring import Host, Page, Values, visible_if
 
 if TYPE_CHECKING:
     from lowmem_ui.api.page_protocol import PageApi
@@ -65,7 +65,7 @@ class _Top:
             run, wait = self._unfinished(), page.api.hub_wait()
             return {
                 self._gauge: machine.gauge(page.api.gauge()) + message(wait and f"{wait}...", "warning"),
-                self._banner: hidden_unless(run),
+                self._banner: visible_if(run),
                 self._text: machine.unfinished(run) if run else "",
                 self._button: "Watch" if run and _is_working(run) else "Resume",
             }

@@ -12,7 +12,7 @@ from lowmem_ui.ui.drawing import run as drawing
 from lowmem_ui.ui.drawing.html import message
 from lowmem_ui.ui.source_picker import SourcePicker
 from lowmem_ui.ui.storage_panel import StoragePanel
-from lowmem_ui.ui.wiring import Page, Values, hidden_unless
+from lowmem_ui.ui.wiring import Page, Values, visible_if
 from lowmem_ui.words import in_words
 
 _NONE = [("None", "")]
@@ -88,7 +88,7 @@ class RunsTab:
             self._page.run: folder,
             self._choice: gr.update(choices=[(name, path) for path, name in runs.items()] or _NONE, value=folder or ""),
             self._message: "",
-            self._confirming: hidden_unless(False),
+            self._confirming: visible_if(False),
             **{
                 each: min(round(size / 1e9, 1), self._most_gb[pool])
                 if isinstance(size := budget.get(pool), int)
@@ -113,7 +113,7 @@ class RunsTab:
         asking = [self._confirming, self._question, self._delete, self._finish]
         on(buttons["delete"].click, self._ask_to_delete, [], asking)
         on(buttons["finish"].click, lambda _: self._ask(_FINISH_QUESTION, self._finish), [], asking)
-        on([self._cancel.click, self._finish.click], lambda _: {self._confirming: hidden_unless(False)}, [], asking)
+        on([self._cancel.click, self._finish.click], lambda _: {self._confirming: visible_if(False)}, [], asking)
         finish, resume = (
             partial(self._act, page.api.finish, "Saving and finishing..."),
             partial(self._act, page.api.resume, ""),
@@ -185,8 +185,8 @@ class RunsTab:
         return self._ask(text, self._delete)
 
     def _ask(self, question: str, answer: Any) -> Values:
-        shown = {each: hidden_unless(each is answer) for each in (self._delete, self._finish)}
-        return {self._confirming: hidden_unless(True), self._question: message(question, "warning"), **shown}
+        shown = {each: visible_if(each is answer) for each in (self._delete, self._finish)}
+        return {self._confirming: visible_if(True), self._question: message(question, "warning"), **shown}
 
     def _delete_run(self, values: Values) -> Values:
         freed = self._page.api.delete(values[self._page.run])

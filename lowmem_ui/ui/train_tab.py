@@ -11,7 +11,7 @@ from lowmem_ui.ui.drawing import planning
 from lowmem_ui.ui.drawing.html import heading, message
 from lowmem_ui.ui.model_form import FIRST_MODEL, ModelForm
 from lowmem_ui.ui.settings_form import FIRST_GOAL, SettingsForm
-from lowmem_ui.ui.wiring import Page, Values, hidden_unless
+from lowmem_ui.ui.wiring import Page, Values, visible_if
 
 _WORKING = message("Working out the plan...")
 _CHECKING = "Checking the model and reading the data. The first time with a model, this takes half a minute..."
@@ -54,7 +54,7 @@ class TrainTab:
         def go_on(values: Values) -> Values:
             return {
                 tabs: gr.update(selected="train"),
-                **self._loaded(*page.api.to_train_more(values[page.run], FIRST_GOAL)),
+                **self._loaded(*page.api.continuation_settings(values[page.run], FIRST_GOAL)),
             }
 
         continued = page.on(train_more.click, go_on, [], [tabs, *parts], self._message)
@@ -84,7 +84,7 @@ class TrainTab:
         tried = page.on(
             self._try.click, self._run_trial, self._form, [self._plan, self._trial, self._cancel], self._message
         )
-        page.on(tried.then, lambda _: {self._cancel: hidden_unless(False)}, [], [self._cancel], self._message)
+        page.on(tried.then, lambda _: {self._cancel: visible_if(False)}, [], [self._cancel], self._message)
         page.on(self._cancel.click, self._cancel_trial, [self._trial], [], self._message)
 
     def _chosen(self, values: Values) -> tuple[str, list[str], dict[str, Any]]:
@@ -111,7 +111,7 @@ class TrainTab:
             preview = api.preview(sources, model, **settings)
         except InputError as error:
             needs_columns = {self._data.mapping: gr.update(open=True)} if error.code == "unclear_columns" else {}
-            gate = hidden_unless(error.code == "needs_token")
+            gate = visible_if(error.code == "needs_token")
             problem = self._page.explained(error)
             if error.code == "needs_speaker" and "speaker" not in settings:
                 problem = message("This is a chat history. Choose whose messages to learn, below the data.")
@@ -121,7 +121,7 @@ class TrainTab:
             self._plan: planning.plan(plan) + message(origin and f"This goes on from the adapter {origin}", "warning"),
             self._preview: planning.preview(preview),
             self._command: command,
-            self._model.gate: hidden_unless(False),
+            self._model.gate: visible_if(False),
         }
 
     def _run_trial(self, values: Values) -> Iterator[Values]:
@@ -131,7 +131,7 @@ class TrainTab:
         for trial in api.trial(model, sources, **settings):
             if trial["activity"] != activity:
                 text = message(f"Trial: {trial['activity']}")
-                yield {self._message: text, self._trial: trial["folder"], self._cancel: hidden_unless(True)}
+                yield {self._message: text, self._trial: trial["folder"], self._cancel: visible_if(True)}
             measured, activity = trial["measured"], trial["activity"]
         settings.pop("backup", None)
         yield {self._message: "", self._plan: planning.plan(api.plan(model, sources, **settings), measured)}
@@ -145,7 +145,7 @@ class TrainTab:
         text = (
             message(f"The host has {name} loaded, which takes memory that a run could use.", "warning") if name else ""
         )
-        return {self._occupied: hidden_unless(name), self._occupant: text}
+        return {self._occupied: visible_if(name), self._occupant: text}
 
     def _unload_host(self, _: Values) -> Iterator[Values]:
         assert self._page.host

@@ -176,5 +176,5 @@ def edits_of(components: Iterable[Any]) -> list[Any]:
     return [each.blur if isinstance(each, gr.Textbox) else each.input for each in components]
 
 
-def hidden_unless(condition: object) -> Any:
+def visible_if(condition: object) -> Any:
     return gr.update(visible=bool(condition))

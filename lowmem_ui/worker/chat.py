@@ -176,6 +176,6 @@ def load(request: ChatModels, notify: jobs.Notify) -> Chat:
 if __name__ == "__main__":
     _loaded: list[Chat] = []
     jobs.serve(
-        LOAD.done_by(lambda request, send: _loaded.append(load(request, send))),
-        ANSWER.done_by(lambda request, send: _loaded[-1].answer(request, send)),
+        LOAD.handler(lambda request, send: _loaded.append(load(request, send))),
+        ANSWER.handler(lambda request, send: _loaded[-1].answer(request, send)),
     )

@@ -58,7 +58,7 @@ class Device:
 
     def host_buffer(self, num_bytes: int) -> torch.Tensor:
         """Allocate uninitialised bytes in RAM, where a file can be read straight into them."""
-        return torch.frombuffer(system.own_mapping(max(num_bytes, 1)), dtype=torch.uint8)
+        return torch.frombuffer(system.anonymous_mapping(max(num_bytes, 1)), dtype=torch.uint8)
 
     def mark(self) -> Any:
         """Record an event on the compute stream, for `copying` to wait for. None if the device has no streams."""
@@ -79,13 +79,13 @@ class Device:
         It is measured, since another build of torch can be far from what the plan assumes.
         """
         return Footprint(
-            max(planned.ram_bytes, self._resident_at_start + self.kind.later_ram_bytes), self.context_bytes
+            max(planned.ram_bytes, self._resident_at_start + self.kind.first_step_ram_bytes), self.context_bytes
         )
 
     def cap(self, num_bytes: int) -> None:
         """Make allocations fail beyond this much of the device's own memory."""
 
-    def give_back(self) -> None:
+    def release_memory(self) -> None:
         """Return freed memory to the system."""
         gc.collect()
         system.trim_heap()
@@ -114,7 +114,7 @@ class Accelerator(Device):
         super().__init__()
 
     def host_buffer(self, num_bytes: int) -> torch.Tensor:
-        mapping = system.own_mapping(max(num_bytes, 1))
+        mapping = system.anonymous_mapping(max(num_bytes, 1))
         buffer = torch.frombuffer(mapping, dtype=torch.uint8)
         try:
             mapping.before_release = self.kind.pin(self._backend, buffer.data_ptr(), len(mapping))
@@ -154,8 +154,8 @@ class Accelerator(Device):
             share = min(max(num_bytes - self.context_bytes, 0) / total, 1.0)
             self._backend.set_per_process_memory_fraction(share, self.torch_device)
 
-    def give_back(self) -> None:
-        super().give_back()
+    def release_memory(self) -> None:
+        super().release_memory()
         self._backend.empty_cache()
 
     def _reserved_bytes(self) -> int:

@@ -110,7 +110,7 @@ class MemoryController:
             self._note("Windows seems to have moved part of the run's VRAM into RAM, which makes it crawl.")
             self._steering.ran_out("vram", 1)
             self._arranged = None
-            self._device.give_back()
+            self._device.release_memory()
 
     def attempt(self, action: Callable[[], _T]) -> _T:
         """Run `action` in a layout that fits, retrying when memory runs out. It must be safe to abandon and repeat."""
@@ -197,7 +197,7 @@ class MemoryController:
         self._device.cap(max(self._room.vram_bytes, needs.vram_bytes))
         self.on_layout(layout)
         # Small tensors fragment the heap, which no plan can count. Trimming it is slow, so that waits for a threshold.
-        share = 0.97 if layout.is_roomy else _TRIM_SHARE
+        share = 0.97 if layout.keeps_all_activations else _TRIM_SHARE
         self._trim_above_bytes = share * needs.ram_bytes if self._device.kind.is_cpu else math.inf
         self._arranged = layout
 
@@ -225,7 +225,7 @@ class MemoryController:
 
     def _recover(self, pool: Pool, failures: int) -> None:
         self._arranged = None
-        self._device.give_back()
+        self._device.release_memory()
         self._saver.save_after_fault()
         if self._steering.ran_out(pool, failures) or failures == 1:
             text = f"Ran out of {pool.upper()}. The work is repeated with less memory, to the same result."

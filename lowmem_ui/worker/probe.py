@@ -41,4 +41,4 @@ def _try_quantising(device: Device) -> Diagnosis:
 
 
 if __name__ == "__main__":
-    jobs.serve(PROBE.done_by(_job))
+    jobs.serve(PROBE.handler(_job))

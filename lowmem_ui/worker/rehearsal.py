@@ -73,4 +73,4 @@ def _job(request: RehearsalRequest, send: jobs.Send[None]) -> None:
 
 
 if __name__ == "__main__":
-    jobs.serve(REHEARSAL.done_by(_job))
+    jobs.serve(REHEARSAL.handler(_job))

@@ -116,7 +116,7 @@ def _trial(config: Any) -> tuple[float, bool]:
     ]
     with system.scratch_folder() as folder:
         # safetensors renames a new file, which a virus scanner may be holding open.
-        system.despite_scanners(lambda: plain.save_pretrained(folder), SafetensorError)
+        system.retry_while_locked(lambda: plain.save_pretrained(folder), SafetensorError)
         stepper = _stepper(str(folder))
         base = find_base(str(folder))
         may_pack = _packs_exactly(stepper, read_facts(base.config, base.tensors(), "none"))
@@ -190,4 +190,4 @@ def _job(request: SelfCheckRequest, send: jobs.Send[SelfCheck]) -> None:
 
 
 if __name__ == "__main__":
-    jobs.serve(SELF_CHECK.done_by(_job))
+    jobs.serve(SELF_CHECK.handler(_job))

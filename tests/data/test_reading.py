@@ -355,3 +355,11 @@ def test_a_guessed_code_page_is_a_warning_wherever_the_data_is_read(encoding, is
     (tmp_path / "a.csv").write_bytes(table().encode(encoding))
     list(Examples([tmp_path / "a.csv"], Recipe(), findings := Findings()))
     assert any("Windows-1251, which is a guess" in warning for warning in findings.warnings()) == is_a_guess
+
+
+def test_a_preview_without_a_model_does_not_mark_an_answer_that_is_only_context(tmp_path):
+    turns = [("user", "Hi", 1), ("assistant", "Bad", 0), ("user", "Again", 1), ("assistant", "Good", 1)]
+    chat = [{"role": role, "content": text, "weight": weight} for role, text, weight in turns]
+    (tmp_path / "chat.json").write_text(json.dumps({"messages": chat}), encoding="utf-8")
+    (example,) = api.preview(tmp_path / "chat.json")["examples"]
+    assert [each["text"] for each in example["stretches"] if each["learned"]] == ["Good\n"]

@@ -218,7 +218,7 @@ def test_xets_own_errors_are_waited_out_and_a_long_transfer_earns_new_patience(c
         return "done"
 
     with outages.transferring(print):
-        assert outages.patiently(upload) == "done"
+        assert outages.retry_through_outage(upload) == "done"
     assert outages.outage_of(BrokenPipeError()) is None
 
 

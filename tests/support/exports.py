@@ -34,7 +34,7 @@ def export(source, out, *, on=None, check=False, **options):
 def _job(job, request, notify, device):
     """Its messages are handed on once it has ended."""
     sent = []
-    result = (write.write if job is WRITE else check.measure_anywhere)(request, device, sent.append)
+    result = (write.write if job is WRITE else check.measure_with_cpu_fallback)(request, device, sent.append)
     for message in sent:
         notify(message)
     return result

@@ -77,7 +77,7 @@ def test_a_kill_ends_the_whole_family_and_is_told_from_a_crash(start):
     )
     process, pids = start(program, *SLEEPER)
     family = [psutil.Process(int(pid)) for pid in pids.split()]
-    assert {member.pid for member in family} < set(system.own_family())
+    assert {member.pid for member in family} < set(system.own_process_tree())
     system.kill_process(process.pid)
     assert have_ended(*family)
     assert process.wait() not in (0, 1)  # With which Python itself ends and fails.
@@ -95,7 +95,7 @@ def test_windows_is_asked_to_stay_awake_only_meanwhile():
 def test_a_dropped_mapping_goes_back_to_the_system_and_the_peak_remembers_it(start):
     program = (
         "read = lambda: (system.resident_bytes(), system.peak_resident_bytes())\n"
-        "before, mapping = read(), system.own_mapping(200_000_000)\n"
+        "before, mapping = read(), system.anonymous_mapping(200_000_000)\n"
         "for _ in range(200): mapping.write(b'x' * 1_000_000)\n"
         "during = read(); del mapping\n"
         "print(json.dumps([before, during, read()]))"

@@ -15,7 +15,7 @@ _MOST_PROMPT_CHARACTERS = 1500  # Only the latest messages form a prompt, since 
 
 
 @dataclass(frozen=True)
-class Said:
+class HistoryMessage:
     """One message in a messenger's history."""
 
     place: str
@@ -27,7 +27,7 @@ class Said:
 @dataclass(frozen=True)
 class ChatHistory:
     messenger: str
-    threads: list[list[Said]]
+    threads: list[list[HistoryMessage]]
     num_left_out: int  # How many service lines, attachments and forwarded messages were dropped.
 
     def speakers(self) -> Counter[str]:
@@ -69,12 +69,12 @@ def _spelled(typed: str, names: Counter[str]) -> str | None:
     return typed if typed in names else next(alike, None)
 
 
-def _conversations(thread: list[Said]) -> Iterator[list[Said]]:
+def _conversations(thread: list[HistoryMessage]) -> Iterator[list[HistoryMessage]]:
     starts = [n for n in range(1, len(thread)) if thread[n].seconds - thread[n - 1].seconds > _LONG_SILENCE_SECONDS]
     return (thread[start:stop] for start, stop in itertools.pairwise([0, *starts, len(thread)]) if stop)
 
 
-def _turns(conversation: list[Said], own: str | None, *, is_group: bool) -> list[Message]:
+def _turns(conversation: list[HistoryMessage], own: str | None, *, is_group: bool) -> list[Message]:
     """Convert a conversation to chat turns, with `own` as the assistant. One side's consecutive messages are one turn.
 
     In a group, all the others are the user, and each of their lines says who wrote it.

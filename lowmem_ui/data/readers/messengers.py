@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
-from lowmem_ui.data.readers.histories import ChatHistory, Said
+from lowmem_ui.data.readers.histories import ChatHistory, HistoryMessage
 from lowmem_ui.errors import InputError
 
 # The types of message that a person wrote. Older exports give the type as a number.
@@ -44,7 +44,7 @@ def _chats(value: Any) -> list[dict[str, Any]]:
     return [chat for chat in chats if isinstance(chat, dict) and isinstance(chat.get("messages"), list)]
 
 
-def _from_telegram(message: dict[str, Any]) -> tuple[str, Said] | None:
+def _from_telegram(message: dict[str, Any]) -> tuple[str, HistoryMessage] | None:
     if message["type"] != "message" or "forwarded_from" in message or "via_bot" in message:
         return None
     parts = message["text"] if isinstance(message["text"], list) else [message["text"]]
@@ -53,21 +53,23 @@ def _from_telegram(message: dict[str, Any]) -> tuple[str, Said] | None:
     return _said(message, date, message.get("from_id"), message.get("from") or "Deleted account", text)
 
 
-def _from_discord(message: dict[str, Any]) -> tuple[str, Said] | None:
+def _from_discord(message: dict[str, Any]) -> tuple[str, HistoryMessage] | None:
     if str(message["type"]) not in _DISCORD_WORDS:
         return None
     author = message["author"]  # The account's name is used, since a nickname differs from server to server.
     return _said(message, message["timestamp"], author.get("id"), author["name"], message["content"])
 
 
-def _said(message: dict[str, Any], date: str, account: object, name: str, text: str) -> tuple[str, Said] | None:
+def _said(
+    message: dict[str, Any], date: str, account: object, name: str, text: str
+) -> tuple[str, HistoryMessage] | None:
     moment = datetime.fromisoformat(date)
     seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     place = f"message {message['id']} of {moment:%Y-%m-%d}"
-    return (str(account), Said(place, seconds, name.strip(), text.strip())) if text.strip() else None
+    return (str(account), HistoryMessage(place, seconds, name.strip(), text.strip())) if text.strip() else None
 
 
-def _told_apart(threads: list[list[tuple[str, Said]]]) -> list[list[Said]]:
+def _told_apart(threads: list[list[tuple[str, HistoryMessage]]]) -> list[list[HistoryMessage]]:
     """Append the account's id to a speaker's name wherever several accounts share that name."""
     accounts: dict[str, set[str]] = defaultdict(set)
     for account, said in (each for thread in threads for each in thread):

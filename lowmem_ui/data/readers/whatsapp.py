@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date
 
-from lowmem_ui.data.readers.histories import ChatHistory, Said
+from lowmem_ui.data.readers.histories import ChatHistory, HistoryMessage
 from lowmem_ui.errors import InputError
 
 _LEFT_MARK, _RIGHT_MARK = "\u200e", "\u200f"
@@ -83,7 +83,7 @@ def history_of(name: str, phone: str, lines: Iterable[str]) -> ChatHistory:
         odd = next(entry.line for entry in dated if entry.spelling != spelling or not entry.time(order))
         raise InputError(f"The dates in {name} are written in several ways, as at line {odd}. Give each export apart.")
     thread = [
-        Said(f"line {entry.line}", 60 * entry.time(order), entry.speaker, text)
+        HistoryMessage(f"line {entry.line}", 60 * entry.time(order), entry.speaker, text)
         for entry in entries
         if entry.speaker and (text := _words(entry.lines))
     ]

@@ -7,7 +7,7 @@ from lowmem_ui.hardware.libraries import torch_has_cuda
 class Cpu(DeviceKind):
     name, home, is_cpu, has_streams = "cpu", "ram", True, False
     runtime_ram_bytes = 800_000_000 if torch_has_cuda() else 474_000_000
-    later_ram_bytes = 60_000_000
+    first_step_ram_bytes = 60_000_000
     flops, decode_seconds_per_weight = 100e9, 1.5e-9
     largest_micro_batch = 1024
     # A CPU is quickest on blocks that stay in its cache.

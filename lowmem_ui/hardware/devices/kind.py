@@ -54,7 +54,7 @@ class DeviceKind(ABC):
     has_streams = True  # Whether it can copy while it computes, and a machine may have several such devices.
 
     runtime_ram_bytes = 1_900_000_000  # What a worker's libraries hold in RAM, as measured with the tested versions.
-    later_ram_bytes = 700_000_000  # The part of `runtime_ram_bytes` that is loaded only during the first step.
+    first_step_ram_bytes = 700_000_000  # The part of `runtime_ram_bytes` that is loaded only during the first step.
     context_bytes = 0  # The device memory that the driver is assumed to hold, until a worker has measured it.
 
     # These two only rank layouts, and are never shown as times.

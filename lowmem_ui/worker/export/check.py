@@ -95,7 +95,7 @@ def _with_adapter(trained: Trained, merged: Merged, strength: float, device: Dev
         raise InputError("the adapter has no LoRA on the text model, and the check's examples are text")
     targets, tokens = sorted({key.removeprefix(KEY_PREFIX).partition(".lora_")[0] for key in state}), {}
     model.module.config.get_text_config().tie_word_embeddings = model.module.config.tie_word_embeddings = False
-    for name in model.skeleton.table_names:
+    for name in model.skeleton.embedding_and_head_names:
         if (change := merged.weights[placement.keys[name]].change) and change.new_rows:
             module_name = name.removesuffix(".weight")
             tokens[module_name] = list(change.row_numbers)
@@ -137,21 +137,25 @@ def _predict(model: FileModel, rows: list[Row], on_layer: Callable[[int], None])
     return result
 
 
-def measure_anywhere(request: ExportRequest, device: Device, send: jobs.Notify) -> dict[str, Predictions]:
+def measure_with_cpu_fallback(request: ExportRequest, device: Device, send: jobs.Notify) -> dict[str, Predictions]:
     """Run `measure` on `device`, and again on the CPU if VRAM runs out."""
     try:
         return measure(request, device, jobs.progress(send, "Checking"))
     except RuntimeError as error:
         if lacking_memory(error) != "vram":
             raise
-    device.give_back()
+    device.release_memory()
     send(Notice("The card ran out of memory, so the check ran on the CPU."))
     return measure(request, Device(), jobs.progress(send, "Checking"))
 
 
 def _job(request: ExportRequest, send: jobs.Send[dict[str, Predictions]]) -> None:
-    send(Result(measure_anywhere(request, open_device(Budget(devices=request.device), cpu_if_full=True)[0], send)))
+    send(
+        Result(
+            measure_with_cpu_fallback(request, open_device(Budget(devices=request.device), cpu_if_full=True)[0], send)
+        )
+    )
 
 
 if __name__ == "__main__":
-    jobs.serve(CHECK.done_by(_job))
+    jobs.serve(CHECK.handler(_job))

@@ -9,7 +9,7 @@ import torch
 from lowmem_ui.errors import InputError
 from lowmem_ui.models.base import Base
 from lowmem_ui.models.headers import Span
-from lowmem_ui.models.layers import is_beside_the_text, layer_matrices, stores_inputs_first
+from lowmem_ui.models.layers import is_outside_text_model, layer_matrices, stores_inputs_first
 from lowmem_ui.runs.changes import Change, read_changes
 from lowmem_ui.runs.renaming import match_names, require_distinct
 from lowmem_ui.runs.trained import Trained
@@ -18,7 +18,7 @@ from lowmem_ui.worker.export.pipe import Pipe
 from lowmem_ui.worker.export.rounding import ExactProduct, StochasticRounding, subtract
 from lowmem_ui.worker.weights import files
 from lowmem_ui.worker.weights.quantise import as_trained
-from lowmem_ui.worker.weights.stored import Plain, Turned, Weight
+from lowmem_ui.worker.weights.stored import Plain, Transposed, Weight
 
 _Result = TypeVar("_Result")
 
@@ -133,7 +133,7 @@ class Merged:
             original, change = originals[source], changes.get(key)
             weights[key] = MergedWeight(
                 key,
-                Turned.of(original) if original.is_quantised and key in turned else original,
+                Transposed.of(original) if original.is_quantised and key in turned else original,
                 float_type if original.is_quantised else tensors[source].dtype,
                 change,
                 key in turned or bool(change and change.is_embedding),
@@ -160,7 +160,7 @@ def place_changes(base: Base, changes: dict[str, Change]) -> tuple[dict[str, Cha
     by_key = {
         key: changes[name]
         for name, key in stored.items()
-        if key in in_layers or len(tensors[key].shape) < 2 or is_beside_the_text(key)
+        if key in in_layers or len(tensors[key].shape) < 2 or is_outside_text_model(key)
     }
     changes = {name: change for name, change in changes.items() if stored.get(name) not in by_key}
     if not changes:
@@ -175,7 +175,7 @@ def place_changes(base: Base, changes: dict[str, Change]) -> tuple[dict[str, Cha
     keys, names = placement.keys, model_names(skeleton.module, base, changes)
     _require_names(changes, [name for name in names if names[name] in keys or names[name] in placement.joined], base)
     changes = {names[name]: change for name, change in changes.items()}
-    embedding, head = skeleton.table_names
+    embedding, head = skeleton.embedding_and_head_names
     copies = {}
     is_tied = skeleton.module.get_parameter(embedding) is skeleton.module.get_parameter(head)
     if is_tied and (embedding in changes or head in changes):
@@ -190,11 +190,11 @@ def place_changes(base: Base, changes: dict[str, Change]) -> tuple[dict[str, Cha
     tables = [keys[embedding], keys[head]] if embedding in changes or head in changes else []
     by_key |= {keys[name]: change for name, change in changes.items() if name in keys}
     for name in changes.keys() & placement.joined:
-        by_key |= _parted(changes[name], {key: tensors[key].shape[0] for key in placement.joined[name]})
+        by_key |= _split_by_rows(changes[name], {key: tensors[key].shape[0] for key in placement.joined[name]})
     return by_key, copies, tables
 
 
-def _parted(change: Change, num_rows: dict[str, int]) -> dict[str, Change]:
+def _split_by_rows(change: Change, num_rows: dict[str, int]) -> dict[str, Change]:
     """Split the change to a matrix whose rows are stored under several keys into one change for each key."""
     parts, start = {}, 0
     for key, count in num_rows.items():

@@ -46,7 +46,7 @@ class Pipe:
         except RuntimeError as error:
             if lacking_memory(error) != "vram":
                 raise
-        self._device.give_back()
+        self._device.release_memory()
         self._device = Device()
         self._on_note("The card ran out of memory, so the export went on from that block on the CPU.")
         return work(item, HOST)

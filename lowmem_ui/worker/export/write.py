@@ -13,7 +13,7 @@ from lowmem_ui.models.headers import Span
 from lowmem_ui.protocol import Notice, Result
 from lowmem_ui.runs.changes import read_changes, unknown_options
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROGRESS
-from lowmem_ui.runs.renaming import AdapterFiles, has_stored_names
+from lowmem_ui.runs.renaming import AdapterFiles, needs_no_renaming
 from lowmem_ui.runs.trained import Trained
 from lowmem_ui.settings.schema import Budget
 from lowmem_ui.worker.device import HOST, Device, open_device
@@ -107,7 +107,7 @@ def _fitted(trained: Trained) -> AdapterFiles:
 
     Asking transformers for those names costs seconds of imports, so it is done only where they may differ.
     """
-    if has_stored_names(trained):
+    if needs_no_renaming(trained):
         return AdapterFiles.of(trained.adapter)
     from lowmem_ui.worker.model.fitting import for_export
 
@@ -137,4 +137,4 @@ def _job(request: ExportRequest, send: jobs.Send[None]) -> None:
 
 
 if __name__ == "__main__":
-    jobs.serve(WRITE.done_by(_job))
+    jobs.serve(WRITE.handler(_job))

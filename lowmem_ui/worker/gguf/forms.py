@@ -63,7 +63,7 @@ class Forms:
     def __init__(self, config: Any, skeleton: Skeleton) -> None:
         self._architecture, self._text = GGUF_ARCHITECTURES[config.model_type], config.get_text_config()
         self._skeleton, self.prefix = skeleton, skeleton.stack_name.removesuffix("layers")
-        self._head = skeleton.table_names[1]
+        self._head = skeleton.embedding_and_head_names[1]
         kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == self._architecture)
         self._table = gguf.get_tensor_name_map(kind, self._text.num_hidden_layers)
 
@@ -93,7 +93,7 @@ def forms_of(config: Any, keys: Iterable[str]) -> dict[Form, list[str]]:
     result = {forms.of(name): [key] for name, key in placement.keys.items() if name.startswith(forms.prefix)}
     for name, experts in placement.stacked.items():
         result |= zip(forms.of_experts(name), map(list, zip(*experts, strict=True)), strict=True)
-    embedding, head = skeleton.table_names
+    embedding, head = skeleton.embedding_and_head_names
     if skeleton.module.get_parameter(head) is not skeleton.module.get_parameter(embedding):
         if config.model_type == "gemma2":
             raise InputError(

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from lowmem_ui.models.gguf.config_from_header import config_of
 from lowmem_ui.models.gguf.header import BrokenFile, Entry, Header
-from lowmem_ui.models.gguf.stated import config_of
 from lowmem_ui.models.headers import Span
 from lowmem_ui.models.layers import holds_experts
 from lowmem_ui.worker.device import Device
@@ -25,7 +25,7 @@ def read_model(path: Path, device: Device) -> FileModel:
     header = Header.of(path)
     config = config_of(header)
     model = FileModel(config, device, torch.float32)
-    forms, (embedding, head) = Forms(config, model.skeleton), model.skeleton.table_names
+    forms, (embedding, head) = Forms(config, model.skeleton), model.skeleton.embedding_and_head_names
     weights, used = {}, set()
     for name, tensor in model.module.state_dict().items():
         parts = forms.of_experts(name) if holds_experts(tuple(tensor.shape)) else []

@@ -113,7 +113,7 @@ class Adapter:
             for module in layer.values():
                 compat.set_tensor(module, "weight", None)
 
-    def drop_by(self, token_keys: torch.Tensor | None) -> None:
+    def set_dropout_keys(self, token_keys: torch.Tensor | None) -> None:
         """Set the per-token keys, from `dropout_keys`, that decide the next dropout masks. None turns dropout off."""
         self._dropout_keys.of_tokens = token_keys
 

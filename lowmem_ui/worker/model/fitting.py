@@ -9,9 +9,9 @@ from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImage
 
 from lowmem_ui.errors import InputError
 from lowmem_ui.models.base import Base
-from lowmem_ui.models.layers import is_beside_the_text
+from lowmem_ui.models.layers import is_outside_text_model
 from lowmem_ui.runs.changes import read_changes
-from lowmem_ui.runs.renaming import AdapterFiles, has_stored_names, match_names, require_distinct
+from lowmem_ui.runs.renaming import AdapterFiles, match_names, needs_no_renaming, require_distinct
 from lowmem_ui.runs.trained import Trained
 from lowmem_ui.worker.model.placement import Placement
 from lowmem_ui.worker.model.skeleton import Skeleton, read_config
@@ -30,7 +30,7 @@ def for_text(module: Any, trained: Trained) -> AdapterFiles:
     """Return the adapter renamed for a text-only model, which may have been built without its vision tower."""
     changes = read_changes(trained.adapter)
     names = model_names(module, trained.base, changes)
-    if lost := [name for name in changes if name not in names and not is_beside_the_text(name)]:
+    if lost := [name for name in changes if name not in names and not is_outside_text_model(name)]:
         raise InputError(
             f"PEFT has no place for the adapter's {lost[0]} in {trained.base.name} as transformers builds it. "
             "If it was trained on another model, name that one with --base."
@@ -40,7 +40,7 @@ def for_text(module: Any, trained: Trained) -> AdapterFiles:
 
 def for_chat(module: Any, trained: Trained) -> AdapterFiles:
     """Return the adapter renamed as by `for_text`, unless PEFT can already load its names as they are."""
-    adapter = AdapterFiles.of(trained.adapter) if has_stored_names(trained) else for_text(module, trained)
+    adapter = AdapterFiles.of(trained.adapter) if needs_no_renaming(trained) else for_text(module, trained)
     if not adapter.tensors:
         raise InputError("This adapter changes only how the model sees or hears, which a chat in text cannot show.")
     return adapter

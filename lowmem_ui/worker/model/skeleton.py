@@ -20,7 +20,7 @@ from transformers.pytorch_utils import Conv1D
 from lowmem_ui import failures
 from lowmem_ui.errors import InputError
 from lowmem_ui.models.base import read_json
-from lowmem_ui.models.layers import holds_experts, is_beside_the_text
+from lowmem_ui.models.layers import holds_experts, is_outside_text_model
 from lowmem_ui.worker.model.placement import Placement
 
 _LARGE_WEIGHTS = 2**24
@@ -102,7 +102,7 @@ class Skeleton:
         return next(f"{name}.weight" for name, each in self.module.named_modules() if each is module)
 
     @property
-    def table_names(self) -> tuple[str, str]:
+    def embedding_and_head_names(self) -> tuple[str, str]:
         """The names of the embedding's weight and the head's weight, which some models tie."""
         return self.weight_name(self.module.get_input_embeddings()), self.weight_name(self.head)
 
@@ -110,7 +110,7 @@ class Skeleton:
         lists = {
             name: module
             for name, module in self.module.named_modules()
-            if isinstance(module, nn.ModuleList) and not is_beside_the_text(name)
+            if isinstance(module, nn.ModuleList) and not is_outside_text_model(name)
         }
         if not lists:
             raise InputError("This model has no stack of layers. Choose another model.")

@@ -8,7 +8,7 @@ import torch
 
 from lowmem_ui.errors import InputError
 from lowmem_ui.models.headers import read_header
-from lowmem_ui.models.layers import place_in_a_stack
+from lowmem_ui.models.layers import split_layer_key
 from lowmem_ui.runs import checkpoints
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER, PROGRESS
 from lowmem_ui.runs.origin import matrices_of
@@ -68,7 +68,7 @@ def start_from(adapter: Adapter, folder: Path) -> None:
     matrices = matrices_of(folder)
     for key, tensor in adapter.named([state.weights for state in adapter.layers]).items():
         module, _, side = key.removesuffix(".weight").rpartition(".lora_")
-        layer, name = place_in_a_stack(module) or (-1, module)
+        layer, name = split_layer_key(module) or (-1, module)
         if (span := matrices.get((layer, name, side))) and span.shape == tensor.shape:
             tensor.copy_(files.read(matrices.pop((layer, name, side))))
     if matrices:

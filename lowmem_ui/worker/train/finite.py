@@ -49,7 +49,7 @@ class FiniteGuard:
         if progress.compute == "fp16" and progress.steps_since_overflow % _STEPS_BEFORE_SCALE_GROWS == 0:
             progress.loss_scale *= 2
 
-    def refuse_evaluation(self) -> None:
+    def skip_evaluation(self) -> None:
         """Handle a held-out loss that is not finite: switch from fp16 to fp32, or else report that it is left out."""
         self._leave_fp16()
         self._report(Notice("The held-out loss was not a finite number, and is left out.", self._progress.step))

@@ -57,7 +57,7 @@ class Training:
     def _loop(self) -> None:
         progress, schedule, memory = self._progress, self._schedule, self.memory
         stepper = memory.attempt(self._load)
-        self._ranks.follow_leader(self._state(stepper).tensors(), self._requests.check)
+        self._ranks.broadcast(self._state(stepper).tensors(), self._requests.check)
         self._report(ActivityChanged("running", "Training"))
         while True:
             if schedule.evaluates_after(progress.step):
@@ -112,7 +112,7 @@ class Training:
         totals = self._held_out.measure_all(stepper)
         self._weights.require_unchanged()
         if not math.isfinite(totals.loss):
-            self._guard.refuse_evaluation()
+            self._guard.skip_evaluation()
             return
         self._report(Evaluated(step=progress.step, loss=totals.loss, metrics=totals.metrics(), seconds=totals.seconds))
         if (progress.step or self._run.record.start_from) and progress.record_loss("held-out", totals.loss):

@@ -15,7 +15,7 @@ from lowmem_ui.worker.model.streamed import StreamedModel
 
 
 @dataclass
-class _Tally:
+class _RunningSoftmax:
     """The running softmax's state, with one row for each token."""
 
     hidden: torch.Tensor
@@ -24,10 +24,10 @@ class _Tally:
     peak: torch.Tensor  # The largest non-target logit so far.
     mass: torch.Tensor  # The sum of exp(logit - peak) over the non-target logits.
     pull: torch.Tensor  # The gradient of `mass` with respect to the hidden state.
-    target_pull: torch.Tensor  # The gradient of the target's logit with respect to the hidden state.
+    target_gradient: torch.Tensor  # The gradient of the target's logit with respect to the hidden state.
 
-    def rows(self, start: int, stop: int) -> "_Tally":
-        return _Tally(*(getattr(self, field.name)[start:stop] for field in fields(self)))
+    def rows(self, start: int, stop: int) -> "_RunningSoftmax":
+        return _RunningSoftmax(*(getattr(self, field.name)[start:stop] for field in fields(self)))
 
 
 @torch.no_grad()
@@ -41,7 +41,7 @@ def score(
         return torch.full((count, columns), value, dtype=dtype, device=hidden.device)
 
     lowest = torch.finfo(torch.float32).min
-    tally = _Tally(
+    tally = _RunningSoftmax(
         hidden, targets[:, None], filled(0), filled(lowest), filled(0), filled(0, width), filled(0, width, hidden.dtype)
     )
     at_once = min(count, HEAD_TOKENS_AT_ONCE)
@@ -54,7 +54,7 @@ def score(
 
     log_others = tally.peak + tally.mass.log()
     log_total = torch.logaddexp(log_others, tally.target_logit)
-    gradients = tally.pull.div_(tally.mass).sub_(tally.target_pull).mul_((log_others - log_total).exp())
+    gradients = tally.pull.div_(tally.mass).sub_(tally.target_gradient).mul_((log_others - log_total).exp())
     return (log_total - tally.target_logit)[:, 0], gradients
 
 
@@ -78,7 +78,12 @@ def _logits(
 
 
 def _add_block(
-    tally: _Tally, logits: torch.Tensor, slope: torch.Tensor | None, block: torch.Tensor, first: int, learn: bool
+    tally: _RunningSoftmax,
+    logits: torch.Tensor,
+    slope: torch.Tensor | None,
+    block: torch.Tensor,
+    first: int,
+    learn: bool,
 ) -> None:
     column = (tally.target - first).clamp(0, len(block) - 1)
     is_here = column == tally.target - first
@@ -93,5 +98,5 @@ def _add_block(
     tally.mass.mul_(fade).add_(odds.sum(1, keepdim=True))
     if learn:
         target_slope = is_here if slope is None else is_here * slope.gather(1, column)
-        tally.target_pull.addcmul_(block[column[:, 0]], target_slope.to(block.dtype))
+        tally.target_gradient.addcmul_(block[column[:, 0]], target_slope.to(block.dtype))
         tally.pull.mul_(fade).add_(_times((odds if slope is None else odds.mul_(slope)).to(block.dtype), block))

@@ -29,7 +29,7 @@ class RankLost(Exception):
 class RankGroup:
     """A group of just one rank, and the base class of larger groups."""
 
-    rank, size, size_here = 0, 1, 1
+    rank, size, local_size = 0, 1, 1
 
     @property
     def leads(self) -> bool:
@@ -51,7 +51,7 @@ class RankGroup:
         """Wait for every rank, sum `tensors` over the ranks in place, and return the sums of `values`."""
         return values
 
-    def follow_leader(self, tensors: Iterable[torch.Tensor], while_waiting: Callable[[], None]) -> None:
+    def broadcast(self, tensors: Iterable[torch.Tensor], while_waiting: Callable[[], None]) -> None:
         """Overwrite `tensors` with the leader's values."""
 
     def close(self) -> None:
@@ -69,11 +69,11 @@ class GlooRankGroup(RankGroup):
             dist.init_process_group("gloo", store=meeting, rank=rank, world_size=size, timeout=_PATIENCE)
         state = PartialState(cpu=True, backend="gloo", timeout=_PATIENCE)
         self.rank, self.size = state.process_index, state.num_processes
-        self.size_here = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
+        self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
 
     def gather(self, value: _T) -> list[_T]:
         values: list[Any] = [None] * self.size
-        with _noticing_loss():
+        with _raising_rank_lost():
             dist.all_gather_object(values, value)
         return values
 
@@ -81,17 +81,17 @@ class GlooRankGroup(RankGroup):
         self, values: list[float], tensors: Iterable[torch.Tensor], while_waiting: Callable[[], None]
     ) -> list[float]:
         total = torch.tensor(values, dtype=torch.float64)
-        with _noticing_loss():
+        with _raising_rank_lost():
             work = dist.all_reduce(total, async_op=True)
         while not work.is_completed():
             while_waiting()
             time.sleep(_POLL_SECONDS)
-        with _noticing_loss():
+        with _raising_rank_lost():
             work.wait()
         _through_ram(tensors, dist.all_reduce)
         return total.tolist()
 
-    def follow_leader(self, tensors: Iterable[torch.Tensor], while_waiting: Callable[[], None]) -> None:
+    def broadcast(self, tensors: Iterable[torch.Tensor], while_waiting: Callable[[], None]) -> None:
         self.add_up([0], [], while_waiting)
         _through_ram(tensors, lambda tensor: dist.broadcast(tensor, 0))
 
@@ -104,13 +104,13 @@ class GlooRankGroup(RankGroup):
 def _through_ram(tensors: Iterable[torch.Tensor], exchange: Callable[[torch.Tensor], object]) -> None:
     for tensor in tensors:
         in_ram = tensor.cpu()
-        with _noticing_loss():
+        with _raising_rank_lost():
             exchange(in_ram)
         tensor.copy_(in_ram)
 
 
 @contextlib.contextmanager
-def _noticing_loss() -> Iterator[None]:
+def _raising_rank_lost() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

@@ -48,7 +48,7 @@ def find_start(run: RunFolder, device: Device, ranks: RankGroup, report: Report,
 
 def _resume_point(run: RunFolder, device: Device, report: Report, *, avoid_fp16: bool) -> tuple[Progress, Path | None]:
     record = run.record
-    checkpoint = checkpoints.newest_whole(run.checkpoints) or _second_look(run)
+    checkpoint = checkpoints.newest_whole(run.checkpoints) or _recheck_checkpoints(run)
     if checkpoint:
         progress = Progress.of(checkpoint)
         progress.base = record.base  # Restoring a backup may have found the base model in another folder.
@@ -70,7 +70,7 @@ def _resume_point(run: RunFolder, device: Device, report: Report, *, avoid_fp16:
     return progress, checkpoint
 
 
-def _second_look(run: RunFolder) -> Path | None:
+def _recheck_checkpoints(run: RunFolder) -> Path | None:
     """Look again for a good checkpoint, and raise if any cannot be read.
 
     Starting afresh prunes every checkpoint, so one that is only unreachable must not be mistaken for damaged.
@@ -117,5 +117,5 @@ def _workload(run: RunFolder, device: Device, ranks: RankGroup, compute: Compute
     longest = int(max(lengths.max(), held_out.max(initial=0)))
     record = run.record
     rows = Rows(lengths.reshape(-1, record.recipe.objective.rows_each), longest, record.shared_prefix, record.may_pack)
-    workload = workload_of(record.base, record.recipe, rows, compute, device.kind, (ranks.size, ranks.size_here))
+    workload = workload_of(record.base, record.recipe, rows, compute, device.kind, (ranks.size, ranks.local_size))
     return dataclasses.replace(workload, runtime=device.runtime_footprint(workload.runtime))

@@ -22,7 +22,7 @@ from lowmem_ui.worker.train.activations import ActivationStore
 from lowmem_ui.worker.train.loss import score
 from lowmem_ui.worker.train.micro_batch import Tokens, for_rows
 
-Weigh = Callable[[torch.Tensor], torch.Tensor]  # Maps the rows' losses to their weights in the step's loss.
+RowWeights = Callable[[torch.Tensor], torch.Tensor]  # Maps the rows' losses to their weights in the step's loss.
 
 
 @dataclass
@@ -74,7 +74,9 @@ class Stepper:
 
     def arrange(self, layout: Layout) -> None:
         self.layout = layout
-        system.keep_freed_memory(2**28 if layout.is_roomy and self.model.device.kind.is_cpu else system.LEAN_HEAP_BYTES)
+        system.keep_freed_memory(
+            2**28 if layout.keeps_all_activations and self.model.device.kind.is_cpu else system.LEAN_HEAP_BYTES
+        )
         if layout.adapter_home != "vram":
             self.adapter.move(self.model.device.place(layout.adapter_home))
         self.model.arrange(layout)
@@ -86,7 +88,7 @@ class Stepper:
         return self.losses(rows, dropout_seed, scale / num_learned).sum().item() / num_learned
 
     def losses(
-        self, rows: Sequence[Row], dropout_seed: list[int] | None = None, weight: float | Weigh | None = None
+        self, rows: Sequence[Row], dropout_seed: list[int] | None = None, weight: float | RowWeights | None = None
     ) -> torch.Tensor:
         """Return each row's summed loss. With `weight`, also set the adapter's gradients to the weighted sum's."""
         batching = for_rows(self.batching, rows, with_dropout=dropout_seed is not None)
@@ -114,7 +116,7 @@ class Stepper:
                     self._run_wave(groups, None if weight is None else store, on_losses)
         finally:
             self.adapter.unbind()
-            self.adapter.drop_by(None)
+            self.adapter.set_dropout_keys(None)
         return losses
 
     def _run_wave(
@@ -205,7 +207,7 @@ class Stepper:
 
     def _call(self, index: int, batch: _MicroBatch, flow: Flow, weights: torch.Tensor) -> Flow:
         self.adapter.bind(index, weights)
-        self.adapter.drop_by(batch.tokens.dropout_keys)
+        self.adapter.set_dropout_keys(batch.tokens.dropout_keys)
         return batch.calls[index](flow)
 
 

@@ -32,7 +32,7 @@ def live(context: WorkerContext) -> int:
     except RuntimeError as error:
         if lacking_memory(error) is None:
             raise
-        text = "The card is too full for CUDA to start." + WAITS_FOR_ROOM
+        text = "There is too little memory for the card to start." + WAITS_FOR_ROOM
         report(ActivityChanged("waiting", text))
         time.sleep(_FULL_CARD_PAUSE_SECONDS)
         return RESTART_EXIT
@@ -41,7 +41,7 @@ def live(context: WorkerContext) -> int:
     if warning:
         report(Notice(warning))
     ranks = GlooRankGroup(options.get("store")) if num_ranks > 1 else RankGroup()
-    device.shares_ram = ranks.size_here > 1
+    device.shares_ram = ranks.local_size > 1
     return work_on(replace(context, options={**options, "had_no_vram": budget.vram == 0}), device, ranks)
 
 
@@ -54,7 +54,7 @@ def work_on(context: WorkerContext, device: Device, ranks: RankGroup | None = No
         with contextlib.suppress(OverflowsFp16):
             return _train(context, device, group, avoid_fp16=False)
         report(Notice("This model overflows in fp16. The run goes on in fp32, which is slower but safe."))
-        device.give_back()
+        device.release_memory()
         return _train(context, device, group, avoid_fp16=True)
 
     try:

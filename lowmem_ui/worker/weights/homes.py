@@ -61,7 +61,7 @@ class Homes:
         moving = [bundle for bundle, home in homes.items() if bundle.home != home]
         for bundle in moving:
             bundle.home, bundle.buffer, bundle.mapped = "disk", None, {}
-        self._device.give_back()
+        self._device.release_memory()
         if not self._device.kind.is_cpu and self._staging is None:
             self._staging = self._device.host_buffer(STAGING_BYTES)
         for bundle in moving:
@@ -71,25 +71,25 @@ class Homes:
                 buffer = self._device.buffer(bundle.num_bytes, homes[bundle])
                 self._fill(buffer, bundle, self._device.mark())
                 bundle.home, bundle.buffer = homes[bundle], buffer
-        if sizes := [bundle.num_bytes for bundle in homes if self._is_away(bundle)]:
+        if sizes := [bundle.num_bytes for bundle in homes if self._needs_fetch(bundle)]:
             self._slots = [_Slot(self._device.buffer(max(sizes), self._device.home)) for _ in range(1 + read_ahead)]
 
     def expect(self, route: Iterable[Bundle]) -> None:
         """Announce the order in which bundles will be used."""
         if self._slots:
-            self._route = filter(self._is_away, route)
+            self._route = filter(self._needs_fetch, route)
             self._read_ahead()
 
     def parts(self, bundle: Bundle, stored: Stored) -> Parts:
         """Return a weight's tensors on the compute device. They are valid until another bundle is asked for."""
-        if bundle.mapped and not self._is_away(bundle):
+        if bundle.mapped and not self._needs_fetch(bundle):
             return {name: files.typed(bundle.mapped[span], span) for name, span in stored.spans.items()}
-        buffer = self._fetch(bundle) if self._is_away(bundle) else bundle.buffer
+        buffer = self._fetch(bundle) if self._needs_fetch(bundle) else bundle.buffer
         assert buffer is not None
         places = ((name, span, bundle.offsets[span]) for name, span in stored.spans.items())
         return {name: files.typed(buffer[at : at + span.num_bytes], span) for name, span, at in places}
 
-    def _is_away(self, bundle: Bundle) -> bool:
+    def _needs_fetch(self, bundle: Bundle) -> bool:
         return bundle.home != self._device.home
 
     def _fetch(self, bundle: Bundle) -> torch.Tensor:
@@ -118,7 +118,7 @@ class Homes:
         # We have no spare slot to read it into, so ask the system to prefetch it into its page cache.
         elif upcoming.home == "disk":
             for span in upcoming.offsets:
-                self._reader.submit(system.expect_read, span.path, span.offset, span.num_bytes)
+                self._reader.submit(system.prefetch, span.path, span.offset, span.num_bytes)
 
     def _start_filling(self, slot: _Slot, bundle: Bundle) -> None:
         # A card may still be computing with the slot's previous bundle; the mark makes the copy wait for that.

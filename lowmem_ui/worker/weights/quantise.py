@@ -18,12 +18,18 @@ from lowmem_ui import checksums, system
 from lowmem_ui.models.base import Base
 from lowmem_ui.models.formats import bnb_4bit, bnb_int8, stored_quantisation
 from lowmem_ui.models.headers import read_header
-from lowmem_ui.models.layers import experts_in, for_any_expert, holds_experts, layer_matrices, stores_inputs_first
+from lowmem_ui.models.layers import (
+    experts_in,
+    holds_experts,
+    layer_matrices,
+    stores_inputs_first,
+    without_expert_number,
+)
 from lowmem_ui.settings.schema import Quant
 from lowmem_ui.words import counted
 from lowmem_ui.worker.weights import files
 from lowmem_ui.worker.weights.assembled import Experts
-from lowmem_ui.worker.weights.stored import Blocks, Plain, Turned, Weight, find_stored
+from lowmem_ui.worker.weights.stored import Blocks, Plain, Transposed, Weight, find_stored
 
 GROUP_SIZE = 64  # Blocks with a multiple of this many rows quantise as the whole matrix would.
 _BLOCK_WEIGHTS = 2**20
@@ -155,8 +161,11 @@ def _by_cache_file(base: Base, quant: Quant) -> dict[Path, _Group]:
         if holds_experts(span.shape):
             spans = {_expert_key(key, number): each for number, each in enumerate(experts_in(span))}
         for name, each in spans.items():
-            weight = Turned.of(Plain.at(each)) if stores_inputs_first(base.config) else Plain.at(each)
-            groups[folder / f"{for_any_expert(key)}.{source}.safetensors"][name] = weight, files.TORCH_TYPES[span.dtype]
+            weight = Transposed.of(Plain.at(each)) if stores_inputs_first(base.config) else Plain.at(each)
+            groups[folder / f"{without_expert_number(key)}.{source}.safetensors"][name] = (
+                weight,
+                files.TORCH_TYPES[span.dtype],
+            )
     return groups
 
 

@@ -43,13 +43,13 @@ class Weight(ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class Turned(Weight):
+class Transposed(Weight):
     """The transpose of a matrix, which requires reading it whole. Only GPT-2's small matrices need it."""
 
     source: Weight
 
     @classmethod
-    def of(cls, source: Weight) -> "Turned":
+    def of(cls, source: Weight) -> "Transposed":
         return cls(source.shape[::-1], source)
 
     def read_blocks(self, max_weights: int, multiple: int = 1) -> Blocks:
