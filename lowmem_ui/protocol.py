@@ -62,6 +62,20 @@ class Notice(Message, kind="note"):
     step: int | None = None
     lacked_memory: bool = False  # True if the notice says that work is repeated because an allocation failed.
 
+    def to_record(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in vars(self).items() if value is not None
+        }  # Older releases expect no null.
+
+
+class Unknown(Message, kind="unknown"):
+    """A message of a kind that this process has not imported. It can still be passed on as it came."""
+
+    record: dict[str, Any]
+
+    def to_record(self) -> dict[str, Any]:
+        return self.record
+
 
 class Done(Message, kind="done"):
     pass
@@ -97,9 +111,10 @@ def decode(line: str | bytes, envelope: str) -> tuple[Message, Any]:
     """
     try:
         record = json.loads(line)
-        return _KINDS[record["kind"]].from_record(record), record[envelope]
+        kind = _KINDS.get(record["kind"])
+        return kind.from_record(record) if kind else Unknown(record), record[envelope]
     except (KeyError, TypeError) as error:
-        raise ValueError("The line holds no known message.") from error
+        raise ValueError("The line holds no whole message.") from error
 
 
 def read(pipe: Iterable[str], envelope: str = "number") -> Iterator[tuple[Message, Any]]:

@@ -40,3 +40,9 @@ def test_an_error_arrives_as_it_was_raised(error):
     failure, _ = protocol.decode(Failure.of(error).line(number=0), "number")
     for arrived in (failure.error(), pickle.loads(pickle.dumps(error))):
         assert (type(arrived), str(arrived), vars(arrived)) == (type(error), str(error), vars(error))
+
+
+def test_a_message_of_an_unknown_kind_is_passed_on_as_it_came():
+    line = '{"kind": "answered", "time": 1.5, "rows": 3}\n'
+    message, _ = protocol.decode(line, "time")
+    assert message.line(time=9) == line

@@ -116,6 +116,7 @@ class _Loaded:
         self.process, self._warning = jobs.Process(LOAD.module, LOAD.title), ""
         with contextlib.ExitStack() as stack:
             held = [stack.enter_context(each.held()) for each in adapters]
+            stack.push(lambda failure, *_: self._close() if failure else None)  # A half-loaded model holds memory.
             for message in self.process.ask(LOAD, ChatModels(adapters=held, budget=budget)):
                 if isinstance(message, Progressed):
                     yield phase_in_words(vars(message))

@@ -4,11 +4,13 @@ import os
 
 from lowmem_ui.api.exporting import PreparedExport
 from lowmem_ui.errors import JobError
-from lowmem_ui.exports.background import TOKEN_VARIABLE, StoredExport
+from lowmem_ui.exports.background import TOKEN_VARIABLE, StoredExport, written_since
 from lowmem_ui.exports.pipeline import Phase
 from lowmem_ui.protocol import Progressed, Result
 from lowmem_ui.runs import worker_process
 from lowmem_ui.runs.history import history_of
+
+_MOST_TRIES = 3  # For an export whose writing or uploading process dies.
 
 
 def _work(context: worker_process.WorkerContext) -> int:
@@ -19,15 +21,20 @@ def _work(context: worker_process.WorkerContext) -> int:
         report(Progressed(**phase))
         context.check_requests()
 
-    def export() -> None:
+    def export(tries_left: int = _MOST_TRIES - 1) -> None:
         with history_of(run) as history:
             written = history.result
+        if context.options.get("restarted"):  # The last worker may have been killed before it could report its result.
+            written = written or written_since(stored.staging.target, run.header.created)
         try:
             prepared = PreparedExport(stored.source, stored.out, stored.options)
             prepared.staging = stored.staging  # Keep the target folder that was chosen when the export was started.
-            if written is None:
-                report(Result(written := prepared.write(token, on_progress)))
+            report(Result(written := written or prepared.write(token, on_progress)))
             report(Result(prepared.deliver(written, token, on_progress)))
+        except JobError as error:
+            if error.code != "died" or not tries_left:
+                raise
+            export(tries_left - 1)
         except worker_process.Stopped:
             stored.staging.discard()
             raise

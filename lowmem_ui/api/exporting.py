@@ -161,7 +161,8 @@ class PreparedExport:
             try:
                 usage.append(f"It is on the Hub: {self._push(target, token, on_progress)}")
             except (InputError, JobError) as error:
-                raise JobError(f'{error}\nThe export is safe. To upload it: lowmem push "{target}" {repo}') from None
+                text = f'{error}\nThe export is safe. To upload it: lowmem push "{target}" {repo}'
+                raise JobError(text, code="died" if error.code == "died" else "failed", setting="push") from None
         return {**result, "usage": "\n".join(usage)}
 
     def _push(self, folder: Path | None, token: str | None, on_progress: OnProgress) -> str:
@@ -183,7 +184,7 @@ class PreparedExport:
                 check()
             except NeedsConsent as question:
                 if question.setting != "overwrite":
-                    raise InputError(str(question)) from None
+                    raise InputError(str(question), setting="base") from None
                 questions.append(question)
         if questions:
             raise NeedsConsent(" ".join(each.reason for each in questions), questions[-1].remedy, "overwrite")

@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
+import filelock
 from pydantic import BaseModel
 
 from lowmem_ui import folders
@@ -42,9 +43,16 @@ class ExportStatus(TypedDict):
 
 
 def start(export: StoredExport, token: str | None) -> None:
-    if _live_run(export.staging.target):
-        raise InputError(f"{export.staging.target.name} is already being exported. Wait for it, or cancel it.")
-    other_runs.start("export", export, secrets={TOKEN_VARIABLE: token} if token else None)
+    folders.other_runs().mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folders.other_runs() / "starting.lock"):  # Two pages may start the same export at once.
+        if _live_run(export.staging.target):
+            raise InputError(f"{export.staging.target.name} is already being exported. Wait for it, or cancel it.")
+        other_runs.start("export", export, secrets={TOKEN_VARIABLE: token} if token else None)
+
+
+def written_since(target: Path, moment: float) -> Exported | None:
+    """Return the export in `target` if it was finished after `moment`."""
+    return read_export(target) if is_export(target) and (target / RECORD).stat().st_mtime > moment else None
 
 
 def cancel(target: Path) -> None:
@@ -84,11 +92,10 @@ def _status(target: Path, run: RunFolder) -> ExportStatus:
         status = ExportStatus(folder=str(target), state="running", phase=phase, result=None, error=None)
         if is_live:
             return status
-        if is_export(target):  # It may exist after a failed or cancelled upload, or have been replaced by `api.export`.
-            on_disk = read_export(target)
-            status["result"] = (
-                history.result if history.result and history.result["check"] == on_disk["check"] else on_disk
-            )
+        if newer := written_since(target, run.events.stat().st_mtime):  # `api.export` has written it anew.
+            return {**status, "state": "finished", "result": newer}
+        if is_export(target):  # It also exists after a failed or cancelled upload.
+            status["result"] = history.result or read_export(target)
         if history.state in ("finished", "stopped"):
             return {**status, "state": "finished" if history.state == "finished" else "cancelled"}
         return {**status, "state": "failed", "error": history.activity if history.state == "failed" else _INTERRUPTED}

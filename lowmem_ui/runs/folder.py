@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import os
 import re
 import shutil
@@ -148,7 +149,7 @@ class RunFolder:
         return record
 
     def write_record(self, record: RunHeader) -> None:
-        system.write_file(self.path / "run.json", record.model_dump_json(indent=2).encode())
+        system.write_file(self.path / "run.json", json.dumps(record.model_dump(mode="json"), indent=2).encode())
 
     def read_budget(self, otherwise: Budget | None = None) -> Budget:
         """Return the run's budget, or a fallback if it cannot be read. A budget is only a preference, so never fail."""

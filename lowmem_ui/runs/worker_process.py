@@ -21,6 +21,7 @@ from lowmem_ui.runs.folder import RunFolder, is_run
 from lowmem_ui.runs.following import FollowedRun
 from lowmem_ui.runs.ranks import WorkerOptions
 from lowmem_ui.runs.supervisor import RESTART_EXIT
+from lowmem_ui.settings.spelling import device_name
 
 
 class Stopped(Exception):
@@ -107,7 +108,7 @@ class _Reporter:
 def _launched_device() -> str | None:
     if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"):
         return "cpu"
-    return f"cuda:{os.environ['LOCAL_RANK']}" if "LOCAL_RANK" in os.environ else None
+    return device_name(os.environ.get("LOCAL_RANK"))
 
 
 def _hold_run_for(work: Callable[[WorkerContext], int]) -> int:

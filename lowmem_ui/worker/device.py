@@ -4,6 +4,7 @@ import contextlib
 import gc
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from lowmem_ui.settings.schema import Budget
 
 DTYPES: dict[Compute, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 HOST = torch.device("cpu")
+_UNTESTED_AMD = "This AMD card is not tested, and the plan does not know of it."
 _TOO_FULL = "The card is too full to start, so the CPU does the work."
 _LATER_KERNEL_BYTES = 120_000_000
 _TIMED_WIDTH, _TIMED_ROUNDS = 2048, 4
@@ -187,28 +189,32 @@ class Accelerator(Device):
         return min(times)
 
 
-def open_device(budget: Budget, *, cpu_if_full: bool = False) -> tuple[Device, str | None]:
+def open_device(budget: Budget, own: str | None = None, *, cpu_if_full: bool = False) -> tuple[Device, str | None]:
     """Open the first of the budget's devices that starts, or else the CPU. Return it with any warning for the user.
 
     A device that is too full to start raises, so that a run can wait for it, unless `cpu_if_full` is set.
+    `own` names a rank's device, for which no other card may stand in.
     """
+    if budget.vram == 0 or "cpu" in (own or budget.devices or ""):  # Even looking for cards starts their drivers.
+        return Device(), None
     found = usable_accelerators()
     # torch's build for AMD cards calls them cuda. They cannot be detected without torch, so only a worker finds them.
     is_amd = not found and bool(torch.version.hip) and torch.cuda.is_available()
     if is_amd:
         found = [DeviceReading(Cuda(), index, "An AMD card", "", False) for index in range(torch.cuda.device_count())]
+    if own and found and not (found := [each for each in found if each.setting == own]):
+        return Device(), f"There is no card {own} that torch can use, so the CPU does this rank's work."
     choice = choose_device(budget, found)
     warning = choice.warning
     for reading in choice.candidates:
         try:
-            return Accelerator(
-                reading
-            ), "This AMD card is not tested, and the plan does not know of it." * is_amd or None
+            return Accelerator(reading), _UNTESTED_AMD if is_amd else None
         except (RuntimeError, AssertionError) as error:  # This torch may lack kernels for one card, and not the next.
             reason = str(error).strip().partition("\n")[0]
             if lacking_memory(error) and not cpu_if_full:
                 raise
             if reading.kind.is_lasting(reason):
                 keep_trial(reading, CardTrial(problem=reason))
-            warning = _TOO_FULL if lacking_memory(error) else reading.kind.unusable_warning(reason)
+            explain = partial(DeviceKind.unusable_warning, reading.kind) if is_amd else reading.kind.unusable_warning
+            warning = _TOO_FULL if lacking_memory(error) else explain(reason)
     return Device(), warning

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -51,19 +52,25 @@ def worker_pid():
         return history.worker_pid
 
 
-def test_an_export_outlives_its_caller_and_its_worker_and_keeps_no_token(adapter, tiny_model, tmp_path):
+def writing_job():
+    children = psutil.Process(worker_pid()).children()
+    return next((each for each in children if "lowmem_ui.worker.export.write" in each.cmdline()), None)
+
+
+def test_an_export_outlives_its_caller_its_worker_and_its_job_and_keeps_no_token(adapter, tiny_model, tmp_path):
     out = tmp_path / "out"
     program = "import sys, lowmem_ui.api.for_page as api; api.start_export(*sys.argv[1:], check=False, token='hf_x')"
     with held_up(out):
         subprocess.run([sys.executable, "-c", program, adapter, out], env=system.child_environment(), check=True)
         psutil.Process(killed := eventually(worker_pid)).kill()
         eventually(lambda: worker_pid() not in (None, killed))
+        eventually(writing_job).kill()
         assert api.runs() == []
         with pytest.raises(api.InputError, match="already being exported"):
             for_page.start_export(adapter, out)
     assert ended(out)["state"] == "finished"
     assert stock.distance(logits(load(out)), logits(stock.load_tuned(tiny_model(), adapter))) < 1e-4
-    (run,) = folders.other_runs().iterdir()
+    (run,) = folders.other_runs().glob("export-*")
     assert [path.name for path in run.iterdir() if b"hf_x" in path.read_bytes()] == []
 
 
@@ -91,4 +98,18 @@ def test_a_failed_export_says_why_for_a_day(adapter, tmp_path):
         (tmp_path / "out").write_text("Mine.", encoding="utf-8")
     assert "already exists" in ended(folder)["error"]
     os.utime(other_runs.recent("export")[0].events, (0, 0))
-    assert for_page.exports() == list(folders.other_runs().iterdir()) == []
+    assert for_page.exports() == list(folders.other_runs().glob("export-*")) == []
+
+
+def test_of_two_starts_at_once_one_is_refused(adapter, tmp_path):
+    with held_up(tmp_path / "out"), ThreadPoolExecutor(2) as pool:
+        starts = [pool.submit(for_page.start_export, adapter, tmp_path / "out", check=False) for _ in range(2)]
+        assert sorted(type(each.exception()).__name__ for each in starts) == ["InputError", "NoneType"]
+    assert ended(tmp_path / "out")["state"] == "finished"
+
+
+def test_the_list_shows_an_export_that_was_written_again_by_other_means(adapter, tmp_path):
+    out = tmp_path / (os.fsdecode(b"caf\xe9") if sys.platform == "linux" else "café")  # Linux allows any bytes.
+    assert ended(for_page.start_export(adapter, out, check=False))["result"]["to"] == "merged"
+    api.export(adapter, out, to="adapter", check=False, overwrite=True)
+    assert ended(out)["result"]["to"] == "adapter"

@@ -219,3 +219,8 @@ def test_a_merge_holds_only_a_few_blocks_whatever_the_size_of_a_tensor(tiny_mode
     blocks = iter(range(999))
     next(pipe.Pipe(Device(), print).map(lambda block, _: block, blocks))
     assert next(blocks) < 20
+
+
+def test_the_check_scales_an_embeddings_lora_by_the_strength_too(tiny_model, tmp_path):
+    foreign_adapter(tiny_model(), tmp_path / "adapter", target_modules=["embed_tokens", "q_proj"])
+    assert export(tmp_path / "adapter", tmp_path / "out", strength=0.5, check=True)["check"]["verdict"] == "same"

@@ -15,6 +15,7 @@ import pytest
 from lowmem_ui import api
 from lowmem_ui.data.sources import find_files
 from lowmem_ui.exports import upload
+from lowmem_ui.exports.request import UploadRequest
 from lowmem_ui.models import hub as client
 from lowmem_ui.models import outages
 from lowmem_ui.models.base import find_base
@@ -166,13 +167,13 @@ def test_a_run_says_that_it_waits_can_be_stopped_meanwhile_and_gives_up_after_an
 
 def test_an_upload_outlasts_an_outage_and_never_blames_the_token_for_a_firewall(hub, clock, tiny_model, tmp_path):
     folder = export(our_adapter(tiny_model(), tmp_path / "adapter"), tmp_path / "out")
-    request = {"folder": str(folder), "repo": "me/mine", "public": False}
+    request = {"repo": "me/mine", "public": False, "token": hub.token}
     hub.interfere, sent = lambda *_: IMPOSTORS["a firewall"] if clock.now < 100 else None, []
     with pytest.raises(api.JobError, match="a firewall"):
-        upload._job({**request, "folder": None, "token": hub.token}, sent.append)
-    upload._job({**request, "token": hub.token}, sent.append)
+        upload._job(UploadRequest(folder=None, **request), sent.append)
+    upload._job(UploadRequest(folder=folder, **request), sent.append)
     assert "model.safetensors" in hub.repos["me/mine"]["files"]
-    assert "Waiting" in sent[0]["title"]
+    assert "Waiting" in sent[0].title
 
 
 @pytest.mark.parametrize("scheme", ["socks5", "socks5h", "socks", "socks4"])

@@ -173,3 +173,11 @@ def test_an_export_passes_over_a_card_that_a_worker_could_not_use(undisturbed, r
     cards += [StandIn(free_bytes=16 * GB, failure=RuntimeError("no kernel image is available")), StandIn()]
     assert taken() == planned() == (uuid_of(cards[1]), "fp16")
     assert for_page.export_plan(run.path)["device"] == "cuda:1"
+
+
+def test_a_rank_whose_card_is_absent_does_not_take_another_ranks(cards):
+    cards.append(StandIn())
+    assert open_device(Budget(), "cuda:0")[0].uuid == uuid_of(cards[0])
+    device, warning = open_device(Budget(), "cuda:1")
+    assert device.kind.is_cpu
+    assert "no card cuda:1" in warning

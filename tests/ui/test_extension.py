@@ -154,7 +154,7 @@ def test_the_client_carries_results_errors_and_streams_and_outlives_its_backend(
     client.save_preset("mine", rank=8)
     with pytest.raises(NeedsConsent) as question:
         client.save_preset("mine", overwrite=False)
-    assert question.value.argument == "overwrite"
+    assert question.value.setting == "overwrite"
     client._connection._process.kill()
     with contextlib.suppress(api.JobError):
         client.runs()

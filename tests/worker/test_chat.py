@@ -94,3 +94,10 @@ def test_a_single_key_head_is_never_repeated_as_a_view_under_a_mask(card, tiny_m
     output = stock.load_tuned(base, adapter, "none").generate(**inputs, max_new_tokens=4, do_sample=False)
     assert inputs["input_ids"].shape[1] == 33
     assert pieces[-1].value["texts"]["tuned"] == tokenizer.decode(output[0, 33:], skip_special_tokens=True)
+
+
+def test_a_chat_that_is_refused_as_it_loads_holds_no_memory(tiny_model, tmp_path):
+    foreign_adapter(tiny_model(), tmp_path / "adapter", modules_to_save=["lm_head"])
+    with pytest.raises(api.InputError, match="replaces whole matrices"):
+        list(api.chat(tmp_path / "adapter", "Hi"))
+    assert chatting.loaded.process is None

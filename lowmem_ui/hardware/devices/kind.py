@@ -87,7 +87,7 @@ class DeviceKind(ABC):
         return None
 
     def unusable_warning(self, reason: str) -> str:
-        return f"torch cannot use this machine's {self.name} device ({reason}), so the CPU does the work."
+        return f"torch cannot use this machine's accelerator ({reason}), so the CPU does the work."
 
     def is_lasting(self, failure: str) -> bool:
         """Whether a device that failed to start with this message will fail again until something is updated."""

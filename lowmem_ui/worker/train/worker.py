@@ -28,7 +28,7 @@ def live(context: WorkerContext) -> int:
     """Open the device, join the other ranks, train, and return the process's exit code."""
     budget, options, report = context.run.read_budget(), context.options, context.report
     try:
-        device, warning = open_device(budget.model_copy(update={"devices": options.get("device") or budget.devices}))
+        device, warning = open_device(budget, options.get("device"))
     except RuntimeError as error:
         if lacking_memory(error) is None:
             raise
