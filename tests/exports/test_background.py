@@ -64,10 +64,10 @@ def test_an_export_outlives_its_caller_its_worker_and_its_job_and_keeps_no_token
         subprocess.run([sys.executable, "-c", program, adapter, out], env=system.child_environment(), check=True)
         psutil.Process(killed := eventually(worker_pid)).kill()
         eventually(lambda: worker_pid() not in (None, killed))
-        eventually(writing_job).kill()
         assert api.runs() == []
         with pytest.raises(api.InputError, match="already being exported"):
             for_page.start_export(adapter, out)
+    eventually(writing_job).kill()
     assert ended(out)["state"] == "finished"
     assert stock.distance(logits(load(out)), logits(stock.load_tuned(tiny_model(), adapter))) < 1e-4
     (run,) = folders.other_runs().glob("export-*")
