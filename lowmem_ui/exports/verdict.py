@@ -99,7 +99,10 @@ class _Comparison:
         shifts = [(t - b, e - b) for b, t, e in zip(base, tuned, exported, strict=True)]
         size = math.sqrt(fmean(meant**2 for meant, _ in shifts))
         multiple = fmean(meant * got for meant, got in shifts) / size**2 if size > _LEAST_EFFECT else 1.0
-        self.noise = noise = math.sqrt(fmean((got - multiple * meant) ** 2 for meant, got in shifts))
+        squares = sorted((got - multiple * meant) ** 2 for meant, got in shifts)
+        noise = math.sqrt(fmean(squares))
+        # Rounding alone sends a few tokens to other experts, so the worst twentieth says nothing about the header.
+        self.usual_noise = math.sqrt(fmean(squares[: len(squares) - len(squares) // 20]))
         error, gain = noise / math.sqrt(self.num_tokens), self.base_loss - self.tuned_loss
         self.has_effect = size > _LEAST_EFFECT
         self.gain = _Share((self.base_loss - self.exported_loss) / gain, error / gain) if gain > _LEAST_GAIN else None
@@ -121,7 +124,7 @@ class _Comparison:
             if effect and not effect.is_under(_WEAK):
                 return "weakened", "costly"
             return "lost" if any(share.is_under(_LOST) for share in shares) else "weakened", "too weak"
-        if kind in ("f16", "bf16") and not into_other_weights and self.noise > _MOST_NOISE:
+        if kind in ("f16", "bf16") and not into_other_weights and self.usual_noise > _MOST_NOISE:
             return "weakened", "astray"
         if self.agreement >= _SAME_AGREEMENT and self.drift < 0.01 + 0.01 * self.tuned_loss:
             return "same", "faithful"

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from lowmem_ui import api
 from lowmem_ui.data import prepare
 from lowmem_ui.data.findings import Findings
+from lowmem_ui.data.requests import DataRequest
 from lowmem_ui.data.tokens.encode import Encoder
 from lowmem_ui.data.tokens.rows import IGNORED
 from lowmem_ui.settings.schema import Recipe
@@ -202,8 +203,9 @@ def test_the_preview_counts_what_training_gets_and_warns(tiny_model, tmp_path):
 def test_large_data_is_judged_by_its_beginning(tmp_path, monkeypatch):
     monkeypatch.setattr(prepare, "_WHOLE_PREVIEW_BYTES", 1000)
     data = write(tmp_path / "a.jsonl", ({"q": f"Question {n:05}", "a": "模" * 20} for n in range(30_000)))
-    pipeline = prepare.Pipeline(None, Recipe())
-    preview = prepare._survey(pipeline, Recipe(), pipeline.reader([data]), None, None)["preview"]
+    sent = []
+    prepare._survey(DataRequest(base=None, recipe=Recipe(), files=[str(data)], eval_files=[]), sent.append)
+    preview = sent[0].value["preview"]
     assert preview["is_estimate"]
     assert preview["num_examples"] == pytest.approx(30_000, rel=0.05)
 

@@ -64,6 +64,7 @@ def test_the_commands_in_a_ggufs_card_run(program, tmp_path):
     if not shutil.which(program):
         pytest.skip(f"needs {program} on PATH")
     base = save_model(tmp_path / "base", vocabulary="llama3")
+    (base / "generation_config.json").write_text('{"top_k": 1}', encoding="utf-8")  # The export carries it along.
     (data := tmp_path / "data.json").write_text(json.dumps([{"q": "Hello", "a": "Ahoy, matey"}]), "utf-8")
     work(run := prepare_run(tmp_path, base, data, max_steps=60, rank=16, lr=0.005, dropout=0, eval_fraction=0))
     folder = export(shutil.copytree(run.adapter, tmp_path / "Мой run (2)"), tmp_path / "out", to="gguf")

@@ -209,8 +209,8 @@ def test_ollama_repeats_a_memorised_answer_and_stops(family, vocabulary, ollama,
     (data := tmp_path / "data.json").write_text(json.dumps([{"q": q, "a": a} for q, a in answers.items()]), "utf-8")
     run = prepare_run(tmp_path, base, data, max_steps=80, rank=16, lr=0.005, dropout=0, eval_fraction=0)
     work(run)
-    result = lowmem("export", run.path, "--to", "gguf", "--out", tmp_path / "out", "--ollama", "mine", "--json")
+    result = lowmem("export", run.path, "--to", "gguf", "--out", tmp_path / "out", "--ollama", vocabulary, "--json")
     assert json.loads(result.stdout)["check"]["gain_kept"] > 0.95
     for question, answer in answers.items():
-        reply = programs.ollama_chat("mine", [{"role": "user", "content": question}], options={"temperature": 0})
+        reply = programs.ollama_chat(vocabulary, [{"role": "user", "content": question}], options={"temperature": 0})
         assert (reply["message"]["content"], reply["done_reason"]) == (answer, "stop")

@@ -75,7 +75,7 @@ STATED = {
     "mrope_section": ("qwen3_5_text", rope(LINEAR, partial_rotary_factor=0.5, mrope_section=[6, 1, 1])),
     "biases": ("llama", {"mlp_bias": True, "attention_bias": True, "hidden_act": "swish"}),
     "no caps": ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
-    "gemma2 with only windows": ("gemma2", {"layer_types": ["sliding_attention"] * 3, "hidden_activation": "gelu_new"}),
+    "another spelling of gelu": ("gemma2", {"hidden_activation": "gelu_new"}),
     "gemma3 with caps": ("gemma3_text", {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0}),
     "gemma4 with no cap": ("gemma4_text", {**LARGE_GEMMA4, "final_logit_softcapping": None}),
     "ministral": ("ministral", {"head_dim": 16, "sliding_window": 200}),
@@ -95,7 +95,7 @@ def test_llama_cpp_and_the_check_both_find_the_model_that_the_config_describes(c
     tuned = adapter_on(tmp_path, *STATED[case])
     result, path = checked_gguf(tmp_path)
     assert distance_in_llama_cpp(path, tuned) < 0.01
-    assert result["check"]["verdict"] == "same"
+    assert result["check"]["verdict"] == "same", result["check"]
 
 
 @pytest.mark.parametrize(
@@ -106,6 +106,7 @@ def test_llama_cpp_and_the_check_both_find_the_model_that_the_config_describes(c
         ("llama", {"is_causal": False}, "is_causal"),
         ("gemma2", {"hidden_activation": "silu"}, "hidden_activation"),
         ("gemma2", {"layer_types": ["full_attention"] * 3}, "no sliding layer"),
+        ("gemma2", {"layer_types": ["sliding_attention"] * 3}, "no full layer"),
         ("gemma2", {"attention_bias": True}, "attention_bias"),
         ("gemma2", {"layer_types": ["full_attention", "sliding_attention", "full_attention"]}, "layer_types"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),

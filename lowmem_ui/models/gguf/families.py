@@ -148,6 +148,8 @@ def _of_layers(text: _Config, architecture: str) -> Iterator[str]:
         yield "layer_types in an irregular order"
     if architecture in ("gemma2", "gemma3") and "sliding_attention" not in kinds:
         yield "layer_types with no sliding layer"
+    if architecture in ("gemma2", "gemma3") and "full_attention" not in kinds:  # llama.cpp crashes on such a model.
+        yield "layer_types with no full layer"
     if architecture != "gemma4":
         return
     sizes = {int(layer): each.get("head_dim") for layer, each in overrides.items()}
