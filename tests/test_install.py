@@ -64,7 +64,7 @@ def test_the_engine_works_with_the_oldest_libraries_that_the_package_accepts(tmp
         [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path, *oldest], check=True
     )
     chosen = "(every_gradient and cpu and nf4) or (merged_logits and none) or (chat and cpu) or these_families"
-    chosen += " or every_option or quantised_export or read_back or outages"
+    chosen += " or every_option or quantised_export or read_back or outages or compat"
     command = [
         sys.executable,
         "-m",
@@ -74,6 +74,7 @@ def test_the_engine_works_with_the_oldest_libraries_that_the_package_accepts(tmp
         "tests/worker",
         "tests/exports",
         "tests/models/test_outages.py",
+        "tests/models/test_hub_compat.py",
         "-k",
         chosen,
         f"--basetemp={tmp_path / 'temp'}",
@@ -84,5 +85,6 @@ def test_the_engine_works_with_the_oldest_libraries_that_the_package_accepts(tmp
         env={**os.environ, "PYTHONPATH": str(tmp_path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
         capture_output=True,
         encoding="utf-8",
+        timeout=900,
     )
     assert result.returncode == 0, result.stdout[-5000:] + result.stderr[-2000:]

@@ -19,7 +19,7 @@ from lowmem_ui import folders, proxies, system
 from lowmem_ui.errors import InputError
 from lowmem_ui.models import downloads, outages, transfer
 from lowmem_ui.models.headers import MAX_HEADER_BYTES, Span, parse_header
-from lowmem_ui.models.hub_compat import blob_of, disable_progress_bars
+from lowmem_ui.models.hub_compat import blob_of, disable_progress_bars, refuse_endless_redirects
 from lowmem_ui.models.outages import retry_through_outage
 
 _TIMEOUT_SECONDS = 15
@@ -139,7 +139,11 @@ def dataset_files(name: str) -> dict[str, int]:
 
 def fetch_dataset_file(name: str, file: str) -> Path:
     cached = hf.try_to_load_from_cache(name, file, repo_type="dataset")
-    fetch = partial(hf.hf_hub_download, name, file, repo_type="dataset")
+
+    def fetch() -> str:
+        refuse_endless_redirects(hf.hf_hub_url(name, file, repo_type="dataset"), _TIMEOUT_SECONDS)
+        return hf.hf_hub_download(name, file, repo_type="dataset")
+
     return Path(_ask(name, "data set", fetch, cached if isinstance(cached, str) else None, is_large=True))
 
 

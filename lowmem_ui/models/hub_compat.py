@@ -8,6 +8,8 @@ import glob
 from collections.abc import Iterator
 from pathlib import Path
 
+import huggingface_hub as hf
+
 # Its own downloads use these, and the top-level package does not offer them.
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status  # type: ignore[attr-defined]
 
@@ -35,3 +37,13 @@ def blob_of(snapshot: Path, checksum: str) -> Path:
 def is_cut_short(error: BaseException) -> bool:
     """Whether a download ended early. The library says so with a plain OSError."""
     return isinstance(error, OSError) and str(error).startswith("Consistency check failed")
+
+
+def refuse_endless_redirects(url: str, timeout_seconds: float) -> None:
+    """Raise if `url` redirects without end, as a Wi-Fi sign-in page may. Releases before 2 would follow it for ever."""
+    if hf.__version__.startswith("1."):
+        response = hf.get_session().head(
+            url, headers=build_hf_headers(), follow_redirects=True, timeout=timeout_seconds
+        )
+        if response.status_code == 429 or response.status_code >= 500:  # A busy Hub must not be asked again at once.
+            hf_raise_for_status(response)

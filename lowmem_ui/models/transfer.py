@@ -12,7 +12,7 @@ import huggingface_hub as hf
 
 from lowmem_ui import checksums, system
 from lowmem_ui.errors import InputError
-from lowmem_ui.models.hub_compat import blob_of, build_hf_headers, hf_raise_for_status
+from lowmem_ui.models.hub_compat import blob_of, build_hf_headers, hf_raise_for_status, refuse_endless_redirects
 from lowmem_ui.models.outages import Intercepted, retry_through_outage
 from lowmem_ui.words import in_words
 
@@ -22,6 +22,7 @@ _TIMEOUT_SECONDS = max(hf.constants.HF_HUB_DOWNLOAD_TIMEOUT, 15)
 
 def describe(url: str) -> tuple[int, str]:
     """A file's size and its checksum."""
+    refuse_endless_redirects(url, _TIMEOUT_SECONDS)
     file = hf.get_hf_file_metadata(url)
     if not (file.commit_hash and file.etag and file.size):
         raise Intercepted

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from lowmem_ui import api
 from lowmem_ui.models.base import find_base
 from lowmem_ui.models.facts import read_facts
+from lowmem_ui.runs.chat_requests import Question
 from lowmem_ui.runs.trained import find_trained
 from lowmem_ui.settings.schema import Budget, Recipe
 from lowmem_ui.worker.chat import Chat
@@ -61,11 +62,11 @@ def test_a_family_trains_chats_and_merges(family, changes, tmp_path):
 
     replies, hello = [], [{"role": "user", "content": "Hi"}]
     request = {"messages": hello, "max_tokens": 6, "temperature": 0, "with_base": False, "strength": 1}
-    Chat(find_trained(run.path), Device(), Budget(), replies.append).answer(request, replies.append)
+    Chat(find_trained(run.path), Device(), Budget(), replies.append).answer(Question(**request), replies.append)
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
     inputs = tokenizer.apply_chat_template(hello, add_generation_prompt=True, return_tensors="pt")
     answer = tuned.generate(**inputs, max_new_tokens=6, do_sample=False)[0, inputs["input_ids"].shape[1] :]
-    assert replies[-1]["tuned"] == tokenizer.decode(answer, skip_special_tokens=True)
+    assert replies[-1].value["texts"]["tuned"] == tokenizer.decode(answer, skip_special_tokens=True)
 
 
 @pytest.mark.parametrize("family", ["gemma3", "mistral3", "qwen3_5"])

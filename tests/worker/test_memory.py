@@ -247,7 +247,7 @@ def test_a_worker_whose_forerunner_died_on_the_card_takes_less_of_it(new_run, un
 
 def test_vram_that_windows_has_moved_into_ram_is_given_up(new_run, undisturbed, simulated_card, monkeypatch):
     expected, run, card, layouts = undisturbed(), new_run(), simulated_card, []
-    card.may_spill = True
+    monkeypatch.setattr(Cuda, "may_spill", lambda self: True)
 
     def spill_at_step_two(kind, fields):
         planned_vram(layouts)(kind, fields)

@@ -87,7 +87,7 @@ def test_on_a_card_with_nothing_spare_a_round_stays_below_a_steps_peak(
     def measured(self, stepper):
         simulated_card.peak_bytes = 0
         answers = real(self, stepper)
-        planned = peak(self._work, stepper.layout).vram_bytes - self._work.runtime.vram_bytes
+        planned = peak(self._workload, stepper.layout).vram_bytes - self._workload.runtime.vram_bytes
         peaks.append(simulated_card.peak_bytes / planned)
         return answers
 
