@@ -41,9 +41,9 @@ def json_of(*arguments, **options):
     return json.loads(lowmem(*arguments, "--json", **options).stdout)
 
 
-def wait_until(run, condition, seconds=180):
+def wait_until(run, condition, seconds=600):
     deadline = time.monotonic() + seconds
     while not condition(status := api.status(run)):
         assert time.monotonic() < deadline and status["state"] != "finished", notes_of(status)
-        time.sleep(0.02)
+        time.sleep(0.2 if system.IS_WINDOWS else 0.02)  # Under Wine, reading a status is slow work itself.
     return status

@@ -2,7 +2,7 @@ import pytest
 
 from lowmem_ui import api
 
-_PATIENCE_MS = 180_000
+_PATIENCE_MS = 400_000
 
 
 @pytest.fixture

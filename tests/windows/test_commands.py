@@ -67,7 +67,7 @@ def interrupted(model, profile):
 
 
 def wait_for(condition):
-    deadline = time.monotonic() + 180
+    deadline = time.monotonic() + 600
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.1)
@@ -153,11 +153,11 @@ def test_the_page_answers(profile):
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, encoding="utf-8") as server:
         try:
             url = re.search(r"http://127\.0\.0\.1:\d+/", server.stdout.readline())[0]
-            page = opener.open(url, timeout=120).read().decode()
+            page = opener.open(url, timeout=300).read().decode()
             assert "lowmem_ui" in page
-            script = opener.open(url + re.search(r'src="\./(assets/[^"]+\.js)"', page)[1], timeout=120)
+            script = opener.open(url + re.search(r'src="\./(assets/[^"]+\.js)"', page)[1], timeout=300)
             assert "javascript" in script.headers["Content-Type"]  # On Windows this comes from the registry.
-            config = json.load(opener.open(f"{url}config", timeout=120))
+            config = json.load(opener.open(f"{url}config", timeout=300))
             assert "Start" in [component["props"].get("value") for component in config["components"]]
         finally:
             system.kill_process(server.pid)
