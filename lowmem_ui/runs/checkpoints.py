@@ -83,13 +83,14 @@ def remove(checkpoint: Path, remove_file: Callable[[Path], None] = system.remove
         own = set(_OWN_NAMES)  # Its manifest may be damaged, or may never have been written.
         with contextlib.suppress(OSError, ValueError, TypeError):
             own |= set(json.loads((checkpoint / MANIFEST).read_bytes()))
-        for path in sorted(checkpoint.iterdir(), key=lambda path: path.name == MANIFEST):
-            if path.name in own or folders.is_litter(path):
-                remove_file(path)
-        if any(checkpoint.iterdir()):
+        paths = sorted(checkpoint.iterdir(), key=lambda path: path.name == MANIFEST)
+        ours = [path for path in paths if path.name in own or folders.is_litter(path)]
+        for path in ours:
+            remove_file(path)
+        if len(ours) < len(paths):
             system.rename(checkpoint, folders.unused(checkpoint.parent, f"your-files-from-{checkpoint.name}"))
-        else:
-            system.retry_while_locked(checkpoint.rmdir)
+        else:  # Windows goes on listing a deleted file for as long as another process has it open.
+            system.retry_while_locked(checkpoint.rmdir, OSError if system.IS_WINDOWS else PermissionError)
 
 
 def write_pieces(path: Path, pieces: Pieces) -> dict[str, int | str]:

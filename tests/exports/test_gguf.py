@@ -96,8 +96,13 @@ def test_llama_cpp_runs_every_type(gguf_type, wide, tmp_path):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("gguf_type", ["q4_k_m", "q5_k_m", "q6_k"])
-@pytest.mark.parametrize("source", ["llama", "phi3", pytest.param("real", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("source", "gguf_type"),
+    [
+        *((source, gguf_type) for source in ("llama", "phi3") for gguf_type in ("q4_k_m", "q5_k_m", "q6_k")),
+        pytest.param("real", "q4_k_m", marks=pytest.mark.slow),  # Its mix holds Q6_K too.
+    ],
+)
 def test_k_quants_have_llama_cpps_mix_and_its_error_within_a_hundredth(source, gguf_type, tmp_path):
     error_ratios = pytest.importorskip("scripts.benchmark_export").error_ratios
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 9 if source == "llama" else 2}

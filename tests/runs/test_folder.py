@@ -2,11 +2,13 @@ import re
 import shutil
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from lowmem_ui import api, folders, system
 from lowmem_ui.protocol import Notice
+from lowmem_ui.runs import checkpoints
 from lowmem_ui.runs.event_log import EventLog, read_events
 from lowmem_ui.runs.folder import find_run, unused_path
 from lowmem_ui.runs.trained import find_trained
@@ -80,3 +82,12 @@ def test_a_run_is_listed_once_and_one_on_a_lost_drive_not_at_all(new_run, monkey
 
     monkeypatch.setattr(Path, "stat", stat)
     assert [run for run in api.runs() if run.startswith(str(here.path.parent))] == [str(here.path)]
+
+
+def test_a_deleted_file_that_windows_still_lists_is_not_taken_for_the_users(tmp_path, monkeypatch):
+    checkpoints.commit(checkpoint := tmp_path / "step-000001", {"progress.json": [b"{}"]})
+    pending = []
+    monkeypatch.setattr(system, "IS_WINDOWS", True)
+    monkeypatch.setattr(system, "time", SimpleNamespace(sleep=lambda _: [path.unlink() for path in pending]))
+    checkpoints.remove(checkpoint, pending.append)
+    assert list(tmp_path.iterdir()) == []

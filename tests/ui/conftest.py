@@ -1,6 +1,8 @@
+import os
+
 import pytest
 
-from lowmem_ui import api
+from lowmem_ui import api, system
 
 _PATIENCE_MS = 400_000
 
@@ -31,3 +33,17 @@ def page(home):
         yield opened
         assert not dialogs
         assert not [url for url in opened.outside if not url.startswith(opened.asked_by_host)]
+
+
+@pytest.fixture
+def quick_app(tmp_path_factory, monkeypatch):
+    """An app that the test starts forks its jobs and workers, as the tests themselves do."""
+    folder, command = tmp_path_factory.mktemp("quick"), system.python_command("MODULE")
+    lines = [
+        "import sys",
+        "if sys.orig_argv[1:3] == ['-m', 'lowmem_ui']:",
+        "    from lowmem_ui import system",
+        f"    system.python_command = lambda module: [*{command[:-1]!r}, module]",
+    ]
+    (folder / "sitecustomize.py").write_text("\n".join(lines), encoding="utf-8")
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.slow
 BACKUP = ROOT / "tests/stored/format-1/backup"
 
 
-def test_from_the_empty_page_to_a_downloaded_model(page, tiny_model, tmp_path):
+def test_from_the_empty_page_to_a_downloaded_model(page, quick_app, tiny_model, tmp_path):
     status, port = page.locator("#lowmem-status"), free_port()
     with serving("--port", str(port), HF_HUB_OFFLINE="1") as url:
         page.goto(url)
@@ -186,7 +186,7 @@ def test_each_refusal_is_shown_with_its_remedy_and_markup_stays_text(page, home,
     assert "hf_wrong" not in json.dumps(json.loads((home / "remembered.json").read_bytes()))
 
 
-def test_from_a_chat_history_to_the_best_step_and_a_second_try(page, tiny_model, tmp_path):
+def test_from_a_chat_history_to_the_best_step_and_a_second_try(page, quick_app, tiny_model, tmp_path):
     with serving(HF_HUB_OFFLINE="1") as url:
         page.goto(url)
         expect(page.locator("#lowmem-plan")).not_to_contain_text("Working")
@@ -194,7 +194,7 @@ def test_from_a_chat_history_to_the_best_step_and_a_second_try(page, tiny_model,
         get_a_good_model(page, tmp_path)
 
 
-def test_the_button_checks_the_machine_and_gives_a_report_to_copy(page, home):
+def test_the_button_checks_the_machine_and_gives_a_report_to_copy(page, quick_app, home):
     with serving(HF_HUB_OFFLINE="1") as url:
         page.goto(url)
         unfold(page, "Is something not working?")
@@ -208,7 +208,7 @@ def test_the_button_checks_the_machine_and_gives_a_report_to_copy(page, home):
     assert str(home) not in copied and api.runs() == []
 
 
-def test_the_page_asks_before_it_replaces_or_loses_anything(page, home, tiny_model, tmp_path):
+def test_the_page_asks_before_it_replaces_or_loses_anything(page, quick_app, home, tiny_model, tmp_path):
     def die():
         raise Killed
 
