@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from lowmem_ui.data.sources import Data
 from lowmem_ui.errors import InputError, concerning
@@ -14,6 +14,8 @@ from lowmem_ui.models.formats import stored_quantisation
 from lowmem_ui.runs.origin import Origin
 from lowmem_ui.settings import presets as preset_files
 from lowmem_ui.settings.schema import Budget, Recipe, parse_both
+
+Source = Literal["default", "origin", "preset", "given"]
 
 
 def presets() -> dict[str, dict[str, Any]]:
@@ -31,8 +33,29 @@ def parse_settings(preset: str | None, given: dict[str, Any]) -> tuple[Recipe, B
 
 
 def _merged_with_preset(preset: str | None, given: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, (value, _) in layered(preset, given).items()}
+
+
+def layered(
+    preset: str | None, given: dict[str, Any], origin: Origin | None = None, *, has_data: bool = True
+) -> dict[str, tuple[Any, Source]]:
+    """Return each setting that is not left to its default, unparsed, with where its value comes from.
+
+    What is given overrides the preset, which overrides what is inherited from the adapter that the run starts from.
+    Only that adapter's rank, alpha, scaling and modules override the preset.
+    """
+    inherited = origin.inherited(with_its_data=not has_data, with_preset=bool(preset)) if origin else {}
+    of_preset = preset_files.load(preset) if preset else {}
     chosen = {name: value for name, value in given.items() if value is not None}
-    return {**(preset_files.load(preset) if preset else {}), **chosen}
+    if "epochs" in of_preset | chosen:  # The inherited `max_steps` would override it.
+        inherited.pop("max_steps", None)
+    layers: list[tuple[Source, dict[str, Any]]] = [
+        ("origin", inherited),
+        ("preset", of_preset),
+        ("origin", origin.shape if origin else {}),
+        ("given", chosen),
+    ]
+    return {name: (value, source) for source, values in layers for name, value in values.items()}
 
 
 @dataclass(frozen=True)
@@ -68,17 +91,10 @@ class Choices:
     def _further(
         cls, origin: Origin, data: Data | None, eval_data: Data | None, preset: str | None, given: dict[str, Any]
     ) -> "Choices":
-        inherited, chosen = (
-            origin.inherited(with_its_data=not data, with_preset=bool(preset)),
-            _merged_with_preset(preset, given),
-        )
-        if "epochs" in chosen:  # The inherited `max_steps` would override it.
-            inherited.pop("max_steps", None)
-        # The adapter's rank, alpha, scaling and modules override a preset's.
-        recipe, budget = parse_both(inherited | chosen | origin.shape)
-        asked = parse_both(origin.shape | _merged_with_preset(None, given))[0]
+        values = {name: value for name, (value, _) in layered(preset, given, origin, has_data=bool(data)).items()}
+        (recipe, budget), fixed = parse_both(values), parse_both(origin.shape)[0]
         for name, value in origin.shape.items():
-            if getattr(asked, name) != getattr(recipe, name):
+            if getattr(recipe, name) != getattr(fixed, name):
                 raise InputError(
                     f"The adapter's {name} is {value or 'auto'}, and cannot change. Leave it out.", setting=name
                 )

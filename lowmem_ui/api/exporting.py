@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from lowmem_ui import drives, folders
-from lowmem_ui.errors import InputError, JobError, NeedsConsent
+from lowmem_ui.errors import InputError, NeedsConsent
 from lowmem_ui.exports import background, pipeline
 from lowmem_ui.exports import ollama as ollama_app
 from lowmem_ui.exports.archive import zipped
 from lowmem_ui.exports.background import ExportStatus
-from lowmem_ui.exports.contents import read_record
+from lowmem_ui.exports.delivery import Delivery
 from lowmem_ui.exports.destinations import destination
 from lowmem_ui.exports.pipeline import Exported, ExportPlan, OnProgress
+from lowmem_ui.exports.request import UploadRequest
 from lowmem_ui.exports.staging import ExportStaging
 from lowmem_ui.folders import PathLike
 from lowmem_ui.runs.folder import RunFolder
@@ -24,6 +25,7 @@ from lowmem_ui.runs.status import read_brief_status
 from lowmem_ui.runs.trained import Trained, find_trained
 from lowmem_ui.settings.schema import Export, parse
 
+_NAME_A_REPO = "Name the repository to upload to, such as your-name/my-model."
 _NOT_SETTINGS = ("program", "base", "check", "overwrite", "push", "public", "token", "ollama")
 
 
@@ -71,13 +73,33 @@ def start_export(source: PathLike, out: PathLike | None = None, *, token: str | 
     return str(prepared.staging.target)
 
 
+def start_upload(folder: PathLike, repo: str, *, public: bool = False, token: str | None = None) -> None:
+    """Start to upload an export that exists already, as a background run."""
+    if not repo.strip():
+        raise InputError(_NAME_A_REPO)
+    _start_delivery(folder, Delivery(repo=repo, public=public), token)
+
+
+def start_adding_to_ollama(folder: PathLike) -> None:
+    """Start to add a GGUF export to Ollama under a free name, as a background run."""
+    ollama_app.require_usable(None, None)
+    _start_delivery(folder, Delivery(to_ollama=True), None)
+
+
+def _start_delivery(folder: PathLike, delivery: Delivery, token: str | None) -> None:
+    staging = ExportStaging(_export_folder(folder))
+    background.start(
+        background.StoredExport(source=None, out=None, options={}, staging=staging, delivery=delivery), token
+    )
+
+
 def cancel_export(folder: PathLike) -> None:
-    """End an export that `start_export` began, and delete what it has written."""
+    """End a background export before it is published, or refuse if that has begun. A whole model is kept."""
     background.cancel(folders.typed_path(folder))
 
 
 def exports() -> list[ExportStatus]:
-    """Return the exports that `start_export` began recently and those in the exports folder, newest first."""
+    """Return every export that still exists, and those that failed or were cancelled recently."""
     return background.statuses()
 
 
@@ -90,13 +112,9 @@ def push(
     on_progress: OnProgress = lambda phase: None,
 ) -> str:
     """Upload an export to the Hugging Face Hub, privately unless `public`. Returns its address."""
-    return pipeline.push(_export_folder(folder), repo, token, public=public, on_progress=on_progress)
-
-
-def add_to_ollama(folder: PathLike, name: str | None = None, *, overwrite: bool = False) -> str:
-    """Add a GGUF export to the Ollama on this machine. Returns the name to run it by."""
-    path = _export_folder(folder)
-    return ollama_app.add(path, name, read_record(path).get("source"), overwrite=overwrite)
+    return pipeline.push(
+        UploadRequest(folder=_export_folder(folder), repo=repo, token=token, public=public), on_progress
+    )
 
 
 def archive(folder: PathLike) -> Iterator[bytes]:
@@ -124,7 +142,13 @@ class PreparedExport:
     def __init__(self, source: PathLike, out: PathLike | None, options: dict[str, Any]) -> None:
         given = {name: value for name, value in options.items() if value is not None and name not in _NOT_SETTINGS}
         self._options, self._program = options, "-".join((options.get("program") or "").lower().split()) or None
-        self.goes_to_ollama = bool(options.get("ollama")) or (self._program == "ollama" and ollama_app.is_installed())
+        self._delivery = Delivery(
+            to_ollama=bool(options.get("ollama")) or (self._program == "ollama" and ollama_app.is_installed()),
+            ollama_name=options.get("ollama"),
+            overwrite=bool(options.get("overwrite")),
+            repo=options.get("push"),
+            public=bool(options.get("public")),
+        )
         place = destination(self._program, parse(Export, given).to if "to" in given else None)
         if "gguf_type" in given and place.to != "gguf":
             raise InputError(
@@ -142,41 +166,29 @@ class PreparedExport:
     def write(self, token: str | None, on_progress: OnProgress) -> Exported:
         self.require_possible()
         misplaced = drives.warning_for_new(self.staging.target) if self._has_own_folder else None
-        if self._options.get("push"):
-            self._push(None, token, on_progress)
+        if repo := self._delivery.repo:
+            pipeline.push(UploadRequest(folder=None, repo=repo, token=token, public=self._delivery.public), on_progress)
         check = self._options.get("check", True)
         result = pipeline.export(self.trained, self.settings, self.staging, check=check, on_progress=on_progress)
         result["notes"] += filter(None, [*_advice(self.trained), misplaced])
         return result
 
-    def deliver(self, result: Exported, token: str | None, on_progress: OnProgress) -> Exported:
-        """Add the written export to Ollama and upload it, if either was asked for. It is safe to repeat."""
-        target, repo = self.staging.target, self._options.get("push")
-        usage = [self.hint] if self._program and not (self.goes_to_ollama or repo or self._has_own_folder) else []
-        if self.goes_to_ollama:
-            on_progress({"title": "Adding it to Ollama", "done": 0, "total": 0, "seconds_left": None})
-            name = add_to_ollama(target, self._options.get("ollama"), overwrite=self.staging.overwrite)
-            usage.append(f"It is in Ollama: ollama run {name}")
-        if repo:
-            try:
-                usage.append(f"It is on the Hub: {self._push(target, token, on_progress)}")
-            except (InputError, JobError) as error:
-                text = f'{error}\nThe export is safe. To upload it: lowmem push "{target}" {repo}'
-                raise JobError(text, code="died" if error.code == "died" else "failed", setting="push") from None
-        return {**result, "usage": "\n".join(usage)}
-
-    def _push(self, folder: Path | None, token: str | None, on_progress: OnProgress) -> str:
-        public = bool(self._options.get("public"))
-        return pipeline.push(folder, self._options["push"], token, public=public, on_progress=on_progress)
+    def deliver(
+        self, result: Exported, token: str | None, on_progress: OnProgress, run: RunFolder | None = None
+    ) -> Exported:
+        """Add the written export to Ollama and upload it, if either was asked for, and say how to use it."""
+        places = self._delivery.make(self.staging.target, token, on_progress, run)
+        hint = self.hint if self._program and not self._has_own_folder else ""
+        return {**result, "usage": "\n".join(places) or hint}
 
     def require_possible(self) -> None:
         """Refuse an export that is known to fail, before any work is done or any repository is created."""
         options = self._options
         if self._program == "hub" and not options.get("push"):
-            raise InputError("Name the repository to upload to, such as your-name/my-model.")
+            raise InputError(_NAME_A_REPO)
         if options.get("public") and not options.get("push"):
             raise InputError("--public is for an upload. Name a repository to push to, or leave it out.")
-        if self.goes_to_ollama and self.settings.to != "gguf":
+        if self._delivery.to_ollama and self.settings.to != "gguf":
             raise InputError("Ollama takes a GGUF. Export with --to gguf.")
         questions = []  # One consent covers both the folder and Ollama, so it is asked for both at once.
         for check in (self._require_ollama, partial(pipeline.plan, self.trained, self.settings, self.staging)):
@@ -190,7 +202,7 @@ class PreparedExport:
             raise NeedsConsent(" ".join(each.reason for each in questions), questions[-1].remedy, "overwrite")
 
     def _require_ollama(self) -> None:
-        if self.goes_to_ollama:
+        if self._delivery.to_ollama:
             ollama_app.require_usable(
                 self._options.get("ollama"), self.trained.identity, overwrite=self.staging.overwrite
             )

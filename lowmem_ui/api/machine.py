@@ -1,6 +1,7 @@
 """Reports this machine's current memory use, and whether it is set up to train."""
 
-from typing import TypedDict
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
 
 from lowmem_ui import folders, system
 from lowmem_ui.api.checkup import check_machine
@@ -29,7 +30,11 @@ class Gauge(TypedDict):
 
 def gauge() -> Gauge:
     """Return the current use of VRAM, RAM and disk. "Ours" is this process, its jobs and all live runs' workers."""
-    live = live_statuses()
+    return gauge_beside(live_statuses())
+
+
+def gauge_beside(live: Sequence[Mapping[str, Any]]) -> Gauge:
+    """Return the gauge, given the statuses or the summaries of the live runs."""
     pids = {*system.own_process_tree(), *filter(None, (status["worker_pid"] for status in live))}
     ram, cards = readings.read_ram(pids), [each for kind in ACCELERATORS for each in kind.present(pids)]
     meters = [_meter(card.name, card.memory) for card in cards if card.memory]

@@ -23,7 +23,7 @@ from lowmem_ui.runs import backup_owner, checkpoints, comparing, milestones, sto
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG
 from lowmem_ui.runs.comparing import Comparison
 from lowmem_ui.runs.event_log import EventLog
-from lowmem_ui.runs.folder import RunFolder, all_runs, find_run, is_run
+from lowmem_ui.runs.folder import RunFolder, RunRecord, all_runs, find_run, is_run
 from lowmem_ui.runs.following import FollowedRun
 from lowmem_ui.runs.progress import Progress
 from lowmem_ui.runs.status import Status, read_brief_status, read_status
@@ -216,10 +216,7 @@ def resume(run: PathLike, *, base: str | None = None, accept_changed_base: bool 
         require_quantiser(record.recipe.quant, stored_quantisation(record.base.config))
     _change_budget(folder, budget)
     if record is not folder.record:
-        folder.write_record(record)
-        if difference := folder.record.base.difference_from(record.base):
-            with closing(EventLog(folder.events)) as log:
-                log.report(Notice(f"From here on the run uses a changed base model: {difference}."))
+        change_base(folder, record)
     chatting.loaded.release()
     if is_live:
         system.remove_file(folder.pause_request)
@@ -228,6 +225,15 @@ def resume(run: PathLike, *, base: str | None = None, accept_changed_base: bool 
     else:
         backups.start(folder)  # In case the last copy failed.
     return str(folder.path)
+
+
+def change_base(folder: RunFolder, record: RunRecord) -> None:
+    """Store a record that names the base model's new place, and note it in the run if the model itself differs."""
+    difference = folder.record.base.difference_from(record.base)
+    folder.write_record(record)
+    if difference:
+        with closing(EventLog(folder.events)) as log:
+            log.report(Notice(f"From here on the run uses a changed base model: {difference}."))
 
 
 def limit(run: PathLike, **budget: Any) -> None:

@@ -30,13 +30,13 @@ def require_idle(work: str) -> None:
         raise InputError(f"{busy[0]} is still training, and would slow {work}. Pause it first.")
 
 
-def trial(model: PathLike, data: Data, **options: Any) -> Iterator[Trial]:
+def trial(model: PathLike, data: Data | None = None, **options: Any) -> Iterator[Trial]:
     """Yield a trial's progress, and finally its measurements. `stop` on its folder, or leaving early, cancels it."""
     require_idle("a trial")
     folder = folders.unused(folders.trials(), "trial")
     options |= {"max_steps": _STEPS, "eval_fraction": 0, "eval_data": None, "early_stop": "never", "backup": None}
-    options |= {"samples": 0, "sample_prompts": ""}
-    run = RunFolder(Path(train(model, data, folder, **options)))
+    options |= {"samples": 0, "sample_prompts": "", "run": folder}
+    run = RunFolder(Path(train(model, data, **options)))
     try:
         for status in running.follow(folder):
             activity = f"Step {status['step']} of {_STEPS}" if status["state"] == "running" else status["activity"]

@@ -7,10 +7,12 @@ from typing import Any, Literal, TypedDict
 import filelock
 from pydantic import BaseModel
 
-from lowmem_ui import folders
+from lowmem_ui import folders, remembered, system
 from lowmem_ui.errors import InputError
+from lowmem_ui.exports import cancelling
 from lowmem_ui.exports.contents import RECORD, is_export
-from lowmem_ui.exports.pipeline import Exported, Phase, phase_of, read_export
+from lowmem_ui.exports.delivery import Delivery
+from lowmem_ui.exports.pipeline import ELSEWHERE, Exported, Phase, phase_of, read_export
 from lowmem_ui.exports.staging import ExportStaging
 from lowmem_ui.runs import other_runs
 from lowmem_ui.runs.folder import RunFolder
@@ -24,10 +26,11 @@ _INTERRUPTED = "The export was interrupted. Start the same one again, and it goe
 class StoredExport(BaseModel):
     """The arguments of `api.export`, apart from the token."""
 
-    source: str
+    source: str | None  # With None, the export exists already and is only delivered.
     out: str | None
     options: dict[str, Any]
     staging: ExportStaging
+    delivery: Delivery = Delivery()
 
     @classmethod
     def of(cls, run: RunFolder) -> "StoredExport":
@@ -37,6 +40,7 @@ class StoredExport(BaseModel):
 class ExportStatus(TypedDict):
     folder: str
     state: Literal["running", "finished", "failed", "cancelled"]
+    is_cancelling: bool
     phase: Phase | None
     result: Exported | None
     error: str | None
@@ -56,20 +60,46 @@ def written_since(target: Path, moment: float) -> Exported | None:
 
 
 def cancel(target: Path) -> None:
-    if run := _live_run(target):
-        run.stop_request.touch()
+    if not (run := _live_run(target)):
+        raise InputError(f"It is too late to cancel: {target.name} has already ended.")
+    cancelling.cancel(run)
+
+
+def in_progress() -> list[StoredExport]:
+    return [StoredExport.of(run) for run in _latest_runs().values() if run.is_live()]
+
+
+def forget(target: Path) -> int:
+    """Delete the ended runs that exported to `target` and what they left half written. Return the bytes freed."""
+    if _live_run(target):
+        raise InputError(f"{target.name} is still being exported. Wait for it, or cancel it.")
+    freed = 0
+    while run := _latest_runs().get(target):
+        staging = StoredExport.of(run).staging
+        if not system.is_locked(staging.folder / "owner.lock"):  # `api.export` may have taken it up since.
+            freed += staging.written_bytes()
+            staging.discard()
+        system.remove_folder(run.path)
+    return freed
 
 
 def statuses() -> list[ExportStatus]:
-    """Return the status of recent background exports, then of the others in the exports folder, each newest first."""
+    """Return the status of recent background exports, then of all the others, each newest first."""
     started = {target: _status(target, run) for target, run in _latest_runs().items()}
-    records = sorted(folders.exports().glob(f"[!.]*/{RECORD}"), key=lambda path: -path.stat().st_mtime)
-    stored: list[ExportStatus] = [
-        {"folder": str(folder), "state": "finished", "phase": None, "result": read_export(folder), "error": None}
-        for folder in (record.parent for record in records)
-        if folder not in started and is_export(folder)
-    ]
-    return [each for each in started.values() if each["state"] != "finished" or each["result"]] + stored
+    stored = {}
+    for folder in {*folders.exports().glob("[!.]*"), *remembered.places(ELSEWHERE)} - started.keys():
+        with suppress(InputError, OSError):  # It is no export, or is gone, or its drive is away.
+            status = ExportStatus(
+                folder=str(folder),
+                state="finished",
+                is_cancelling=False,
+                phase=None,
+                result=read_export(folder),
+                error=None,
+            )
+            stored[-(folder / RECORD).stat().st_mtime, folder] = status
+    recent = [each for each in started.values() if each["state"] != "finished" or each["result"]]
+    return recent + [stored[age] for age in sorted(stored)]
 
 
 def _latest_runs() -> dict[Path, RunFolder]:
@@ -89,9 +119,11 @@ def _status(target: Path, run: RunFolder) -> ExportStatus:
     is_live = run.is_live()  # Check this before reading events, so that an ended run's last event is not missed.
     with history_of(run) as history:
         phase = phase_of(history.progress) if history.progress else None
-        status = ExportStatus(folder=str(target), state="running", phase=phase, result=None, error=None)
+        status = ExportStatus(
+            folder=str(target), state="running", is_cancelling=False, phase=phase, result=None, error=None
+        )
         if is_live:
-            return status
+            return {**status, "is_cancelling": run.stop_request.exists()}
         if newer := written_since(target, run.events.stat().st_mtime):  # `api.export` has written it anew.
             return {**status, "state": "finished", "result": newer}
         if is_export(target):  # It also exists after a failed or cancelled upload.

@@ -3,10 +3,11 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from lowmem_ui import folders
+from lowmem_ui import folders, system
 from lowmem_ui.errors import InputError
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG
 
@@ -39,18 +40,33 @@ def describe(folder: Path) -> dict[str, Any]:
 
 def first_user_change(folder: Path) -> str | None:
     """Describe the first file that the user has added or changed in an export, which replacing it would destroy."""
-    signatures, own = read_record(folder).get("signatures"), _own_names(folder)
+    own = _own_names(folder)
     inner_folders = {name.partition("/")[0] for name in own}
     added = [path.name for path in folder.iterdir() if path.name not in inner_folders and not _is_litter(path)]
     if added := sorted(added) or [name for name in _names_in(folder) if name not in own]:
         return f"your {added[0]}"
-    written_at = (folder / RECORD).stat().st_mtime
-    for name in sorted(own - {RECORD}):
+    return next((f"your changes to {name}" for name in _changed_names(folder)), None)
+
+
+def delete(folder: Path) -> int:
+    """Delete the files that we wrote and that are unchanged, and return the bytes freed."""
+    names = _own_names(folder) - {RECORD, *_changed_names(folder)}
+    paths = [folder / name for name in (*names, RECORD)]  # The record goes last, so that this can be done again.
+    freed = sum(path.stat().st_size for path in paths)
+    for path in paths:
+        system.remove_file(path)
+    if not folder.is_symlink() and all(each.is_dir() or folders.is_litter(each) for each in folder.rglob("*")):
+        system.remove_folder(folder)
+    return freed
+
+
+def _changed_names(folder: Path) -> Iterator[str]:
+    signatures, written_at = read_record(folder).get("signatures"), (folder / RECORD).stat().st_mtime
+    for name in sorted(_own_names(folder) - {RECORD}):
         # A record of format 1 has no signatures, but was written after all its files.
         is_newer = (folder / name).stat().st_mtime > written_at + _SLACK_SECONDS
         if is_newer if signatures is None else _signature(folder / name) != signatures[name]:
-            return f"your changes to {name}"
-    return None
+            yield name
 
 
 def shareable(folder: Path) -> dict[str, Path | bytes]:

@@ -4,13 +4,12 @@ import json
 import re
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict, TypeVar
 
 from pydantic import BaseModel
 
-from lowmem_ui import jobs, system
+from lowmem_ui import folders, jobs, remembered, system
 from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.exports import contents
 from lowmem_ui.exports.contents import RECORD, is_export
@@ -28,12 +27,14 @@ from lowmem_ui.plan.exporting import estimated_bytes, require_room
 from lowmem_ui.privacy import redacted
 from lowmem_ui.protocol import Notice, Progressed
 from lowmem_ui.runs.checkpoints import ADAPTER_WEIGHTS
-from lowmem_ui.runs.folder import RunFolder, all_runs
+from lowmem_ui.runs.folder import RunFolder, all_runs, local_bases
 from lowmem_ui.runs.status import live_statuses
 from lowmem_ui.runs.trained import Trained
+from lowmem_ui.runs.worker_process import Stopped
 from lowmem_ui.settings.schema import Budget, Export
 from lowmem_ui.words import in_words
 
+ELSEWHERE = "exports-elsewhere"  # The list of exports that lie outside the exports folder.
 _VRAM_NEEDED_BYTES = 600_000_000  # Room for a few blocks of weights, and for the check's activations.
 
 
@@ -101,11 +102,7 @@ def _require_safe_target(trained: Trained, target: Path) -> None:
             raise InputError(f"{target} is inside the run {folder.name}, and would be deleted with it. Choose another.")
     if not is_export(target):  # Nothing will be replaced.
         return
-    bases = [trained.base]
-    for run in runs:
-        with suppress(InputError, OSError):
-            bases.append(run.record.base)
-    needed = [trained.adapter, *(Path(base.name) for base in bases if base.is_local)]
+    needed = [trained.adapter, *local_bases(runs).values(), *[Path(trained.base.name)] * trained.base.is_local]
     if any(path.resolve().is_relative_to(target) for path in needed):
         raise InputError(f"{target} is this export's source, or a run's base model. Choose a new folder.")
 
@@ -145,6 +142,8 @@ def export(
             record = {"to": settings.to, "size_bytes": size, "device": request.device, "notes": notes, "check": verdict}
             record |= {"source": trained.identity, **contents.describe(request.folder)}
             system.write_file(request.folder / RECORD, json.dumps(record, indent=2).encode())
+    if staging.target.parent != folders.exports():
+        remembered.add_place(ELSEWHERE, staging.target)
     return read_export(staging.target)
 
 
@@ -155,9 +154,8 @@ def read_export(folder: Path) -> Exported:
     return {"folder": str(folder), "usage": "", **record}  # type: ignore[typeddict-item]
 
 
-def push(folder: Path | None, repo: str, token: str | None, *, public: bool, on_progress: OnProgress) -> str:
-    """Upload `folder` and return the repository's address. With None, only create or check the repository."""
-    request = UploadRequest(folder=folder, repo=repo.strip(), token=token, public=public)
+def push(request: UploadRequest, on_progress: OnProgress) -> str:
+    """Upload an export, and return the repository's address."""
     return _followed(UPLOAD, request, [], on_progress)
 
 
@@ -174,6 +172,8 @@ def _write(request: ExportRequest, staging: ExportStaging, notes: list[str], on_
 def _check(request: ExportRequest, base_difference: str, notes: list[str], on_progress: OnProgress) -> Check:
     try:
         predictions = _followed(CHECK, request, notes, on_progress)
+    except Stopped:  # The model is whole by now, so it is kept. The caller sees the cancellation before it delivers.
+        return not_checked("the check was cancelled")
     except InputError as error:
         return not_checked(redacted(str(error).replace(request.trained.base.name, request.trained.base.public_name)))
     except jobs.JobDied as error:  # The verdict goes into the model card, so it quotes nothing that may hold a path.

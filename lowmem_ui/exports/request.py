@@ -54,6 +54,7 @@ class UploadRequest(BaseModel):
     repo: str
     token: str | None
     public: bool
+    run: Path | None = None  # The background run, if any, through which the user can cancel.
 
 
 WRITE: Job[ExportRequest, None] = Job("lowmem_ui.worker.export.write", "The export", ExportRequest)

@@ -1,6 +1,9 @@
 """The job that uploads an export to the Hugging Face Hub. The token arrives on its input, and is never stored."""
 
 import contextlib
+import threading
+import time
+from collections import deque
 from collections.abc import Iterator
 from fnmatch import fnmatch
 from pathlib import Path
@@ -9,14 +12,18 @@ import huggingface_hub as hf
 
 from lowmem_ui import jobs, proxies
 from lowmem_ui.errors import InputError, JobError
+from lowmem_ui.exports import cancelling
 from lowmem_ui.exports.contents import RECORD, shareable
 from lowmem_ui.exports.request import UPLOAD, UploadRequest
 from lowmem_ui.models import outages
 from lowmem_ui.models.base import SYSTEM_PROMPT
 from lowmem_ui.models.hub import COMPANION_PATTERNS
-from lowmem_ui.protocol import Progressed, Result
+from lowmem_ui.protocol import Notice, Progressed, Result
 from lowmem_ui.runs.checkpoints import PROGRESS
+from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.runs.worker_process import Stopped
 
+_HEARTBEAT_SECONDS = 1
 _COMPANIONS = (*COMPANION_PATTERNS, SYSTEM_PROMPT, PROGRESS, "Modelfile")
 
 
@@ -26,14 +33,36 @@ def _job(request: UploadRequest, send: jobs.Send[str]) -> None:
         raise InputError("Uploading needs a Hugging Face token that may write. Set HF_TOKEN, or run `hf auth login`.")
     files = shareable(request.folder) if request.folder else {}
     proxies.prepare()
-    waiting = outages.transferring_in_job(send)
+    waiting = outages.transferring_in_job(send := _with_heartbeat(send))
     with _explained(request.repo, token), waiting if files else contextlib.nullcontext():
         send(Result(outages.retry_through_outage(lambda: _upload(hf.HfApi(token=token), request, files, send))))
 
 
+def _with_heartbeat(send: jobs.Send[str]) -> jobs.Send[str]:
+    """Return a `send` that repeats the latest progress. The caller can only cancel when it hears from this job."""
+    latest: deque[Progressed] = deque(maxlen=1)
+    lock = threading.Lock()
+
+    def send_and_keep(message: Result[str] | Progressed | Notice) -> None:
+        with lock:
+            latest.extend([message] if isinstance(message, Progressed) else [])
+            send(message)
+
+    def repeat() -> None:
+        while True:
+            time.sleep(_HEARTBEAT_SECONDS)
+            with lock:
+                for progress in latest:
+                    send(progress)
+
+    send_and_keep(Progressed("Reaching the Hub"))
+    threading.Thread(target=repeat, daemon=True).start()
+    return send_and_keep
+
+
 def _upload(hub: hf.HfApi, request: UploadRequest, files: dict[str, Path | bytes], send: jobs.Send[str]) -> str:
     """Upload the files and return the repository's address. It is safe to repeat: the Hub skips files that it has."""
-    repo = hub.create_repo(request.repo, private=not request.public, exist_ok=True)
+    repo = hub.create_repo(request.repo.strip(), private=not request.public, exist_ok=True)
     info = hub.model_info(repo.repo_id)
     there = [file.rfilename for file in info.siblings or []]
     # Old weights must go, or transformers would load an old adapter or single shard in place of the new files.
@@ -52,6 +81,9 @@ def _upload(hub: hf.HfApi, request: UploadRequest, files: dict[str, Path | bytes
         for number, addition in enumerate(additions):
             send(Progressed("Uploading", sum(sizes[:number]), sum(sizes)))
             hub.preupload_lfs_files(repo.repo_id, [addition])
+        if request.run:
+            cancelling.begin_publishing(RunFolder(request.run))
+        send(Progressed("Publishing it on the Hub"))
         # One commit, so that the repository too has the model whole or not at all.
         deletions = [hf.CommitOperationDelete(name) for name in stale if name not in files]
         hub.create_commit(repo.repo_id, [*additions, *deletions], commit_message="Upload a model made with lowmem_ui")
@@ -64,6 +96,8 @@ def _explained(repo: str, token: str) -> Iterator[None]:
         yield
     except InputError:
         raise
+    except Stopped:
+        raise JobError("The upload was cancelled.") from None
     except hf.errors.HFValidationError:
         raise InputError(f"{repo!r} is not a Hub name. Give one such as your-name/my-model.") from None
     except Exception as error:  # No traceback leaves here, since one could hold the token.

@@ -21,6 +21,7 @@ class Textgen:
             Path(each).resolve() for each in (shared.args.model_dir, shared.args.lora_dir)
         )
         self._data_folder = Path(shared.user_data_dir, "training", "datasets").resolve()
+        self.is_exposed = any(getattr(shared.args, flag, False) for flag in ("listen", "share", "multi_user"))
         self.runs_only_gguf = bool(getattr(shared.args, "portable", False)) or not importlib.util.find_spec("torch")
 
     def models(self) -> list[str]:
@@ -45,7 +46,7 @@ def build(place: dict[str, str]) -> None:
     api, host = _client(place["python"], place["package"], place["home"]), Textgen()
     folders = {"models": str(host.model_folder), "loras": str(host.lora_folder), "runs_only_gguf": host.runs_only_gguf}
     api.remember("textgen", folders)
-    page.build(api, compat.enclosing_blocks(), host)
+    page.build(api, compat.enclosing_blocks(), host, is_local=not host.is_exposed)
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """A run's folder: its contents, how it is created and found, and the request files that control the run."""
 
 import contextlib
-import hashlib
 import json
 import os
 import re
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from lowmem_ui import drives, folders, system
+from lowmem_ui import drives, folders, remembered, system
 from lowmem_ui.errors import InputError, NeedsConsent
 from lowmem_ui.models.base import Base
 from lowmem_ui.runs import checkpoints
@@ -21,7 +20,8 @@ from lowmem_ui.runs.formats import FORMAT, NewerFormat, read_stored
 from lowmem_ui.runs.progress import Progress
 from lowmem_ui.settings.schema import Budget, Recipe
 
-MILESTONES = "milestones"
+MILESTONES, NOTE = "milestones", "run-note.txt"
+_ELSEWHERE = "elsewhere"  # The list of runs that lie outside the runs folder.
 BACKUP, OWNER = "backup.json", "owner.json"  # BACKUP is in the run's folder, and OWNER in its backup folder.
 
 
@@ -161,6 +161,14 @@ class RunFolder:
     def write_budget(self, budget: Budget) -> None:
         system.write_file(self.path / "budget.json", budget.model_dump_json(indent=2).encode())
 
+    def read_note(self) -> str:
+        """Return what the user has noted about this run's purpose."""
+        note = self.path / NOTE
+        return note.read_text("utf-8", errors="replace").strip() if note.exists() else ""
+
+    def write_note(self, text: str) -> None:
+        system.write_file(self.path / NOTE, text.strip().encode())
+
     def is_live(self) -> bool:
         return system.is_locked(self.supervisor_lock) or system.is_locked(self.worker_lock)
 
@@ -181,10 +189,7 @@ class RunFolder:
         if self.path.parent not in (folders.runs(), folders.other_runs()) and not self.path.is_relative_to(
             folders.trials()
         ):
-            with contextlib.suppress(OSError):
-                _elsewhere().mkdir(parents=True, exist_ok=True)
-                location = os.fsencode(self.path)
-                system.write_file(_elsewhere() / hashlib.sha256(location).hexdigest()[:16], location)
+            remembered.add_place(_ELSEWHERE, self.path)
 
 
 def is_run(path: Path) -> bool:
@@ -193,12 +198,40 @@ def is_run(path: Path) -> bool:
 
 def all_runs() -> list[RunFolder]:
     """Return all training runs, newest first, including those remembered outside the runs folder."""
-    remembered = (Path(os.fsdecode(note.read_bytes())) for note in _elsewhere().glob("[!.]*"))
-    found: dict[Path, tuple[float, Path]] = {}
-    for path in [*folders.runs().glob("[!.]*"), *remembered]:
+    return [RunFolder(Path(path)) for path in run_paths()]
+
+
+def run_paths() -> dict[str, float]:
+    """Return when each training run's record was written, by its folder and newest first.
+
+    The page calls this every second, so it works on strings and resolves only the paths that may be links.
+    """
+    by_real_path: dict[str, str] = {}
+    with contextlib.suppress(OSError), os.scandir(folders.runs()) as entries:
+        parent = f"{folders.runs().resolve()}{os.sep}"
+        for entry in (entry for entry in entries if not entry.name.startswith(".")):
+            is_link = (
+                getattr(entry.stat(follow_symlinks=False), "st_reparse_tag", 0)
+                if system.IS_WINDOWS
+                else entry.is_symlink()
+            )
+            by_real_path.setdefault(os.path.realpath(entry) if is_link else parent + entry.name, entry.path)
+    for place in remembered.places(_ELSEWHERE):
+        by_real_path.setdefault(os.path.realpath(place), str(place))
+    found = []
+    for path in by_real_path.values():
         with contextlib.suppress(OSError):  # Deleted, or on a drive that is away.
-            found.setdefault(path.resolve(), ((path / "run.json").stat().st_mtime, path))
-    return [RunFolder(path) for _, path in sorted(found.values(), reverse=True)]
+            found.append((os.stat(f"{path}{os.sep}run.json").st_mtime, path))  # noqa: PTH116
+    return {path: written_at for written_at, path in sorted(found, reverse=True)}
+
+
+def local_bases(runs: list[RunFolder]) -> dict[RunFolder, Path]:
+    """Return the base model's folder for each of these runs that was given its model as a folder."""
+    bases: dict[RunFolder, Path] = {}
+    for run in runs:
+        with contextlib.suppress(InputError, OSError):
+            bases |= {run: Path(run.record.base.name)} if run.record.base.is_local else {}
+    return bases
 
 
 def find_run(run: folders.PathLike) -> RunFolder:
@@ -275,7 +308,3 @@ def creating(path: Path) -> Iterator[RunFolder]:
             if is_run(path):
                 raise in_use from None
             raise
-
-
-def _elsewhere() -> Path:
-    return folders.home() / "elsewhere"

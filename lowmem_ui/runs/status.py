@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from statistics import fmean
 from typing import Any, TypedDict
 
@@ -78,29 +79,12 @@ class Status(TypedDict):
     metrics: list[MetricValue]
 
 
-class RunSummary(TypedDict):
-    """The part of a status that a list of runs needs."""
-
-    name: str
-    folder: str
-    model: str
-    state: State
-    is_live: bool
-    is_paused: bool
-    step: int
-    total_steps: int
-    adapter: str | None
-    best_adapter: str | None
-    advice: str
-    checkpoints: list[str]
-    milestones: list[str]
-
-
 class Overview(TypedDict):
     """What the page draws. Its size does not grow with the run."""
 
     status: Status  # It has only the latest loss and the recent notes.
     is_downloading: bool
+    is_model_gone: bool  # The base model was a folder, and that is no longer there.
     curve: list[list[float]]
     memory: list[list[float]]
     saves: list[Mark]
@@ -129,6 +113,7 @@ def read_overview(run: RunFolder) -> Overview:
         return {
             "status": status,
             "is_downloading": status["is_live"] and history.is_downloading,
+            "is_model_gone": run.record.base.is_local and not Path(run.record.base.name).is_dir(),
             "curve": history.curve.points(),
             "memory": history.memory.points(),
             "saves": list(history.saves),

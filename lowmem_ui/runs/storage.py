@@ -14,14 +14,14 @@ from lowmem_ui.errors import InputError
 from lowmem_ui.models import downloads
 from lowmem_ui.runs import backup, checkpoints
 from lowmem_ui.runs.checkpoints import ADAPTER_NAMES, EVENTS
-from lowmem_ui.runs.folder import BACKUP, OWNER, RunFolder, all_runs
+from lowmem_ui.runs.folder import BACKUP, NOTE, OWNER, RunFolder, all_runs
 
 # run.json goes last, so that a deletion that is cut off can be done again.
 _OWN_FILES = (
     *(f"data/{name}" for name in ADAPTER_NAMES), "data/*.tokens", "data/*.lengths", "data/examples.jsonl",
     "data/held-out-examples.jsonl", "data/sample-prompts.json", "data/sample-vocabulary.json", "milestones/step-*.kept",
     "stop", "stop-unsaved", "pause", "keep", "reserve.bin", "worker.log", "budget.json", BACKUP, OWNER, EVENTS,
-    "run.json",
+    NOTE, "run.json",
 )  # fmt: skip
 _LOCK_FILES = tuple(f"{name}.{kind}" for name in ("supervisor", "worker", "backup") for kind in ("lock", "turnstile"))
 

@@ -7,7 +7,7 @@ from typing import Any
 import gradio as gr
 
 from lowmem_ui.ui.drawing import results
-from lowmem_ui.ui.export_tab import ExportTab
+from lowmem_ui.ui.export.tab import ExportTab
 from lowmem_ui.ui.source_picker import SourcePicker, adapter_choices
 from lowmem_ui.ui.wiring import Page, Values
 

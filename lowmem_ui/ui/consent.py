@@ -13,35 +13,52 @@ from lowmem_ui.ui.wiring import Page, Values, visible_if
 Action = Callable[[Values, dict[str, bool]], Iterator[Values]]
 
 
-class Consent:
-    def __init__(self, page: Page, yes: str) -> None:
-        self._page = page
-        with gr.Row(visible=False, elem_classes="lowmem-banner") as self._row:
-            self._question = gr.HTML()
-            self._yes = gr.Button(yes, variant="stop", size="sm", scale=0, min_width=170)
-            self._no = gr.Button("Leave it", size="sm", scale=0, min_width=100)
-        # The keyword argument that a yes sets to True, and a hash of the values that the question was about.
-        self._asked = gr.State(None)
+def make_sure(consent: dict[str, bool], question: str) -> None:
+    """Ask a question of the page's own, unless it has been answered. The API is not passed that answer."""
+    if not consent.pop("sure", False):
+        raise NeedsConsent(question, "", "sure")
 
-    def guard(self, trigger: Any, action: Action, inputs: list[Any], outputs: list[Any], problem: Any) -> None:
-        """Do `action` on `trigger`. If it needs consent, ask, and do it again on a yes."""
+
+class Consent:
+    def __init__(self, page: Page, **answers: str) -> None:
+        """`answers` has the title of the button that says yes, for each argument that the action may ask for."""
+        self._page, self._answers = page, answers
+        with gr.Row(visible=False, elem_classes="lowmem-banner") as self.row:
+            self._question = gr.HTML()
+            self._yes = gr.Button("Yes", variant="stop", size="sm", scale=0, min_width=170)
+            self._no = gr.Button("Leave it", size="sm", scale=0, min_width=100)
+        # A hash of the values that the question was about, and the consent that a yes gives.
+        self._asked = gr.State((None, {}))
+
+    def guard(self, trigger: Any, action: Action, inputs: list[Any], outputs: list[Any], problem: Any) -> list[Any]:
+        """Do `action` on `trigger`. If it needs consent, ask, and do it again on a yes. Return both events."""
         page = self._page
 
         def attempt(values: Values, *, is_answer: bool = False) -> Iterator[Values]:
             subject = hash(repr([values[each] for each in (*inputs, page.run)]))
-            argument, asked_about = values[self._asked] or (None, None)
-            yield {self._row: visible_if(False)}
+            asked_about, on_yes = values[self._asked]
+            # A yes does not carry over to a name or a run that was chosen after the question.
+            consent = on_yes if is_answer and asked_about == subject else {}
+            yield {self.row: visible_if(False)}
             try:
-                # A yes does not carry over to a name or a run that was chosen after the question.
-                yield from action(values, {argument: True} if is_answer and argument and asked_about == subject else {})
+                yield from action(values, dict(consent))
             except NeedsConsent as error:
-                question = {self._question: message(error.reason, "warning"), self._asked: (error.setting, subject)}
-                yield {self._row: visible_if(True), problem: "", **question}
+                if error.setting not in self._answers:
+                    raise
+                yield {
+                    self.row: visible_if(True),
+                    self._question: message(error.reason, "warning"),
+                    self._yes: self._answers[error.setting],
+                    self._asked: (subject, {**consent, error.setting: True}),
+                    problem: "",
+                }
 
         def answer(values: Values) -> Iterator[Values]:
             yield from attempt(values, is_answer=True)
 
-        parts = [self._row, self._question, self._asked, *outputs]
-        for event, handler in ((trigger, attempt), (self._yes.click, answer)):
-            page.on(event, handler, [*inputs, self._asked], parts, problem, concurrency_limit=1)
-        page.on(self._no.click, lambda _: {self._row: visible_if(False)}, [], [self._row], problem)
+        page.on(self._no.click, lambda _: {self.row: visible_if(False)}, [], [self.row], problem)
+        parts = [self.row, self._question, self._yes, self._asked, *outputs]
+        return [
+            page.on(event, handler, [*inputs, self._asked], parts, problem, concurrency_limit=1, then_poll=True)
+            for event, handler in ((trigger, attempt), (self._yes.click, answer))
+        ]

@@ -43,7 +43,7 @@ def start(
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
     _bypass_proxy(address)
     with gr.Blocks(title="lowmem_ui", analytics_enabled=False, fill_width=True, delete_cache=(3600, 3600)) as blocks:
-        page.build(api, blocks)
+        page.build(api, blocks, is_local=not is_exposed)
     # System fonts, so that the page asks no other site for anything.
     theme = gr.themes.Default(
         primary_hue="blue", font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import gradio as gr
 
 from lowmem_ui.errors import InputError
+from lowmem_ui.ui.boxes import path_box
 from lowmem_ui.ui.wiring import Page, Values
 
 if TYPE_CHECKING:
-    from lowmem_ui.runs.status import RunSummary
+    from lowmem_ui.runs.listing import RunSummary
 
 NOTHING_CHOSEN = "Nothing is chosen. A run is listed here once it has saved; or give another adapter's folder."
 _OTHER = ("An adapter from another tool", "")
@@ -33,11 +34,9 @@ class SourcePicker:
     def __init__(self, page: Page, label: str) -> None:
         self._page = page
         self.choice = gr.Dropdown([_OTHER], value="", label=label, filterable=False)
-        with gr.Row() as self._other:
-            self._folder = gr.Textbox(label="Adapter folder", info="A PEFT LoRA folder.", max_lines=1)
-            self._base = gr.Textbox(
-                label="Its base model", info="Only if it is not where the adapter says.", max_lines=1
-            )
+        with gr.Group() as self._other:
+            self._folder = path_box(page, "adapter", "Adapter folder", info="A PEFT LoRA folder.")
+            self._base = path_box(page, "model", "Its base model", info="Only if it is not where the adapter says.")
         self._picked_at = gr.State("")  # The run that was in view when the user last chose for themselves.
         self.inputs = [self.choice, self._folder, self._base, self._picked_at]
         self.parts = [self.choice, self._other]
@@ -90,4 +89,4 @@ class SourcePicker:
 
         page.on([page.blocks.load, tab.select], self.offer, self.inputs, self.parts, problem)
         page.on(self.choice.input, reveal, [self.choice], [self._other, self._folder, self._picked_at], problem)
-        return [self.choice.change, self._folder.blur, self._base.blur]
+        return [self.choice.change, *(event for box in (self._folder, self._base) for event in (box.blur, box.submit))]

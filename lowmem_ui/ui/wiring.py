@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import json
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -15,14 +16,13 @@ import gradio as gr
 from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.ui import compat
 from lowmem_ui.ui.drawing.html import message
-from lowmem_ui.ui.drawing.labels import label_of
 
 if TYPE_CHECKING:
-    from lowmem_ui.api.page_protocol import PageApi, SettingField
+    from lowmem_ui.api.page_protocol import Glance, PageApi
 
 Values = dict[Any, Any]  # A handler's inputs, or the updates that it returns, keyed by component.
 # No event is a public route, and none covers its outputs with a spinner.
-_PRIVATELY: dict[str, Any] = {"api_name": False, "show_progress": "hidden"}
+PRIVATELY: dict[str, Any] = {"api_name": False, "show_progress": "hidden"}
 
 
 class Host(Protocol):
@@ -36,7 +36,8 @@ class Host(Protocol):
 
 @dataclass(frozen=True)
 class _View:
-    draw: Callable[[Values], Values]
+    draw: Callable[[Values, Glance], Values]
+    inputs: list[Any]
     outputs: list[Any]
     problem: Any
 
@@ -44,10 +45,12 @@ class _View:
 class Page:
     """The state and the event helpers that all the tabs share."""
 
-    def __init__(self, api: PageApi, blocks: Any, host: Host | None) -> None:
-        self.api, self.blocks, self.host = api, blocks, host
+    def __init__(self, api: PageApi, blocks: Any, host: Host | None, *, is_local: bool) -> None:
+        """`is_local` says that only this machine's user can reach the page."""
+        self.api, self.blocks, self.host, self.is_local = api, blocks, host, is_local
         self.run = gr.State(None)  # The folder of the run that is being looked at.
         self._views: list[_View] = []
+        self._actions: set[Any] = set()
 
     def on(
         self,
@@ -56,31 +59,37 @@ class Page:
         inputs: Iterable[Any],
         outputs: Iterable[Any],
         problem: Any,
+        *,
+        then_poll: bool = False,
         **options: Any,
     ) -> Any:
         """Call `handler` on `triggers`, and show any error in the component `problem`. Return the event.
 
         A handler that yields goes through Gradio's queue. One that returns bypasses it, and so must be quick.
+        With `then_poll`, the live views show its effect at once.
         """
 
         def streaming(values: Values) -> Iterator[Values]:
             try:
-                with contextlib.closing(handler(_tidied(values))) as updates:  # type: ignore[type-var]
-                    yield from updates
+                with contextlib.closing(handler(self._tidied(values))) as updates:  # type: ignore[type-var]
+                    yield from (update or {problem: gr.update()} for update in updates)
             except Exception as error:
                 yield {problem: self.explained(error)}
 
         def quick(values: Values) -> Any:
             try:
-                return handler(_tidied(values)) or {problem: gr.update()}
+                return handler(self._tidied(values)) or {problem: gr.update()}
             except Exception as error:
                 return {problem: self.explained(error)}
 
         streams = inspect.isgeneratorfunction(handler)
-        options = {**_PRIVATELY, "queue": streams, "concurrency_limit": None, **options}
+        options = {**PRIVATELY, "queue": streams, "concurrency_limit": None, **options}
         outputs = list(dict.fromkeys([*outputs, problem]))
         listen = partial(gr.on, triggers) if isinstance(triggers, list) else triggers
-        return listen(streaming if streams else quick, {*inputs, self.run}, outputs, **options)
+        event = listen(streaming if streams else quick, {*inputs, self.run}, outputs, **options)
+        if then_poll:
+            self.poll_on(event.then)
+        return event
 
     def on_latest(
         self, changes: list[Any], handler: Any, inputs: Iterable[Any], outputs: Iterable[Any], problem: Any
@@ -94,6 +103,15 @@ class Page:
             change(None, None, [revision], js="() => Date.now() + Math.random()", api_name=False)
         return self.on(revision.change, handler, inputs, outputs, problem, trigger_mode="always_last")
 
+    def action(self, verb: str) -> Any:
+        """Return a hidden box that changes when a button drawn with this verb is clicked.
+
+        As a handler's input, it gives that button's subject. Make it outside any tab, since Gradio builds tabs lazily.
+        """
+        box = gr.Textbox("", container=False, elem_id=f"lowmem-action-{verb}", elem_classes="lowmem-unseen")
+        self._actions.add(box)
+        return box
+
     def explained(self, error: Exception) -> str:
         """Return an error as a message in HTML, and log it if it is unexpected."""
         if isinstance(error, InputError | JobError | OSError):
@@ -103,77 +121,52 @@ class Page:
             f"Something went wrong in lowmem_ui ({error!r}). Runs and their checkpoints are safe.", "problem"
         )
 
-    def live(self, draw: Callable[[Values], Values], outputs: list[Any], problem: Any) -> None:
+    def live(
+        self, draw: Callable[[Values, Glance], Values], outputs: list[Any], problem: Any, inputs: Iterable[Any] = ()
+    ) -> None:
         """Update `outputs` from `draw` at every poll.
 
         `draw` must not change a dropdown's choices, since that would close it if it is open.
         """
-        self._views.append(_View(draw, outputs, problem))
+        self._views.append(_View(draw, list(inputs), outputs, problem))
 
-    def start_polling(self, script: str) -> None:
-        """Add the hidden button that redraws the live views, and load `script`, which clicks it every second.
+    def poll_on(self, trigger: Any) -> None:
+        trigger(None, js="() => { window.lowmemPoll?.(); }", **PRIVATELY)
+
+    def add_poll(self, glance: Callable[[], Glance]) -> None:
+        """Add the hidden button that redraws the live views. browser/pulse.js clicks it every second.
 
         Gradio's own timers hold a connection for each browser tab, and hang the page once there are a few.
         """
-        button, drawn = gr.Button("Refresh", elem_id="lowmem-poll"), gr.State({})
-        outputs = list(dict.fromkeys(each for view in self._views for each in [*view.outputs, view.problem]))
+        button, drawn = gr.Button("Refresh", elem_id="lowmem-poll", elem_classes="lowmem-unseen"), gr.State({})
 
         def poll(values: Values) -> Values:
-            updates: Values = {}
+            updates, seen = Values(), glance()
             for view in self._views:
                 try:
-                    updates |= view.draw(values)
+                    updates |= view.draw(values, seen)
                 except Exception as error:
                     updates[view.problem] = self.explained(error)
-            # Only what has changed is sent, so that nothing flickers and a selection in the page survives.
-            marks = {outputs.index(component): hash(repr(update)) for component, update in updates.items()}
-            changed = {
-                outputs[place]: updates[outputs[place]] for place in marks if values[drawn].get(place) != marks[place]
-            }
-            return {**changed, drawn: marks}
+            return only_new(updates, values[drawn])
 
-        button.click(poll, {self.run, drawn}, [*outputs, drawn], queue=False, **_PRIVATELY)
-        self.blocks.load(None, js=script, **_PRIVATELY)
+        inputs = [drawn, *(each for view in self._views for each in view.inputs)]
+        outputs = [each for view in self._views for each in [*view.outputs, view.problem]]
+        self.on(button.click, poll, inputs, outputs, self._views[0].problem, trigger_mode="always_last")
 
-
-def _tidied(values: Values) -> Values:
-    return {each: compat.as_typed(each, value) for each, value in values.items()}
+    def _tidied(self, values: Values) -> Values:
+        subjects = {box: json.loads(values[box])[0] for box in self._actions & values.keys() if values[box]}
+        return {each: compat.as_typed(each, value) for each, value in values.items()} | subjects
 
 
-def filled(values: Values, components: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings that the user has filled in, by name."""
-    return {name: values[each] for name, each in components.items() if str(values[each] or "").strip()}
+def only_new(updates: Values, drawn: dict[int, int]) -> Values:
+    """Return the updates that differ from those last sent, and note them in `drawn`, which a State holds.
 
-
-def lines_of(text: str) -> list[str]:
-    return [line.strip() for line in text.splitlines() if line.strip()]
-
-
-def setting_input(name: str, field: SettingField) -> Any:
-    """Create the input for a setting. Empty means the default, so that a form holds only what its user has changed."""
-    shared = {"label": label_of(name), "info": field["help"], "min_width": 230}
-    if field["choices"]:
-        return gr.Dropdown(choices_of(field, field["default"]), value="", filterable=False, **shared)
-    return gr.Textbox(
-        "",
-        placeholder="" if name == "system_prompt" else placeholder_of(field["default"]),
-        lines=1 + (name == "sample_prompts"),
-        max_lines=4 if "prompt" in name else 1,
-        **shared,
-    )
-
-
-def choices_of(field: SettingField, default: Any) -> list[Any]:
-    return [("Auto" if default is None else f"Default ({default})", ""), *field["choices"]]
-
-
-def placeholder_of(default: Any) -> str:
-    return "Auto" if default is None else str(default)
-
-
-def edits_of(components: Iterable[Any]) -> list[Any]:
-    """Return the events that fire when a user has finished changing these components."""
-    return [each.blur if isinstance(each, gr.Textbox) else each.input for each in components]
+    So nothing flickers, an open menu stays open, and a selection in the page survives.
+    """
+    marks = {each: hash(repr(update)) for each, update in updates.items()}
+    new = {each: updates[each] for each, mark in marks.items() if drawn.get(id(each)) != mark}
+    drawn.update({id(each): mark for each, mark in marks.items()})
+    return new
 
 
 def visible_if(condition: object) -> Any:

@@ -20,6 +20,29 @@ def message(text: str, kind: Kind = "plain") -> str:
     return f"<div class='lowmem-box lowmem-{kind}' role='{role}'>{sign}<div>{escape(for_the_page(text))}</div></div>"
 
 
+def busy(text: str) -> str:
+    """Draw a message about work that is under way."""
+    return f"<div class='lowmem-box' role='status'><span class='lowmem-spinner'></span><div>{escape(text)}</div></div>"
+
+
+def button(verb: str, subject: str, title: str, label: str = "") -> str:
+    """Draw a button that sends `subject` to the `Page.action` of this verb. `label` says in full what it does."""
+    described = f" aria-label='{escape(label)}' title='{escape(label)}'" if label else ""
+    return f"<button class='lowmem-button' {_action(verb, subject)}{described}>{escape(title)}</button>"
+
+
+def tick_box(verb: str, subject: str, label: str, is_ticked: bool) -> str:
+    """Draw a checkbox whose state the app keeps, since a redraw would lose any that the browser kept."""
+    return (
+        f"<button class='lowmem-tick' role='checkbox' aria-checked='{str(is_ticked).lower()}' "
+        f"aria-label='{escape(label)}' {_action(verb, subject)}>{'&#10003;' * is_ticked}</button>"
+    )
+
+
+def _action(verb: str, subject: str) -> str:
+    return f"data-verb='{verb}' data-subject='{escape(subject)}'"
+
+
 def heading(text: str, number: int | None = None) -> str:
     badge = f"<span class='lowmem-number'>{number}</span>" if number else ""
     return f"<h2>{badge}{escape(text)}</h2>"

@@ -12,6 +12,9 @@ _SPECIAL = {
     "eval_data": "Held-out data",
     "eval_fraction": "Held-out share (eval fraction)",
     "speaker": "Whose messages to learn",
+    "run": "Name of the run",
+    "backup": "Backup folder",
+    "start_from": "Adapter to start from",
     "base": "Its base model",
     "public": "Let anyone see it",
 }
@@ -30,6 +33,10 @@ _BUTTONS = {
 
 def label_of(name: str) -> str:
     return _SPECIAL.get(name.replace("-", "_"), name.replace("_", " ").replace("-", " ").capitalize())
+
+
+def value_in_words(value: object) -> str:
+    return "Auto" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def for_the_page(text: str) -> str:

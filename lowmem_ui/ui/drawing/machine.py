@@ -12,7 +12,7 @@ from lowmem_ui.words import diagnosis_in_words, in_words
 if TYPE_CHECKING:
     from lowmem_ui.api.checkup import Checkup
     from lowmem_ui.api.machine import Gauge, Meter
-    from lowmem_ui.runs.status import RunSummary
+    from lowmem_ui.runs.listing import RunSummary
 
 
 def gauge(reading: Gauge) -> str:

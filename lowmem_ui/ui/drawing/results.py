@@ -7,14 +7,13 @@ from html import escape
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
-from lowmem_ui.ui.drawing.html import Kind, bar, exchange, figures, message, panel, quiet
+from lowmem_ui.ui.drawing.html import Kind, bar, button, exchange, figures, message, panel, quiet
 from lowmem_ui.words import in_words, phase_in_words
 
 if TYPE_CHECKING:
     from lowmem_ui.exports.background import ExportStatus
     from lowmem_ui.exports.pipeline import Exported, ExportPlan
 
-_NUM_EXPORTS = 8
 _KINDS: dict[str, Kind] = {
     "same": "good",
     "close": "good",
@@ -54,24 +53,44 @@ def export_plan(plan: ExportPlan, *, adds_to_ollama: bool) -> str:
     )
 
 
-def exports(entries: list[ExportStatus], link: Callable[[str], str]) -> str:
-    cards = [_export(entry, link) for entry in entries[:_NUM_EXPORTS]]
-    return f"<div class='lowmem-stack'>{''.join(cards)}</div>" if cards else quiet("There are none yet.")
-
-
-def _export(entry: ExportStatus, link: Callable[[str], str]) -> str:
-    name, phase, result = f"<b>{escape(PurePath(entry['folder']).name)}</b>", entry["phase"], entry["result"]
-    if entry["state"] == "running":
+def running_exports(entries: list[ExportStatus]) -> str:
+    cards = []
+    for entry in entries:
+        phase = entry["phase"]
         share = phase["done"] / phase["total"] if phase and phase["total"] else 0
-        return panel(name, bar({"ours": share}), quiet(phase_in_words(phase) if phase else "Starting"))
-    if result is None:
-        return panel(
-            name, message(entry["error"], "problem") if entry["error"] else quiet("Cancelled. Nothing is left of it.")
-        )
-    download = f"<a href='{link(entry['folder'])}' download>Download ({in_words(result['size_bytes'])})</a>"
+        doing = "Cancelling..." if entry["is_cancelling"] else phase_in_words(phase) if phase else "Starting"
+        cards.append(panel(_name(entry), bar({"ours": share}), quiet(doing)))
+    return _stack(cards)
+
+
+def ended_exports(entries: list[ExportStatus], link: Callable[[str], str], has_ollama: bool) -> str:
+    return _stack([_ended_export(entry, link, has_ollama) for entry in entries]) or quiet("There are none yet.")
+
+
+def _ended_export(entry: ExportStatus, link: Callable[[str], str], has_ollama: bool) -> str:
+    folder, result, name = entry["folder"], entry["result"], PurePath(entry["folder"]).name
+    ending = message(entry["error"] or "", "problem")
+    if entry["state"] == "cancelled":
+        rest = "The model that was written is kept, and was sent nowhere." if result else "Nothing is left of it."
+        ending = message(f"Cancelled. {rest}", "warning")
+    actions = []
+    if result:
+        actions.append(f"<a href='{link(folder)}' download>Download ({in_words(result['size_bytes'])})</a>")
+        actions.append(button("upload-export", folder, "Upload", f"Upload {name}"))
+        if has_ollama and result["to"] == "gguf":
+            actions.append(button("add-export", folder, "Add to Ollama", f"Add to Ollama: {name}"))
+    actions.append(button("delete-export", folder, "Delete", f"Delete {name}"))
     return panel(
-        f"<div class='lowmem-ends'>{name}{download}</div>", verdict(result), message(entry["error"] or "", "problem")
+        _name(entry), ending, verdict(result) if result else "", f"<div class='lowmem-buttons'>{''.join(actions)}</div>"
     )
+
+
+def _name(entry: ExportStatus) -> str:
+    return f"<b>{escape(PurePath(entry['folder']).name)}</b>"
+
+
+def _stack(cards: list[str]) -> str:
+    return f"<div class='lowmem-stack'>{''.join(cards)}</div>" if cards else ""
 
 
 def verdict(result: Exported) -> str:

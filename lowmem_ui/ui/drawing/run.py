@@ -13,9 +13,10 @@ from lowmem_ui.words import ago_in_words, backup_in_words, duration_in_words, me
 
 if TYPE_CHECKING:
     from lowmem_ui.runs.history import Note, Sample
-    from lowmem_ui.runs.status import BackupStatus, Overview, RunSummary, Status
+    from lowmem_ui.runs.listing import RunSummary
+    from lowmem_ui.runs.status import BackupStatus, Overview, Status
 
-_NUM_NOTES, _NUM_RUNS = 8, 30
+_NUM_NOTES = 8
 _NEXT = {
     "stopped": "Saved and stopped. Resume goes on from here.",
     "interrupted": "The machine or the run's process went down. Resume goes on from the last checkpoint.",
@@ -25,11 +26,20 @@ _NEXT = {
 _DIAMOND, _TRIANGLE = "m0,-5l5,5l-5,5l-5,-5z", "m-5,-4h10l-5,9z"
 
 
-def badge(run: RunSummary) -> str:
+def news(run: RunSummary) -> dict[str, object]:
+    """Return a run's line for the browser tab's title and, if it has ended by itself, the text of the notice."""
+    progress = f"{run['step'] * 100 // run['total_steps']}%"
+    title = f"{progress if run['state'] == 'running' else state_in_words(run).capitalize()} · {run['name']}"
+    endings = {**_NEXT, "failed": "The Runs tab says why. Its checkpoints are safe.", "stopped": ""}
+    ending = "" if run["is_live"] else endings[run["state"]]
+    return {"folder": run["folder"], "is_live": run["is_live"], "title": title, "ending": ending}
+
+
+def badge(run: RunSummary | Status) -> str:
     return f"<b class='lowmem-state lowmem-{run['state']}'>{state_in_words(run).capitalize()}</b>"
 
 
-def status(run: Status) -> str:
+def status(run: Status, note: str = "") -> str:
     is_working, evaluations = run["is_live"] and not run["is_paused"], run["eval_losses"]
     seconds_left = run["seconds_left"] if is_working else None
     values = {
@@ -47,6 +57,7 @@ def status(run: Status) -> str:
         detail += f" It saves every {duration_in_words(run['save_interval_seconds'])}."
     return panel(
         f"<p>{badge(run)} {escape(detail)}</p>",
+        quiet(note and f"What it is for: {note}"),
         bar({"ours": run["step"] / run["total_steps"]}),
         figures(values),
         message(run["advice"], "warning"),
@@ -113,13 +124,3 @@ def notes(entries: list[Note]) -> str:
 
 def log(text: str) -> str:
     return f"<pre class='lowmem-text' tabindex='0'>{escape(text) or 'The libraries have printed nothing.'}</pre>"
-
-
-def table(runs: list[RunSummary], problems: list[str]) -> str:
-    rows = "".join(
-        f"<li><b>{escape(run['name'])}</b><span>{escape(run['model'])}</span>"
-        f"<span>{run['step']:,} of {run['total_steps']:,}</span><span>{badge(run)}</span></li>"
-        for run in runs[:_NUM_RUNS]
-    )
-    listed = f"<ul class='lowmem-table'>{rows}</ul>" if rows else quiet("" if problems else "There are none yet.")
-    return listed + "".join(message(problem, "warning") for problem in problems)

@@ -6,8 +6,9 @@ from typing import Any
 import gradio as gr
 
 from lowmem_ui.errors import InputError
+from lowmem_ui.ui.boxes import path_box
 from lowmem_ui.ui.consent import Consent
-from lowmem_ui.ui.drawing.html import message
+from lowmem_ui.ui.drawing.html import busy, message
 from lowmem_ui.ui.wiring import Page, Values
 from lowmem_ui.words import in_words
 
@@ -18,23 +19,23 @@ class StoragePanel:
     def __init__(self, page: Page) -> None:
         self._page = page
         with gr.Accordion("Back this run up", open=False):
-            self._new_backup = gr.Textbox(
-                label="Folder for its copy",
+            self._new_backup = path_box(
+                page,
+                "new-folder",
+                "Folder for its copy",
                 info="A new folder on another drive, for a copy every ten minutes.",
-                max_lines=1,
             )
             self._back_up = gr.Button("Back it up there", size="sm")
             self._new_backup_message = gr.HTML()
         with gr.Accordion("Restore a backup", open=False):
-            with gr.Row():
-                self._backup = gr.Textbox(
-                    label="Folder to restore", info="A run's backup, from this machine or from a notebook.", max_lines=1
-                )
-                self._base = gr.Textbox(
-                    label="Its base model", info="Only if that was a folder, and now lies elsewhere.", max_lines=1
-                )
+            self._backup = path_box(
+                page, "run", "Folder to restore", info="A run's backup, from this machine or from a notebook."
+            )
+            self._base = path_box(
+                page, "model", "Its base model", info="Only if that was a folder, and now lies elsewhere."
+            )
             self._restore = gr.Button("Verify and restore it", size="sm")
-            self._changed_base = Consent(page, "Restore it all the same")
+            self._changed_base = Consent(page, accept_changed_base="Restore it all the same")
             self._backup_message = gr.HTML(elem_id="lowmem-backup-message")
         with gr.Accordion("Caches", open=False):
             self._cache = gr.Dropdown(
@@ -57,7 +58,7 @@ class StoragePanel:
             yield {self._new_backup_message: message("The run's status above now shows its backup.", "good")}
 
         def restore(values: Values, consent: dict[str, bool]) -> Iterator[Values]:
-            yield {self._backup_message: message("Verifying and copying...")}
+            yield {self._backup_message: busy("Verifying and copying...")}
             run = page.api.restore(values[self._backup], base=values[self._base].strip() or None, **consent)
             yield {**show_run(run), self._backup_message: message(f"It is restored to {run}, and shown above.", "good")}
 

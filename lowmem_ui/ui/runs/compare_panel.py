@@ -36,5 +36,6 @@ class ComparePanel:
         return {self._choice: gr.update(choices=[(name, folder) for folder, name in runs.items()], value=chosen)}
 
     def _draw(self, values: Values) -> Values:
-        chosen = [folder for folder in values[self._choice] or [] if folder in self._page.api.runs()]
+        known = {run["folder"] for run in self._page.api.summaries()}
+        chosen = [folder for folder in values[self._choice] or [] if folder in known]
         return {self._drawing: comparison.comparison(self._page.api.compare(chosen)) if len(chosen) > 1 else _HINT}

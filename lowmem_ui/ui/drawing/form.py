@@ -1,0 +1,89 @@
+"""Draws what the Train tab's form will use: its data, and each setting with the source of its value."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from html import escape
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any
+
+from lowmem_ui.ui.drawing.html import button, panel, quiet
+from lowmem_ui.ui.drawing.labels import label_of, value_in_words
+
+if TYPE_CHECKING:
+    from lowmem_ui.api.describing import UsedSetting, Value
+
+_SOURCES = {"default": "decided for you", "origin": "the earlier run's", "preset": "the goal's", "given": "yours"}
+_ALWAYS_SHOWN = ("method", "lr", "epochs", "batch_size", "max_length", "rank")
+_LONGEST_VALUE = 60
+
+
+def hint(value: Value) -> str:
+    return f"{value_in_words(value['value'])} ({_SOURCES[value['source']]})"
+
+
+def used(own: Mapping[str, str], settings: Mapping[str, UsedSetting], decided: Mapping[str, Any]) -> str:
+    """Draw the main settings and all that differ from their defaults. `decided` has what became of those on auto."""
+    cells = [_own_cell(name, own[name], "Clear") for name in own if name not in settings]
+    is_counted_in_steps = settings["max_steps"]["value"] not in (None, "auto")
+    for name, each in settings.items():
+        is_overridden = name == "epochs" and is_counted_in_steps
+        if each["source"] == "given":
+            text = f"{each['value']}, but Max steps overrides it" if is_overridden else each["value"]
+            cells.append(_own_cell(name, text, f"Back to {hint(each['otherwise'])}"))
+        elif not is_overridden and (name in _ALWAYS_SHOWN or each["source"] == "preset" or not each["is_default"]):
+            value = decided.get(name) if each["value"] is None else each["value"]
+            cells.append(
+                f"<div>{_labelled(name, value_in_words(value))}<small>{_SOURCES[each['source']]}</small></div>"
+            )
+    has_own = any(each["source"] == "given" for each in settings.values())
+    reset = button("reset", "", "Back to the goal's settings") if has_own else ""
+    return panel(
+        f"<div class='lowmem-ends'><b>What will be used</b>{reset}</div>",
+        f"<div class='lowmem-figures lowmem-used'>{''.join(cells)}</div>",
+    )
+
+
+def _own_cell(name: str, value: str, way_back: str) -> str:
+    undo = button("reset", name, "↺", f"{label_of(name)}: {way_back}")
+    return f"<div class='lowmem-own'>{_labelled(name, value)}<small>yours {undo}</small></div>"
+
+
+def _labelled(name: str, value: str) -> str:
+    is_path = name in ("start_from", "backup")
+    text = (
+        value
+        if len(value) <= _LONGEST_VALUE
+        else f"…{value[-_LONGEST_VALUE:]}"
+        if is_path
+        else f"{value[:_LONGEST_VALUE]}…"
+    )
+    return f"<small>{label_of(name)}</small><b title='{escape(value)}'>{escape(text)}</b>"
+
+
+def own_data(sources: Sequence[str]) -> str:
+    return _data_list(
+        {each: button("remove-data", each, "Remove", f"Remove {PurePath(each).name}") for each in sources}
+    )
+
+
+def sample_data(path: str) -> str:
+    return _data_list({path: ""}) + quiet("This sample teaches a sea captain's voice. Your own data takes its place.")
+
+
+def earlier_data(sources: Sequence[str]) -> str:
+    if not sources:
+        return quiet("Add the data to train the adapter further on.")
+    keep = button("keep-data", "", "Keep it, and add more")
+    about = quiet("This is the earlier run's data. Data that you add takes its place.")
+    return f"{_data_list(dict.fromkeys(sources, ''))}<div class='lowmem-ends'>{about}{keep}</div>"
+
+
+def _data_list(buttons: Mapping[str, str]) -> str:
+    """Draw each source by its own name. A name on the Hub, or one that two sources share, is given in full."""
+    names = [PurePath(source).name for source in buttons]
+    rows = []
+    for (source, action), name in zip(buttons.items(), names, strict=True):
+        title = name if PurePath(source).is_absolute() and names.count(name) == 1 else source
+        rows.append(f"<li><b title='{escape(source)}'>{escape(title)}</b>{action}</li>")
+    return f"<ul class='lowmem-data'>{''.join(rows)}</ul>"
