@@ -18,6 +18,7 @@ from lowmem_ui import api
 from lowmem_ui.models.base import Base
 from lowmem_ui.runs.folder import RunFolder
 from tests.support.commands import ROOT
+from tests.support.notebooks import filled_in, shown
 from tests.support.runs import SETTINGS, adapter_bytes, write_data
 
 nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
@@ -37,22 +38,6 @@ COLAB = [
     "torchao==0.10.0",
     "transformers==5.15.0",
 ]
-
-
-def filled_in(**fields):
-    notebook = nbformat.read(ROOT / "lowmem_ui.ipynb", as_version=4)
-    for name, value in fields.items():
-        form, count = re.subn(
-            rf'(?m)^{name} = ".*?"(?=  # @param)', f"{name} = {str(value)!r}", notebook.cells[1].source
-        )
-        notebook.cells[1].source = form
-        assert count == 1
-    return notebook
-
-
-def shown(notebook):
-    outputs = (output for cell in notebook.cells for output in cell.get("outputs", []))
-    return "\n".join(output.get("data", {}).get("text/html", "") + output.get("text", "") for output in outputs)
 
 
 @pytest.mark.slow

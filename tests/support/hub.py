@@ -64,7 +64,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._json({"id": name, "sha": self.server.commit, "siblings": siblings})
         if refusals := self.server.refusals.get((self.command, file)):
             return self._answer(refusals.pop(), b"")
-        if name in self.server.gated:
+        if name in self.server.gated and self.headers.get("Authorization") != f"Bearer {self.server.token}":
             return self._answer(401, b"", {"X-Error-Code": "GatedRepo"})
         return self._send_file(self.server.models[name] / file)
 
