@@ -84,5 +84,5 @@ def test_a_newer_format_is_refused_by_every_call_and_left_as_it_is(stored, tmp_p
         with pytest.raises(api.InputError, match=r"made by a newer lowmem_ui.*Update"):
             call(run)
     assert {path: path.read_bytes() for path in run.rglob("*") if path.is_file()} == before
-    assert "made by a newer" in for_page.run_list()[1][0]
+    assert "made by a newer" in for_page.glance()["problems"][0]
     assert "made by a newer" in lowmem("runs").stderr

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lowmem_ui import api
-from lowmem_ui.api import for_page
+from lowmem_ui.exports.ollama import add as add_to_ollama
 from lowmem_ui.worker.gguf import encoding
 from tests.support import programs, stock, vocabularies
 from tests.support.commands import lowmem
@@ -187,7 +187,7 @@ def ollama(tmp_path_factory):
 def test_ollama_renders_the_prompt_that_the_template_does(style, ollama, tmp_path):
     base = save_model(tmp_path / "base", vocabulary="llama3", template=STYLES[style])
     folder = export(our_adapter(base, tmp_path / "adapter"), tmp_path / "out", to="gguf")
-    name = for_page.add_to_ollama(shutil.move(folder, tmp_path / f"My Models (new) é {style}"))
+    name = add_to_ollama(shutil.move(folder, tmp_path / f"My Models (new) é {style}"), None)
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
     system, *turns = (
         {"role": role, "content": content}

@@ -138,7 +138,7 @@ def test_a_model_in_ollama_is_replaced_only_by_its_own_run_or_on_request(adapter
             with pytest.raises(NeedsConsent, match=f"already has a model called {name}"):
                 export(other, tmp_path / "second", to="gguf", ollama=name)
         assert not (tmp_path / "second").exists()
-        assert for_page.add_to_ollama(export(other, tmp_path / "a" / "mine", to="gguf")) == "mine-2"
+        assert ollama.add(export(other, tmp_path / "a" / "mine", to="gguf"), None) == "mine-2"
         assert before.items() < ollama._models().items()
 
         subprocess.run(["ollama", "cp", "mine-2", "mine"], check=True)  # The user puts another model under the name.

@@ -89,8 +89,11 @@ def _become(request, descriptors, prepare):
         os.fdopen(number, mode, buffering, "utf-8", closefd=False) for number, mode, buffering in _STREAMS
     )
     os.chdir(folder)
+    has_other_hub = environment.get("HF_ENDPOINT") != os.environ.get("HF_ENDPOINT")
     os.environ.clear()
     os.environ.update(environment)
+    if has_other_hub:  # huggingface_hub read its address when it was imported, and would go past the test's stand-in.
+        os.execv(sys.executable, [*REAL_COMMAND(module), *arguments])
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.argv, code = [module, *arguments], 0
     try:

@@ -6,6 +6,7 @@ import hashlib
 import json
 import re
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 COMMIT = "c" * 40
@@ -31,6 +32,34 @@ class Hub(ThreadingHTTPServer):
         with self:
             yield self
             self.shutdown()
+
+    @contextlib.contextmanager
+    def holding(self, is_held):
+        """Keep each request waiting for which `is_held(method, path)`, until the block ends or it is released."""
+        held = _Held()
+        self.interfere = lambda method, path: held.wait() if is_held(method, path) else None
+        try:
+            yield held
+        finally:
+            held.release()
+
+
+class _Held:
+    def __init__(self):
+        self._has_arrived, self._may_go = threading.Event(), threading.Event()
+        self.release = self._may_go.set
+
+    def wait(self):
+        self._has_arrived.set()
+        self._may_go.wait()
+
+    def wait_for_request(self, page=None):
+        """A browser's page must be kept going meanwhile, since its requests pass through the test."""
+        deadline = time.monotonic() + 300
+        while not self._has_arrived.wait(0.05):
+            assert time.monotonic() < deadline
+            if page:
+                page.wait_for_timeout(50)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -95,8 +124,10 @@ class _Handler(BaseHTTPRequestHandler):
         return self._json({"objects": uploads})
 
     def do_PUT(self):
-        self.server.blobs[self.path[1:]] = self.rfile.read(int(self.headers["Content-Length"]))
-        self._json({})
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        if not self._is_interfered_with():
+            self.server.blobs[self.path[1:]] = body
+            self._json({})
 
     def _commit(self, name, lines):
         for line in lines:

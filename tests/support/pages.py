@@ -24,6 +24,21 @@ def fill(page, label, text):
     box.blur()
 
 
+def type_in(page, label, text, then="Tab"):
+    """Replace a box's text key by key, and press one more key."""
+    box = page.locator("#lowmem").get_by_label(label).locator("visible=true").first
+    box.press("ControlOrMeta+a")
+    box.press("Delete")
+    box.press_sequentially(str(text), delay=5)
+    page.wait_for_timeout(150)
+    box.press(then)
+
+
+def setting(name):
+    """Match the label of a setting's box, which goes on with its help."""
+    return re.compile(rf"^\s*{name}(?!: Back|: Clear)")
+
+
 def choose(page, label, option):
     page.locator("#lowmem").get_by_label(label, exact=True).locator("visible=true").first.click()
     page.get_by_role("option", name=option).first.click()
@@ -31,6 +46,7 @@ def choose(page, label, option):
 
 def drop(page, path):
     page.locator("#lowmem-drop input[type=file]").set_input_files(path)
+    page.locator("#lowmem-data").get_by_role("button", name=f"Remove {path.name}").wait_for()
 
 
 def get_a_good_model(page, folder):
@@ -55,7 +71,7 @@ def get_a_good_model(page, folder):
         "Learning rate": 0.01,
         "Warmup": 0,
     }.items():
-        fill(page, re.compile(rf"^\s*{label}"), value)
+        fill(page, setting(label), value)
     expect(page.locator("#lowmem-plan")).to_contain_text(re.compile(r"Steps\s*5,000"))
     press(page, "Start")
     status = page.locator("#lowmem-status")
@@ -65,8 +81,8 @@ def get_a_good_model(page, folder):
     api.limit(first, ram="100MB")  # It waits, and so keeps its turn without keeping a core busy.
 
     press(page, "Train more")
-    expect(page.get_by_label("Adapter to start from")).to_have_value(re.compile("milestones"))
-    fill(page, re.compile(r"^\s*Max steps"), 20)
+    expect(page.locator("#lowmem-used")).to_contain_text(re.compile("Adapter to start from.*milestones"))
+    fill(page, setting("Max steps"), 20)
     expect(page.locator("#lowmem-plan")).to_contain_text(re.compile(r"Steps\s*20"))
     press(page, "Start")
     expect(status).to_contain_text(re.compile("Queued.*starts by itself"))
@@ -98,4 +114,4 @@ def get_a_good_model(page, folder):
     expect(page.locator("#lowmem-transcript")).to_contain_text(re.compile(r"strength 0.5.*Beside it.*a second", re.S))
     press(page, "Export at this strength")
     expect(page.get_by_label("What to export")).to_have_value(re.compile("best"))
-    expect(page.locator("#lowmem-export-plan")).to_contain_text("exported at strength 0.5")
+    expect(page.locator("#lowmem-export-plan")).to_contain_text("Strength 0.5")

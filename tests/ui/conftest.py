@@ -1,10 +1,15 @@
+import contextlib
 import os
 
 import pytest
 
 from lowmem_ui import api, system
+from tests.support import hosting
+from tests.support.commands import lowmem
+from tests.support.hub import Hub
+from tests.support.programs import free_port
 
-_PATIENCE_MS = 400_000
+_PATIENCE_MS = int(os.environ.get("BROWSER_PATIENCE_MS", "400000"))
 
 
 @pytest.fixture
@@ -33,6 +38,57 @@ def page(home):
         yield opened
         assert not dialogs
         assert not [url for url in opened.outside if not url.startswith(opened.asked_by_host)]
+
+
+@pytest.fixture
+def host_folder(tmp_path, home):
+    for name in ("models", "weights", "loras", "training/datasets"):
+        (tmp_path / "host" / "user_data" / name).mkdir(parents=True)
+    lowmem("install-extension", tmp_path / "host")
+    return tmp_path / "host"
+
+
+@pytest.fixture(scope="session")
+def host_python(tmp_path_factory):
+    """HOST_PYTHON may name the Python of a spare environment with the host's Gradio. Otherwise one is made."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    return os.environ.get("HOST_PYTHON") or hosting.python_in(shared / "host-env")
+
+
+@pytest.fixture(params=["alone", "hosted"])
+def app(request, page, quick_app, monkeypatch):
+    """Starts the app, alone or in a host with Gradio 4.37, on one port. It gives a function that opens the page."""
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    port, is_hosted = free_port(), request.param == "hosted"
+    page.asked_by_host = hosting.HOSTS_OWN_REQUESTS if is_hosted else ()
+
+    def visit():
+        page.goto(f"http://127.0.0.1:{port}/")
+        if is_hosted:
+            page.get_by_role("tab", name="Fine-tune").click()
+        page.locator("#lowmem-data li").first.wait_for()
+
+    def started():
+        if is_hosted:
+            return hosting.hosting(*map(request.getfixturevalue, ("host_python", "host_folder")), port=port)
+        return pytest.importorskip("scripts.browser").serving("--port", str(port))
+
+    @contextlib.contextmanager
+    def serve():
+        with started():
+            yield visit
+
+    return serve
+
+
+@pytest.fixture
+def hub(app, tmp_path, monkeypatch):
+    """The Hub's stand-in, at which the app is pointed."""
+    with Hub().serving() as stand_in:
+        for name, value in {"HF_ENDPOINT": stand_in.url, "HF_HOME": tmp_path / "hf", "HF_HUB_OFFLINE": 0}.items():
+            monkeypatch.setenv(name, str(value))
+        yield stand_in
 
 
 @pytest.fixture

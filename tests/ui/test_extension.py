@@ -4,9 +4,7 @@ import contextlib
 import json
 import re
 import shutil
-import subprocess
 import sys
-import venv
 from pathlib import Path
 
 import pytest
@@ -17,54 +15,16 @@ from lowmem_ui.extension.client import Client
 from lowmem_ui.runs.folder import RunFolder
 from tests.support.commands import ROOT, lowmem, wait_until
 from tests.support.exports import export, our_adapter
+from tests.support.hosting import HOSTS_OWN_REQUESTS, hosting
 from tests.support.pages import choose, fill, get_a_good_model, press
-from tests.support.programs import free_port
 from tests.support.runs import write_data
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
 
-@pytest.fixture
-def host_folder(tmp_path, home):
-    for name in ("models", "weights", "loras", "training/datasets"):
-        (tmp_path / "host" / "user_data" / name).mkdir(parents=True)
-    lowmem("install-extension", tmp_path / "host")
-    return tmp_path / "host"
-
-
-@contextlib.contextmanager
-def hosting(python, folder, *flags):
-    port = free_port()
-    command = [python, "-I", ROOT / "tests/support/host.py", folder, str(port), *flags]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, encoding="utf-8", cwd=folder) as host:
-
-        def restart():
-            print(file=host.stdin, flush=True)
-            assert "ready\n" in host.stdout
-
-        try:
-            assert "ready\n" in host.stdout
-            yield f"http://127.0.0.1:{port}/", restart
-        finally:
-            host.terminate()
-
-
 @pytest.mark.slow
-def test_the_tab_trains_and_delivers_and_the_host_never_suffers(page, host_folder, tiny_model, tmp_path):
-    page.asked_by_host = (
-        "https://cdnjs.cloudflare.com/ajax/libs/iframe-resizer/",
-        "https://fonts.g",
-    )  # Its own page does.
-    venv.create(tmp_path / "env", with_pip=True)
-    python = shutil.which("python", path=str(tmp_path / "env" / ("Scripts" if sys.platform == "win32" else "bin")))
-    pins = [
-        "gradio==4.37.2",
-        "huggingface-hub<1",
-        "fastapi==0.112.4",
-        "pydantic==2.10.6",
-        "audioop-lts; python_version>'3.12'",
-    ]
-    subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", *pins], check=True)
+def test_the_tab_trains_and_delivers_and_the_host_never_suffers(page, host_folder, host_python, tiny_model, tmp_path):
+    page.asked_by_host, python = HOSTS_OWN_REQUESTS, host_python
     user_data, status = host_folder / "user_data", page.locator("#lowmem-status")
     shutil.copytree(tiny_model(), user_data / "weights" / "tiny")
     write_data(user_data / "training" / "datasets" / "sayings.json", 1000)
@@ -117,6 +77,7 @@ def test_the_tab_trains_and_delivers_and_the_host_never_suffers(page, host_folde
         assert download.value.path().stat().st_size > delivered.stat().st_size
         api.delete(run)
         press(page, "Train", "tab")
+        press(page, "Remove sayings.json")
         get_a_good_model(page, tmp_path)
 
     place = user_data / "extensions" / "lowmem_ui" / "lowmem.json"
@@ -163,7 +124,11 @@ def test_the_client_carries_results_errors_and_streams_and_outlives_its_backend(
 
 
 def test_every_style_stays_inside_the_tab():
-    css = re.sub(r"/\*.*?\*/|@media[^{]*\{", "", (ROOT / "lowmem_ui/ui/style.css").read_text(encoding="utf-8"))
+    css = re.sub(
+        r"/\*.*?\*/|@media[^{]*\{|@keyframes lowmem-.*",
+        "",
+        (ROOT / "lowmem_ui/ui/style.css").read_text(encoding="utf-8"),
+    )
     selectors = [each.strip() for rule in re.findall(r"([^{}]+)\{", css) for each in rule.split(",")]
     assert len(selectors) > 50
     assert all(re.match(r"(\.dark )?#lowmem\b(?!-)", each) for each in selectors)

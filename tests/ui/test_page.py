@@ -16,7 +16,7 @@ from tests.support import stock
 from tests.support.commands import ROOT
 from tests.support.faults import Killed
 from tests.support.hub import Hub
-from tests.support.pages import MARKUP, choose, drop, fill, get_a_good_model, press, unfold
+from tests.support.pages import MARKUP, choose, drop, fill, get_a_good_model, press, setting, unfold
 from tests.support.programs import free_port
 from tests.support.runs import at_step, prepare_run, work, write_data
 
@@ -40,7 +40,6 @@ def test_from_the_empty_page_to_a_downloaded_model(page, quick_app, tiny_model, 
         (run,) = api.runs()
         slider = page.get_by_role("slider", name="RAM this run may use").last
         slider.press("Home")
-        slider.dispatch_event("pointerup")
         expect(page.locator("#lowmem-notes")).to_contain_text("The budget is now 100 MB of RAM")
         expect(status).to_contain_text("Waiting")
         expect(page.locator("#lowmem-charts polyline.lowmem-faint").last).to_have_attribute("points", re.compile(r"\d"))
@@ -129,12 +128,13 @@ def test_each_refusal_is_shown_with_its_remedy_and_markup_stays_text(page, home,
         unfold(page, "Download to another drive")
         fill(page, "Download folder", tmp_path / "other drive")
         expect(plan).to_contain_text("It fits")
-        fill(page, "Files, folders or Hub data sets", "nowhere.json")
+        fill(page, "Add a file", "nowhere.json")
         expect(plan).to_contain_text("does not exist")
         (table := tmp_path / "a.csv").write_text(f"text;{MARKUP}\nHi;{MARKUP}\nBye;\n", encoding="utf-8")
+        press(page, "Remove nowhere.json")
         drop(page, tiny_model() / "config.json")  # The wrong file, and the right one before that has been read.
-        expect(page.get_by_label("Files, folders")).to_have_value(re.compile("config"))
         drop(page, table)
+        press(page, "Remove config.json")
         expect(plan).to_contain_text(re.compile("a.csv.*It is not clear what to learn.*“Prompt column”"))
         choose(page, "Prompt column", "text")
         choose(page, "Answer column", MARKUP)
@@ -146,12 +146,12 @@ def test_each_refusal_is_shown_with_its_remedy_and_markup_stays_text(page, home,
         expect(plan).to_contain_text("It does not fit")
         fill(page, re.compile(r"^\s*RAM\s+The most"), "")
         unfold(page, "Training settings")
-        fill(page, re.compile(r"^\s*Rank"), "many")
+        fill(page, setting("Rank"), "many")
         expect(plan).to_contain_text("rank cannot be 'many'")
-        fill(page, re.compile(r"^\s*Rank"), "4")
+        fill(page, setting("Rank"), "4")
         unfold(page, "The same on the command line")
         expect(page.locator("#lowmem-command")).to_contain_text(
-            f"--rank 4 --prompt-column text --answer-column '{MARKUP}'"
+            f"--prompt-column text --answer-column '{MARKUP}' --rank 4"
         )
 
         unfold(page, "Name, backup")
@@ -159,9 +159,11 @@ def test_each_refusal_is_shown_with_its_remedy_and_markup_stays_text(page, home,
         press(page, "Save preset")
         expect(page.get_by_label("Mine", exact=True)).to_be_checked()
         assert api.presets()["mine"] == {"epochs": 4, "lr": 1e-3, "rank": 4}
-        fill(page, "Name of the run", "../outside")
+        fill(page, setting("Name of the run"), "../outside")
         press(page, "Start")
         expect(page.locator("#lowmem-start-message")).to_contain_text("cannot be a name")
+        press(page, "Name of the run: Clear")
+        expect(plan).to_contain_text("It fits")
 
         press(page, "Try a few steps")
         expect(plan).to_contain_text(re.compile(r"Time\d+ seconds?.*Measured in a trial"))

@@ -19,7 +19,8 @@ _LONGEST_VALUE = 60
 
 
 def hint(value: Value) -> str:
-    return f"{value_in_words(value['value'])} ({_SOURCES[value['source']]})"
+    """Say what an empty box stands for."""
+    return value_in_words(value["value"]) + f" ({_SOURCES[value['source']]})" * (value["value"] is not None)
 
 
 def used(own: Mapping[str, str], settings: Mapping[str, UsedSetting], decided: Mapping[str, Any]) -> str:

@@ -43,9 +43,9 @@ class _Shown:
 class TrainTab:
     def __init__(self, page: Page) -> None:
         self._page, self._fields = page, page.api.fields()
-        self._inputs, self._shown = FormInputs(page), gr.State(_Shown())
         with gr.Tab("Train", id="train"), gr.Row():
             with gr.Column(min_width=320):
+                self._inputs, self._shown = FormInputs(page), gr.State(_Shown())
                 self._model = ModelStep(page, self._inputs)
                 self._data = DataStep(page, self._inputs, self._fields)
                 self._goal = GoalStep(page, self._inputs, self._fields)
