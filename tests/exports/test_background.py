@@ -11,8 +11,10 @@ import pytest
 
 from lowmem_ui import api, folders, system
 from lowmem_ui.api import for_page
+from lowmem_ui.exports import cancelling
 from lowmem_ui.exports.staging import ExportStaging, writer_lock
 from lowmem_ui.runs import other_runs
+from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.history import history_of
 from tests.support import stock
 from tests.support.commands import wait_until
@@ -113,3 +115,27 @@ def test_the_list_shows_an_export_that_was_written_again_by_other_means(adapter,
     assert ended(for_page.start_export(adapter, out, check=False))["result"]["to"] == "merged"
     api.export(adapter, out, to="adapter", check=False, overwrite=True)
     assert ended(out)["result"]["to"] == "adapter"
+
+
+def test_a_cancel_during_the_check_keeps_the_model_and_one_after_the_end_is_refused(adapter, tiny_model, tmp_path):
+    def is_checking():
+        phase = for_page.exports()[0]["phase"]
+        return phase and "check" in phase["title"].lower()
+
+    folder = for_page.start_export(adapter, tmp_path / "out")
+    eventually(is_checking)
+    for_page.cancel_export(folder)
+    status = ended(folder)
+    assert (status["state"], status["result"]["check"]["verdict"]) == ("cancelled", "unchecked")
+    assert stock.distance(logits(load(folder)), logits(stock.load_tuned(tiny_model(), adapter))) < 1e-4
+    with pytest.raises(api.InputError, match="too late"):
+        for_page.cancel_export(folder)
+
+
+def test_a_cancel_that_is_accepted_is_never_followed_by_a_publication(tmp_path):
+    for number in range(40):
+        (run := RunFolder(tmp_path / str(number))).path.mkdir()
+        with ThreadPoolExecutor(2) as pool:
+            sides = [cancelling.cancel, cancelling.begin_publishing][:: (-1) ** number]
+            outcomes = [pool.submit(side, run) for side in sides]
+        assert sum(each.exception() is None for each in outcomes) == 1

@@ -121,3 +121,24 @@ def test_the_page_starts_behind_a_socks_proxy_and_names_one_that_cannot_work(sch
             assert answer(f"http://127.0.0.1:{port}").status == 200
         finally:
             app.kill()
+
+
+def test_only_a_page_on_the_users_own_machine_can_browse_it(home, tmp_path):
+    (tmp_path / "only mine").mkdir()
+    for listen, status in ((None, 200), ("127.0.0.2", 404)):  # Any address but the usual ones counts as exposed.
+        if listen and sys.platform == "darwin":  # A Mac has only one loopback address.
+            continue
+        blocks, url = server.start(for_page, port=free_port(), listen=listen, password=listen)
+        try:
+            scripts = "".join(each["js"] or "" for each in blocks.config["dependencies"])
+            (link,) = set(re.findall(r"\('(lowmem-[\w-]{40,})'\)", scripts))
+            for listener in blocks.fns.values():
+                if any(link in (each.js or "") for each in blocks.fns.values() if each.trigger_after == listener._id):
+                    listener.fn({})
+            assert answer(f"{url}{link}/pulse").status == 200
+            listing = answer(f"{url}{link}/browse?wanted=folder&place={quote(str(tmp_path))}")
+            assert (listing.status, b"only mine" in listing.read()) == (status, not listen)
+            assert answer(f"{url}lowmem-guess/browse?wanted=folder&place=").status == 404
+            assert ("Browse" in [each["props"].get("value") for each in blocks.config["components"]]) == (not listen)
+        finally:
+            blocks.close()
