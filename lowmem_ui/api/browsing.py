@@ -66,8 +66,9 @@ def _entries(folder: Path, wanted: Wanted) -> Iterator[Entry]:
     for path in sorted(shown, key=lambda path: (not _is_folder(path), path.name.casefold())):
         if _is_folder(path):
             kind = _kind_of(path)
-            # A run can also be opened, for its checkpoints.
-            yield Entry(name=path.name, path=str(path), kind=kind, is_choice=kind == wanted != "folder")
+            # Where an adapter is wanted, a run is opened and not chosen, so that its checkpoints can be reached.
+            is_choice = kind == wanted and wanted in _ACCEPTED
+            yield Entry(name=path.name, path=str(path), kind=kind, is_choice=is_choice)
         elif wanted == "data" and path.suffix.lower() in SUFFIXES:
             yield Entry(name=path.name, path=str(path), kind="file", is_choice=True)
 

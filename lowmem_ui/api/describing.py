@@ -85,7 +85,7 @@ def used(arguments: dict[str, Any]) -> Used:
     """Return each setting's value and its source. Nothing is validated, so that a bad value can be shown too."""
     origin = None
     with suppress(InputError):  # The plan says what is wrong with it.
-        origin = Origin.of(arguments["start_from"], None) if "start_from" in arguments else None
+        origin = Origin.of(arguments["start_from"], arguments["model"] or None) if "start_from" in arguments else None
     preset, given, has_data = arguments.get("preset"), _settings_in(arguments), "data" in arguments
     chosen, others = (layered(preset, each, origin, has_data=has_data) for each in (given, {}))
     settings = {}

@@ -10,12 +10,12 @@ from lowmem_ui.ui.drawing.html import message
 from lowmem_ui.ui.wiring import Page, Values, visible_if
 
 # An action takes the form's values, and the keyword arguments that carry the user's consent.
-Action = Callable[[Values, dict[str, bool]], Iterator[Values]]
+Action = Callable[[Values, dict[str, Any]], Iterator[Values]]
 
 
-def make_sure(consent: dict[str, bool], question: str) -> None:
-    """Ask a question of the page's own, unless it has been answered. The API is not passed that answer."""
-    if not consent.pop("sure", False):
+def make_sure(consent: dict[str, Any], question: str) -> None:
+    """Ask a question of the page's own, unless this very question has been answered. The API is not passed that."""
+    if consent.pop("sure", None) != question:
         raise NeedsConsent(question, "", "sure")
 
 
@@ -49,7 +49,10 @@ class Consent:
                     self.row: visible_if(True),
                     self._question: message(error.reason, "warning"),
                     self._yes: self._answers[error.setting],
-                    self._asked: (subject, {**consent, error.setting: True}),
+                    self._asked: (
+                        subject,
+                        {**consent, error.setting: error.reason if error.setting == "sure" else True},
+                    ),
                     problem: "",
                 }
 

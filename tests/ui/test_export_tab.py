@@ -46,10 +46,12 @@ def test_each_of_ten_exports_can_be_reached_and_an_upload_is_cancelled_or_too_la
             press(page, "Upload it")
             held.wait_for_request(page)
             press(page, "Cancel")
-            expect(card(page, "oldest")).to_contain_text("Cancelled. The model that was written is kept")
+            expect(card(page, "oldest")).to_contain_text("Cancelled. This try published nothing")
         assert hub.repos["me/mine"]["files"] == {}
 
         press(page, "Upload oldest")
+        expect(page.get_by_label("Repository").locator("visible=true")).to_have_value("")
+        type_in(page, "Repository", "me/mine")
         with hub.holding(lambda method, path: "/commit/" in path) as held:
             press(page, "Upload it")
             held.wait_for_request(page)
@@ -71,7 +73,7 @@ def test_each_of_ten_exports_can_be_reached_and_an_upload_is_cancelled_or_too_la
         press(page, "Start the export")
         expect(listed).to_contain_text("The check is starting")
         press(page, "Cancel")
-        expect(card(page, "mine-merged")).to_contain_text("Cancelled. The model that was written is kept")
+        expect(card(page, "mine-merged")).to_contain_text("Cancelled. This try published nothing")
         assert (folders.exports() / "mine-merged" / "model.safetensors").exists()
         assert hub.repos["me/other"]["files"] == {}
 

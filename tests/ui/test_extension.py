@@ -53,6 +53,7 @@ def test_the_tab_trains_and_delivers_and_the_host_never_suffers(page, host_folde
         expect(page.locator("#lowmem-notes")).to_contain_text(re.compile(r"A save to .* failed"))
         api.limit(run, ram="100MB")
         worker = wait_until(run, lambda latest: latest["state"] == "waiting")["worker_pid"]
+        page.goto("about:blank")  # Or the page would reload by itself in the middle of the next visit.
         restart()
         visit(url)
         expect(page.locator("#lowmem-unfinished")).to_contain_text("Waiting")

@@ -163,3 +163,13 @@ def test_keeping_an_earlier_runs_data_keeps_how_it_was_read(home, run_template):
     form = Form().going_on_from(for_page.summaries()[0], [])
     kept = form.keeping_earlier_data(for_page.used(form.arguments(for_page))).adding(["more.json"])
     assert (kept.sources, kept.own["prompt_column"]) == ((*run.record.data, "more.json"), "instruction")
+
+
+def test_a_yes_deletes_only_the_runs_that_the_question_named(wired, run_template):
+    other = copy_run(run_template, folders.runs() / "other")
+    wired.load()
+    wired.enter("lowmem-action-select-run", json.dumps(["", 1]))
+    with other.locked_against_resume():  # It is live when the question is asked, and has ended by the answer.
+        wired.click("Delete the selected")
+    wired.fire(next(each for each, title in wired.values.items() if title == "Delete them for good"), "click")
+    assert len(api.runs()) == 2

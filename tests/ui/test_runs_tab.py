@@ -66,7 +66,12 @@ def test_the_slider_the_banner_and_the_title_follow_the_run(app, page, run_templ
         expect(slider).to_have_value("2.5")
         slider.click(position={"x": 1, "y": 2})
         eventually(page, lambda: older.read_budget().ram == 10**8)
+        number.fill("0.2")
+        press(page, "newer")  # Leaving the box for another run still limits the run that it was typed for.
+        eventually(page, lambda: older.read_budget().ram == 2 * 10**8)
         assert newer.read_budget().ram is None
+        press(page, "older")
+        expect(number).to_have_value("0.2")
 
         page.locator("#lowmem-run-buttons").get_by_role("button", name="Resume").click()
         expect(page).to_have_title(re.compile("^Waiting · older · "))

@@ -9,6 +9,7 @@
         box.dispatchEvent(new Event("input", { bubbles: true }));
     };
 
+    window.lowmemSend = send;
     page.addEventListener("click", (event) => {
         const button = event.target.closest("button[data-verb]");
         if (!button) return;
@@ -37,10 +38,11 @@
     page.addEventListener("change", (event) => {
         const [pool, size] = [poolOf(event), event.target.value];
         if (!pool) return;
+        const run = page.querySelector("#lowmem-status [data-run]")?.dataset.run; // Another may be shown by then.
         page.dataset.isSliding = "settling";
         clearTimeout(timers[pool]);
         timers[pool] = setTimeout(() => {
-            send(`limit-${pool}`, size);
+            send(`limit-${pool}`, [run, size]);
             if (page.dataset.isSliding === "settling") delete page.dataset.isSliding;
         }, SETTLE_MS);
     });

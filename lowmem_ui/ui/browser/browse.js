@@ -14,6 +14,7 @@
 
     const choose = (path) => {
         dialog.close();
+        if (wanted === "data") return window.lowmemSend("add-data", path);
         box.focus();
         box.value = path;
         box.dispatchEvent(new Event("input", { bubbles: true }));

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from lowmem_ui.ui.drawing.html import button, panel, quiet
 from lowmem_ui.ui.drawing.labels import label_of, value_in_words
+from lowmem_ui.ui.train.form import OF_THE_FILES
 
 if TYPE_CHECKING:
     from lowmem_ui.api.describing import UsedSetting, Value
@@ -37,7 +38,7 @@ def used(own: Mapping[str, str], settings: Mapping[str, UsedSetting], decided: M
             cells.append(
                 f"<div>{_labelled(name, value_in_words(value))}<small>{_SOURCES[each['source']]}</small></div>"
             )
-    has_own = any(each["source"] == "given" for each in settings.values())
+    has_own = any(each["source"] == "given" and name not in OF_THE_FILES for name, each in settings.items())
     reset = button("reset", "", "Back to the goal's settings") if has_own else ""
     return panel(
         f"<div class='lowmem-ends'><b>What will be used</b>{reset}</div>",
@@ -51,14 +52,8 @@ def _own_cell(name: str, value: str, way_back: str) -> str:
 
 
 def _labelled(name: str, value: str) -> str:
-    is_path = name in ("start_from", "backup")
-    text = (
-        value
-        if len(value) <= _LONGEST_VALUE
-        else f"…{value[-_LONGEST_VALUE:]}"
-        if is_path
-        else f"{value[:_LONGEST_VALUE]}…"
-    )
+    half = _LONGEST_VALUE // 2
+    text = value if len(value) <= _LONGEST_VALUE else f"{value[:half]}…{value[-half:]}"
     return f"<small>{label_of(name)}</small><b title='{escape(value)}'>{escape(text)}</b>"
 
 

@@ -71,7 +71,9 @@ def _ended_export(entry: ExportStatus, link: Callable[[str], str], has_ollama: b
     folder, result, name = entry["folder"], entry["result"], PurePath(entry["folder"]).name
     ending = message(entry["error"] or "", "problem")
     if entry["state"] == "cancelled":
-        rest = "The model that was written is kept, and was sent nowhere." if result else "Nothing is left of it."
+        rest = (
+            "This try published nothing, and the model in the folder is kept." if result else "Nothing is left of it."
+        )
         ending = message(f"Cancelled. {rest}", "warning")
     actions = []
     if result:

@@ -56,7 +56,7 @@ def status(run: Status, note: str = "") -> str:
     if run["state"] == "running" and run["save_interval_seconds"]:
         detail += f" It saves every {duration_in_words(run['save_interval_seconds'])}."
     return panel(
-        f"<p>{badge(run)} {escape(detail)}</p>",
+        f"<p data-run='{escape(run['folder'])}'>{badge(run)} {escape(detail)}</p>",
         quiet(note and f"What it is for: {note}"),
         bar({"ours": run["step"] / run["total_steps"]}),
         figures(values),

@@ -16,6 +16,10 @@ class HubBoxes:
         self._public = gr.Checkbox(False, label="Let anyone see it")
         self.inputs = [self._repo, self._token, self._public]
 
+    def for_another(self) -> Values:
+        """Return the updates that keep the next export from going where the last one went."""
+        return {self._repo: "", self._public: False}
+
     def read(self, values: Values) -> tuple[str, dict[str, Any]]:
         """Return the repository, and the options of the upload."""
         return values[self._repo].strip(), {

@@ -51,18 +51,25 @@ class ListPanel:
 
         def ask_where(values: Values) -> Values:
             title = heading(f"Upload {PurePath(values[upload]).name}")
-            return {self._uploading: visible_if(True), self._upload_title: title, self._message: ""}
+            return {
+                self._uploading: visible_if(True),
+                self._upload_title: title,
+                self._message: "",
+                **self._hub.for_another(),
+            }
 
         def start_upload(values: Values) -> Iterator[Values]:
+            self._require_idle()
             repo, options = self._hub.read(values)
             page.api.start_upload(values[upload], repo, **options)
             yield dict(closed)
 
         def add_to_ollama(values: Values) -> Iterator[Values]:
+            self._require_idle()
             page.api.start_adding_to_ollama(values[add])
             yield dict(closed)
 
-        def delete_export(values: Values, consent: dict[str, bool]) -> Iterator[Values]:
+        def delete_export(values: Values, consent: dict[str, Any]) -> Iterator[Values]:
             make_sure(
                 consent,
                 f"Delete the export {PurePath(values[delete]).name}? That cannot be undone. Its run stays, and so do "
@@ -87,13 +94,18 @@ class ListPanel:
                 start_button: gr.update(interactive=not running),
             }
 
-        on(upload.change, ask_where, [upload], [self._uploading, self._upload_title])
+        on(upload.change, ask_where, [upload], [self._uploading, self._upload_title, *self._hub.inputs])
         on(self._upload.click, start_upload, [upload, *self._hub.inputs], closed)
         on([self._close.click, start_button.click], lambda _: dict(closed), [], closed)
         on(add.change, add_to_ollama, [add], closed)
         on(self._cancel.click, self._cancel_all, [], [], problem=self._cancel_message)
         self._deleting.guard(delete.change, delete_export, [delete], [], self._message)
         page.live(draw, [self._running, self._cancel, start_button], self._ended)
+
+    def _require_idle(self) -> None:
+        """Only one job runs at a time, so that it is clear what Cancel means."""
+        if running := [each["folder"] for each in self._page.api.exports() if each["state"] == "running"]:
+            raise InputError(f"{PurePath(running[0]).name} is still under way. Wait for it, or cancel it.")
 
     def _cancel_all(self, _: Values) -> Values:
         running = [each["folder"] for each in self._page.api.exports() if each["state"] == "running"]

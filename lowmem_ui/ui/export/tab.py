@@ -81,7 +81,7 @@ class ExportTab:
     def _adds_to_ollama(self, values: Values) -> bool:
         return bool(values[self._program] == "ollama" and self._page.api.has_ollama())
 
-    def _start(self, values: Values, consent: dict[str, bool]) -> Iterator[Values]:
+    def _start(self, values: Values, consent: dict[str, Any]) -> Iterator[Values]:
         source, options = self._options(values)
         if self._adds_to_ollama(values):
             options["ollama"] = values[self._ollama_name].strip() or None

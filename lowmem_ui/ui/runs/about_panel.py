@@ -59,7 +59,7 @@ class AboutPanel:
         page.on(saving, save, [self._name, self._note], run_parts, self._message, then_poll=True)
         self._changed_base.guard(self._point.click, self._point_at_model, [self._model], [], self._message)
 
-    def _point_at_model(self, values: Values, consent: dict[str, bool]) -> Iterator[Values]:
+    def _point_at_model(self, values: Values, consent: dict[str, Any]) -> Iterator[Values]:
         yield {self._message: busy("Checking that it is the same model...")}
         self._page.api.point_at_model(values[self._page.run], values[self._model], **consent)
         yield {self._message: message("The run has its model again.", "good")}

@@ -58,8 +58,8 @@ class BudgetPanel:
             )
 
     def _limit(self, pool: str, moved: Any, problem: Any, values: Values) -> Values:
-        api, folder = self._page.api, values[self._page.run]
-        if values[moved]:  # An emptied box only gets its value back.
-            size_gb = max(float(values[moved]), _LEAST_GB[pool])
+        api, (folder, typed) = self._page.api, values[moved]
+        if typed:  # An emptied box only gets its value back.
+            size_gb = max(float(typed), _LEAST_GB[pool])
             api.limit(folder, **{pool: "auto" if size_gb >= self._most_gb[pool] else round(size_gb * 1e9)})
-        return {**self.draw(api.overview(folder)["status"]), problem: ""}
+        return {**self.draw(api.overview(values[self._page.run])["status"]), problem: ""}

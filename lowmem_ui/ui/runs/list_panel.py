@@ -49,7 +49,7 @@ class ListPanel:
             (selected.difference_update if folders <= selected else selected.update)(folders)
             return {}
 
-        def delete(values: Values, consent: dict[str, bool]) -> Iterator[Values]:
+        def delete(values: Values, consent: dict[str, Any]) -> Iterator[Values]:
             outcome = deleting(page, self._chosen(page.api.summaries(), values), consent)
             yield {**show_run(values[page.run]), self._selected: set(), self._message: outcome}
 
@@ -86,7 +86,7 @@ def _searched_text(run: RunSummary) -> str:
     return " ".join([run["name"], run["note"], run["model"], run["data_name"], run["state"]]).casefold()
 
 
-def deleting(page: Page, folders: list[str], consent: dict[str, bool]) -> str:
+def deleting(page: Page, folders: list[str], consent: dict[str, Any]) -> str:
     """Ask, and then delete these runs. Return a message. One that cannot be deleted does not hold up the others."""
     names, size = ", ".join(PurePath(folder).name for folder in folders), sum(map(page.api.size_of_run, folders))
     make_sure(

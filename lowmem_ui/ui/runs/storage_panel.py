@@ -57,7 +57,7 @@ class StoragePanel:
             page.api.back_up(values[page.run], values[self._new_backup])
             yield {self._new_backup_message: message("The run's status above now shows its backup.", "good")}
 
-        def restore(values: Values, consent: dict[str, bool]) -> Iterator[Values]:
+        def restore(values: Values, consent: dict[str, Any]) -> Iterator[Values]:
             yield {self._backup_message: busy("Verifying and copying...")}
             run = page.api.restore(values[self._backup], base=values[self._base].strip() or None, **consent)
             yield {**show_run(run), self._backup_message: message(f"It is restored to {run}, and shown above.", "good")}

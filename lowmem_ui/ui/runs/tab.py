@@ -141,13 +141,13 @@ class RunsTab:
         }
 
     def _act(
-        self, action: Callable[..., object], doing: str, values: Values, consent: dict[str, bool] | None = None
+        self, action: Callable[..., object], doing: str, values: Values, consent: dict[str, Any] | None = None
     ) -> Iterator[Values]:
         yield {self._message: busy(doing)}
         action(values[self._page.run], **consent or {})
         yield {self._message: ""}
 
-    def _finish(self, values: Values, consent: dict[str, bool]) -> Iterator[Values]:
+    def _finish(self, values: Values, consent: dict[str, Any]) -> Iterator[Values]:
         make_sure(consent, _FINISH_QUESTION)
         yield from self._act(self._page.api.finish, "Saving and finishing...", values, consent)
 
@@ -155,7 +155,7 @@ class RunsTab:
         kept = self._page.api.keep(values[self._page.run])
         yield {self._message: message(f"This step's adapter is kept for good, in {kept}", "good")}
 
-    def _delete(self, values: Values, consent: dict[str, bool]) -> Iterator[Values]:
+    def _delete(self, values: Values, consent: dict[str, Any]) -> Iterator[Values]:
         outcome = deleting(self._page, [values[self._page.run]], consent)
         yield {**self.choose(values[self._page.run]), self._message: outcome}
 

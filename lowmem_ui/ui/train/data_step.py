@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import gradio as gr
 
@@ -59,27 +60,23 @@ class DataStep:
             return {self._list: drawing.earlier_data(used["earlier_data"])}
         return {self._list: drawing.sample_data(self._page.api.sample_data())}
 
-    def offer(self, form: Form, offers: Offers) -> Values:
-        """Return the updates that list the data's columns and speakers, and leave the user's choices as they are."""
-        boxes, speaker = self._inputs.own, form.own.get("speaker")
-        columns = [_BY_NAME, *offers["columns"]]
+    def offer(self, offers: Offers) -> Values:
+        """Return the updates that list the data's columns and speakers. The user's choices stay as they are."""
+        boxes = self._inputs.own
         return {
-            **{boxes[name]: gr.update(choices=columns, value=form.own.get(name, _BY_NAME)) for name in COLUMNS},
-            boxes["speaker"]: gr.update(choices=offers["speakers"], value=speaker, visible=bool(offers["speakers"])),
+            **{boxes[name]: gr.update(choices=[_BY_NAME, *offers["columns"]]) for name in COLUMNS},
+            boxes["speaker"]: gr.update(choices=offers["speakers"], visible=bool(offers["speakers"])),
         }
-
-    def with_typed(self, form: Form, values: Values) -> Form:
-        return form.adding(self._page.api.absolute_names([values[self.typed].strip()]))
 
     def wire(self) -> None:
         page, on, message = self._page, self._inputs.on, self._message
-        remove, keep = page.action("remove-data"), page.action("keep-data")
+        add, remove, keep = (page.action(f"{verb}-data") for verb in ("add", "remove", "keep"))
+
+        def take(box: Any, form: Form, values: Values) -> Form:
+            return form.adding(page.api.absolute_names([values[box].strip()]))
 
         def take_drop(form: Form, values: Values) -> Form:
             return form.adding(page.api.keep_uploads(list(map(str, values[self._drop]))))
-
-        def take_hosts(form: Form, values: Values) -> Form:
-            return form.adding(filter(None, [values[self._of_host]]))
 
         def offer_hosts(_: Values) -> Values:
             choices = [(Path(path).name, path) for path in (page.host.data_sets() if page.host else [])]
@@ -87,7 +84,8 @@ class DataStep:
 
         page.on(page.blocks.load, offer_hosts, [], [self._of_host], message)
         on(self._drop.upload, take_drop, [self._drop], message, {self._drop: None})
-        on(self._of_host.input, take_hosts, [self._of_host], message, {self._of_host: ""})
-        on([self.typed.submit, self.typed.blur], self.with_typed, [self.typed], message, {self.typed: ""})
+        on(self._of_host.input, partial(take, self._of_host), [self._of_host], message, {self._of_host: ""})
+        on(self.typed.submit, partial(take, self.typed), [self.typed], message, {self.typed: ""})
+        on(add.change, partial(take, add), [add], message, {self.typed: ""})
         on(remove.change, lambda form, values: form.removing(values[remove]), [remove], message)
         on(keep.change, lambda form, _: form.keeping_earlier_data(page.api.used(form.arguments(page.api))), [], message)

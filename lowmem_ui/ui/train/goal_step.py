@@ -80,7 +80,7 @@ class GoalStep:
     def _with_goal(self, form: Form, goal: str) -> Form:
         return form.with_goal(goal, {} if goal == AS_BEFORE else self._page.api.preset(goal))
 
-    def _save_preset(self, values: Values, consent: dict[str, bool]) -> Iterator[Values]:
+    def _save_preset(self, values: Values, consent: dict[str, Any]) -> Iterator[Values]:
         api, form, name = self._page.api, self._inputs.read(values), values[self._preset_name].strip()
         # A preset is for other data too, so it gets nothing that was chosen or decided for this data.
         used = api.used(replace(form, sources=(api.sample_data(),)).arguments(api))["settings"]

@@ -77,8 +77,10 @@ class TrainTab:
         self._data.wire()
         self._goal.wire()
 
-        def read(values: Values) -> Form:  # Clicking a button also adds what is typed, but only a moment later.
-            return self._data.with_typed(inputs.read(values), values)
+        def read(values: Values) -> Form:
+            if typed := values[self._data.typed].strip():
+                raise InputError(f"{typed} is typed under Data, but not added. Press Enter there, or empty that box.")
+            return inputs.read(values)
 
         outdated = [
             *self._model.wire(),
@@ -120,7 +122,7 @@ class TrainTab:
         if not self._inputs.is_loaded(values) or form == shown.form:
             yield {}
             return
-        earlier, shown.form, shown.needs_plan = shown.form, form, True
+        earlier, shown.used, shown.form, shown.needs_plan = shown.form, None, form, True
         form.save(api)
         try:
             command = planning.command(api.command_line(form.arguments(api)))
@@ -143,7 +145,7 @@ class TrainTab:
         shown = values[self._shown]
         form, used = shown.form, shown.used
         yield {}
-        if not (shown.needs_plan and form and used):
+        if not (shown.needs_plan and form and used):  # Without `used`, a newer form is still being described.
             return
         time.sleep(_TYPING_SECONDS)
         tried, measured = values[self._start.tried] or (None, None)
@@ -152,7 +154,8 @@ class TrainTab:
         while shown.form is form and (updates := next(steps, None)) is not None:
             if shown.form is form:
                 yield updates
-        shown.needs_plan = shown.form is not form
+        if shown.form is form:
+            shown.needs_plan = False
 
     def _planning(self, form: Form, used: Used, shown: _Shown, measured: dict[str, float] | None) -> Iterator[Values]:
         api = self._page.api
@@ -161,7 +164,7 @@ class TrainTab:
             data = arguments.get("data") or used["earlier_data"]
             reading = {name: used["settings"][name]["value"] for name in READING}
             if shown.offered_for != (data, reading):
-                yield self._data.offer(form, api.offers(data, **reading))
+                yield self._data.offer(api.offers(data, **reading))
                 shown.offered_for = (data, reading)
             outlook = api.outlook(arguments)
         except Exception as error:
