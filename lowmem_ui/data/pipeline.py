@@ -26,6 +26,7 @@ _AUTO_HELD_OUT_SHARE, _AUTO_HELD_OUT_MOST = 0.05, 128
 # The choices for an automatic max_length. Rows are not padded to it, so a generous one costs nothing.
 _AUTO_LENGTHS = (1024, 2048, 4096)
 _LENGTH_SAMPLE, _LENGTH_SAMPLE_CHARACTERS = 500, 200_000
+_WEARS_DOWN = "This is a thinking model and the data has no reasoning, which wears its thinking down. "
 
 
 class Pipeline:
@@ -41,6 +42,7 @@ class Pipeline:
         self.method = recipe.method  # Until the first example has decided it, this may be None.
         self._has_length = recipe.max_length is not None
         self._system_prompts: set[str] = set()
+        self._checked_kinds: set[str] = set()
 
     def reader(self, paths: list[str]) -> Examples:
         return Examples([Path(path) for path in paths], self._recipe, self.findings)
@@ -53,17 +55,54 @@ class Pipeline:
         if self.encoder is None:
             yield from entries
             return
+        self._settle_thinking(self.encoder, reader)
         if not self._has_length:
             sample = list(self._sample(entries))
             self._choose_length(self.encoder, [example for _, example in sample])
             entries = itertools.chain(sample, entries)
         for place, example in entries:
+            if "messages" in example:
+                self._check_template(self.encoder, example)
             for number, piece in enumerate(self.encoder.encode(place, example), 1):
                 found = True
                 self._require_known_tokens(place, piece)
                 yield (f"{place}, part {number}" if "text" in piece and number > 1 else place), piece
         if not found:
             raise InputError(f"Nothing is left to learn. The first row is {self.findings.first_skip or 'too short'}.")
+
+    def _settle_thinking(self, encoder: "Encoder", reader: Examples) -> None:
+        """A model that thinks but has no switch has only one prompt, so if any row has reasoning, all rows think."""
+        template = encoder.template
+        if template.setting or template.modes or not template.habits.prompt_invites_thought:
+            return
+        with contextlib.suppress(InputError):  # Reading it in earnest reports that.
+            turns = (turn for _, example in reader.anew() for turn in example.get("messages", []))
+            if any(template.has_reasoning(turn) for turn in turns):
+                template.setting = "on"
+
+    def _check_template(self, encoder: "Encoder", example: Example) -> None:
+        from lowmem_ui.data.tokens import template_check
+
+        for kind in sorted(template_check.kinds_of(example) - self._checked_kinds):
+            self._checked_kinds.add(kind)
+            if problems := template_check.problems(encoder, kind):
+                self.findings.remark(
+                    f"The model's chat template fails a check with a {kind} chat: {'; '.join(problems)}. "
+                    "Look closely at the preview, or choose another model."
+                )
+
+    def warnings(self) -> list[str]:
+        """Return all warnings. Call it once the data has been read."""
+        template = self.encoder and self.encoder.template
+        if template and template.habits.is_for_thinking and template.modes and not template.has_reasoned:
+            if self._recipe.thinking == "on":
+                self.findings.remark(_WEARS_DOWN + "It is exported thinking, as you asked, but may think less well.")
+            elif self._recipe.thinking is None:
+                self.findings.remark(
+                    _WEARS_DOWN + "It is exported to answer at once. To keep its thinking, add rows that have "
+                    "reasoning; if you do not need it, give --thinking off."
+                )
+        return self.findings.warnings()
 
     @property
     def has_chats(self) -> bool:
@@ -145,10 +184,11 @@ def split(count: int, recipe: Recipe) -> tuple[list[int], list[int]]:
 
 def _encoder(base: Base, recipe: Recipe, findings: Findings) -> "Encoder":
     from lowmem_ui.data.tokens.encode import Encoder
+    from lowmem_ui.data.tokens.habits import make_usable
     from lowmem_ui.models.tokenizer import load_tokenizer, turn_end
     from lowmem_ui.models.untrained import is_untrained
 
-    tokenizer = load_tokenizer(base.folder)
+    make_usable(tokenizer := load_tokenizer(base.folder))
     ending, is_here = turn_end(tokenizer), all(path.exists() for path in base.weight_files)
     if (is_here or ending != tokenizer.eos_token_id) and is_untrained(base, ending):
         problem = (
@@ -161,5 +201,10 @@ def _encoder(base: Base, recipe: Recipe, findings: Findings) -> "Encoder":
             tokenizer.chat_template = None
     longest = recipe.max_length or min(context_length(base.config) or math.inf, _AUTO_LENGTHS[-1])
     return Encoder(
-        tokenizer, base.generation_settings(), int(longest), findings, learn_prompts=recipe.learn == "everything"
+        tokenizer,
+        base.generation_settings(),
+        int(longest),
+        findings,
+        learn_prompts=recipe.learn == "everything",
+        thinking=recipe.thinking,
     )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lowmem_ui.data.tokens.template import with_default_system
+from lowmem_ui.data.tokens.adaptations import with_default_system
 from lowmem_ui.models.tokenizer import tokenizer_from
 from lowmem_ui.runs.trained import Trained
 

@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 from lowmem_ui import failures, system
 from lowmem_ui.errors import InputError
+from lowmem_ui.models.base import read_json
 
 MARK = "\U0010fffd"  # A private-use character that stands in for a message's text in a rendered chat.
 
@@ -24,6 +25,8 @@ def load_tokenizer(folder: Path, name: Path | None = None) -> Any:
         raise InputError(f"The tokenizer in {name} cannot be read ({problem}). Download the model again.") from None
     if not tokenizer.is_fast or not tokenizer.encode("text", add_special_tokens=False) or tokenizer.eos_token is None:
         raise InputError(f"{name} has no usable tokenizer. Copy the original model's tokenizer files into it.")
+    if not tokenizer.chat_template and (of_processor := folder / "chat_template.json").is_file():
+        tokenizer.chat_template = read_json(of_processor).get("chat_template")  # Only a processor reads this file.
     return tokenizer
 
 
@@ -42,19 +45,30 @@ def special_ids(tokenizer: Any) -> set[int]:
 
 
 def turn_end(tokenizer: Any) -> int:
-    """Return the token that ends an answer in the chat template. In a base model it often differs from EOS."""
-    if tokenizer.chat_template:
-        chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": MARK}]
-        try:
-            closing = tokenizer.apply_chat_template(chat, tokenize=False).rpartition(MARK)[2].strip()
-        except Exception as error:  # A template is a program, and can fail as any can.
-            raise InputError(
-                f"The model's chat template fails on a plain chat ({error}). Choose another model."
-            ) from None
-        for number in tokenizer.encode(closing, add_special_tokens=False)[:1]:
-            if number in special_ids(tokenizer):
-                return int(number)
-    return int(tokenizer.eos_token_id)
+    """Return the token that ends an answer in the chat template. In a base model it often differs from EOS.
+
+    Where the template ends no turn, as GLM's, it is the token that opens the next question.
+    """
+    if not tokenizer.chat_template:
+        return int(tokenizer.eos_token_id)
+    question, answer = ({"role": role, "content": MARK} for role in ("user", "assistant"))
+
+    def specials_after(*messages: dict[str, str], number: int) -> list[int]:
+        text = "".join(tokenizer.apply_chat_template(list(messages), tokenize=False).split(MARK)[number:][:1])
+        return [token for token in tokenizer.encode(text, add_special_tokens=False) if token in special]
+
+    special = special_ids(tokenizer)
+    try:
+        closing = (
+            specials_after(question, answer, number=-1) or specials_after(question, answer, question, number=2)[:1]
+        )
+        # A token that also closes the reasoning would stop the model before its answer.
+        reasoned = [question, answer | {"reasoning_content": MARK}]
+        has_reasoning = tokenizer.apply_chat_template(reasoned, tokenize=False).count(MARK) == 3
+        too_early = specials_after(*reasoned, number=2) if has_reasoning else []
+    except Exception as error:  # A template is a program, and can fail as any can.
+        raise InputError(f"The model's chat template fails on a plain chat ({error}). Choose another model.") from None
+    return int(next((token for token in closing if token not in too_early), tokenizer.eos_token_id))
 
 
 def end_tokens(tokenizer: Any, generation_settings: Mapping[str, Any]) -> list[int]:

@@ -120,6 +120,11 @@ class Recipe(_Settings):
     learn: Annotated[Literal["answers", "everything"], _Tidy] = Field(
         "answers", description="Of a chat, learn only the answers, or everything, the prompts too."
     )
+    thinking: Annotated[Literal["on", "off"] | None, BeforeValidator(spelling.on_or_off)] = Field(
+        None,
+        description="on: the model thinks before it answers. off: it does not, and the data's reasoning is left out. "
+        "Auto: on if the data has reasoning.",
+    )
     system_prompt: _Text = Field(None, description="Put before every chat that has none. It goes with the export.")
     prompt_column: _Text = Field(None, description="The column of questions. Auto: by its name.")
     context_column: _Text = Field(None, description="A column that is added below each question. Auto: by its name.")
@@ -158,7 +163,7 @@ COLUMN_SETTINGS = (
 # The settings that the examples and their tokens depend on.
 DATA_SETTINGS = {
     *COLUMN_SETTINGS, "sheet", "read_as", "encoding", "system_prompt", "learn", "max_length", "eval_fraction", "seed",
-    "method", "speaker", "samples", "sample_prompts",
+    "method", "speaker", "samples", "sample_prompts", "thinking",
 }  # fmt: skip
 DECIDED_BY_DATA = ("max_length", "method")  # If left on auto, these are decided from the data when a run is created.
 

@@ -16,6 +16,11 @@ def tidied(value: Any) -> Any:
     return None if word == "auto" else word
 
 
+def on_or_off(value: Any) -> Any:
+    """Accept true and false, or yes and no, for on and off."""
+    return {"true": "on", "yes": "on", "false": "off", "no": "off"}.get(str(tidied(value)).lower(), tidied(value))
+
+
 def with_decimal_point(text: str) -> str:
     """Turn a decimal comma into a point. An ambiguous one, as in 1,500, is left alone so that validation refuses it."""
     return re.sub(r"^(0(?=,)|\d+(?=,\d\d?(?!\d))),", r"\1.", text)

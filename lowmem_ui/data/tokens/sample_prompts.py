@@ -41,7 +41,8 @@ def typed_prompts(encoder: "Encoder", recipe: Recipe, system_prompt: str | None,
         turns.append({"role": "user", "content": text})
         try:
             suited = encoder.template.suited({"messages": turns})["messages"] if are_chats else []
-            rendered = encoder.template.render(suited, to_prompt=True) if are_chats else text
+            thinks = True in encoder.template.modes
+            rendered = encoder.template.prompt(suited, None, thinks=thinks) if are_chats else text
         except Unusable as reason:
             raise InputError(f"A sample prompt cannot be used, because {reason}. Change it.") from None
         prompts.append(

@@ -1,184 +1,157 @@
-"""A model's chat template, and the changes needed to render any chat through it without losing a part.
+"""A model's chat template as training uses it, and the template that makes the export build the same prompts."""
 
-What a template supports is found by trying it. Where chats must be changed to suit it, the same change is prepended to
-the template that is exported with the adapter, so that a prompt is built after export as it was in training.
-"""
-
-import copy
 import itertools
 import json
-import time
-from functools import cached_property
-from typing import Any
+import re
+from typing import Any, Literal
 
-from lowmem_ui.data.findings import Findings, Unusable
+from lowmem_ui.data.findings import Findings
 from lowmem_ui.data.readers.rows import Message
 from lowmem_ui.data.shapes.examples import Example
+from lowmem_ui.data.tokens import adaptations, habits
+from lowmem_ui.data.tokens.adaptations import ALTERNATE, FOLD_SYSTEM, TOOLS_AS_TEXT, USER_FIRST
+from lowmem_ui.data.tokens.habits import Habits
 from lowmem_ui.models.tokenizer import MARK
 
-# For a base model with no template. It needs no new tokens, which an adapter could not learn.
-PLAIN_TEMPLATE = (
-    "{{ bos_token or '' }}{% for message in messages %}### {{ message.role | capitalize }}:\n"
-    "{{ message.content | trim }}{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}"
-    "{{ '\\n\\n' }}{% endfor %}{% if add_generation_prompt %}### Assistant:\n{% endif %}"
-)
-_FOLD_SYSTEM = (
-    "{%- if messages[0]['role'] == 'system' and messages | length > 1 %}{%- set messages = "
-    "[{'role': 'user', 'content': messages[0]['content'] + '\\n\\n' + messages[1]['content']}] + messages[2:] %}"
-    "{%- endif %}"
-)
-_OPEN_AN_ANSWER = (
-    "{%- set opens_answer = add_generation_prompt %}{%- set add_generation_prompt = false %}{%- if opens_answer %}"
-    "{%- set messages = messages + [{'role': 'assistant', 'content': '@@answer@@'}] %}{%- endif %}"
-    "{%- set whole_chat %}TEMPLATE{% endset %}{{ whole_chat.split('@@answer@@')[0] }}"
-)
-_FIX_DATE = "{%- set date_string = "
-_QUESTION: Message = {"role": "user", "content": "Hello"}
-_ANSWER: Message = {"role": "assistant", "content": "Hi"}
+Thinking = Literal["on", "off", "both"]
 
-
-def with_default_system(template: str, prompt: str) -> str:
-    """Return a template that adds `prompt` as the system message of any chat that has none."""
-    opening = f"[{{'role': 'system', 'content': {json.dumps(prompt, ensure_ascii=False)}}}]"
-    condition = "{%- if messages[0]['role'] != 'system' %}"
-    return f"{condition}{{%- set messages = {opening} + messages %}}{{%- endif %}}{template}"
+# Data that was made from a prompt which opened the thought has only its closing tag.
+_THOUGHT = re.compile(r"\s*(?:<think>)?(.*?)</think>\s*", re.S)
+_REMARKS = {
+    TOOLS_AS_TEXT: "This model's template has no place for these tools, so they are written out as text.",
+    ALTERNATE: "This model's template needs the user and the assistant to take turns, so some turns are joined.",
+    USER_FIRST: f'This model needs the user to speak first, so "{adaptations.OPENER}" goes before a greeting.',
+}
 
 
 class Template:
-    def __init__(self, tokenizer: Any, findings: Findings) -> None:
-        self._tokenizer, self._findings = tokenizer, findings
-        self._is_changed = not tokenizer.chat_template
-        tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
-        own = tokenizer.get_chat_template()
-        if "strftime_now" in own and "date_string" in own and not own.startswith(_FIX_DATE):
-            # Llama 3.2 writes today's date into every prompt, which from tomorrow on would not be the one trained on.
-            tokenizer.chat_template, self._is_changed = f'{_FIX_DATE}"{time.strftime("%d %b %Y")}" %}}{own}', True
-        self._has_folded = False
-        self._prompts_differ: bool | None = None  # Decided from the first chat, by `_prompt_differs`.
+    def __init__(self, tokenizer: Any, findings: Findings, thinking: Literal["on", "off"] | None = None) -> None:
+        """With `thinking` left to None, an answer is trained in the thinking mode if it has reasoning."""
+        habits.make_usable(tokenizer)
+        self._tokenizer, self._findings, self.habits = tokenizer, findings, Habits(tokenizer)
+        self.setting = thinking
+        self.modes: set[bool] = set()  # Whether each of the rows so far thinks.
+        self.has_reasoned = False  # Whether any of them has reasoning to learn.
+        self._adaptations: set[str] = set()
 
-    def render(self, messages: list[Message], tools: Any = None, *, to_prompt: bool = False) -> str:
-        try:
-            return str(
-                self._tokenizer.apply_chat_template(messages, tools, tokenize=False, add_generation_prompt=to_prompt)
-            )
-        except Exception as error:  # A template is a Jinja program, and can raise any error.
-            raise Unusable(f"the model's chat template refuses it ({str(error)[:120]})") from None
+    # Rendering
 
-    def suited(self, example: Example) -> Example:
-        """Return the chat rewritten so that the template can render all of it, tools and system prompt included."""
-        messages, tools = example["messages"], example.get("tools")
-        if (tools or any("tool_calls" in each or each["role"] == "tool" for each in messages)) and not self._has_tools:
-            self._findings.remark("This model's template has no place for tools, so they are written out as text.")
-            messages, tools = _with_tools_as_text(messages, tools), None
-        elif any("tool_calls" in each for each in messages) and not self._shows_tools("call_1"):
-            messages = _with_nine_character_ids(messages)
-        if messages[0]["role"] == "system" and not self._has_system:
-            self._has_folded = True
-            system, first, *rest = messages
-            if first["role"] == "user":
-                messages = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
+    def render(self, messages: list[Message], tools: Any = None, *, to_prompt: bool = False, **options: Any) -> str:
+        has_reasoning = any("reasoning_content" in each for each in messages)
+        turns = [self.in_its_fields(each) for each in messages] if has_reasoning else messages
+        return habits.render(self._tokenizer, turns, tools, add_generation_prompt=to_prompt, **options)
+
+    def prompt(self, messages: list[Message], tools: Any, *, thinks: bool) -> str:
+        """Return the text after which the model, as it is exported, is asked to answer."""
+        if not thinks and self.habits.prompt_invites_thought:
+            return self.render([*messages, {"role": "assistant", "content": MARK}], tools).rpartition(MARK)[0]
+        return self.render(messages, tools, to_prompt=True, **self.habits.switched(thinks=thinks))
+
+    def thinks_in(self, answer: Message) -> bool:
+        return "reasoning_content" in answer or (self.setting == "on" and self.habits.is_for_thinking)
+
+    def in_its_fields(self, message: Message, *, with_reasoning: bool = True) -> dict[str, Any]:
+        """Return a message with its reasoning under the name that the template reads, or without if there is none."""
+        turn = dict(message)
+        if (reasoning := turn.pop("reasoning_content", None)) and with_reasoning and self.habits.reasoning_field:
+            turn[self.habits.reasoning_field] = reasoning
+        return turn
+
+    # Adapting a chat
+
+    def suited(self, example: Example, *, with_all: bool = False) -> Example:
+        """Return the chat rewritten so that the template can render all of it.
+
+        `with_all` is for a chat that the template has refused all the same. It assumes the least of the template.
+        """
+        messages, tools = [self._with_reasoning_apart(each) for each in example["messages"]], example.get("tools")
+        if tools or any("tool_calls" in each or each["role"] == "tool" for each in messages):
+            if with_all or not self.habits.has_tools:
+                messages, tools = self._adapted(TOOLS_AS_TEXT, messages, tools), None
             else:
-                messages = [{**system, "role": "user"}, first, *rest]
-        if self._prompts_differ is None:
-            self._prompts_differ = self._prompt_differs(messages)
+                messages = self._with_acceptable_calls(messages)
+        roles = [each["role"] for each in messages]
+        is_irregular = "system" in roles[1:] or any(a == b != "tool" for a, b in itertools.pairwise(roles))
+        if is_irregular and (with_all or not self.habits.takes_any_order):
+            messages = self._adapted(ALTERNATE, messages)
+        folds = messages[0]["role"] == "system" and not self.habits.has_system
+        is_greeting = next((each["role"] for each in messages if each["role"] != "system"), "") == "assistant"
+        if is_greeting and (with_all or folds or not self.habits.takes_a_greeting):
+            messages = self._adapted(USER_FIRST, messages)
+        if folds:
+            messages = self._adapted(FOLD_SYSTEM, messages)
         return {"messages": messages, "tools": tools} if tools else {"messages": messages}
+
+    def _adapted(self, adaptation: str, messages: list[Message], tools: Any = None) -> list[Message]:
+        self._adaptations.add(adaptation)
+        if adaptation in _REMARKS:
+            self._findings.remark(_REMARKS[adaptation])
+        text = habits.render(self._tokenizer, messages, tools, chat_template=adaptation + "{{ messages | tojson }}")
+        defaults = (("weight", 1), ("reasoning_content", ""))
+        turns: list[Any] = [dict(each for each in turn.items() if each not in defaults) for turn in json.loads(text)]
+        return turns
+
+    def _with_acceptable_calls(self, messages: list[Message]) -> list[Message]:
+        calls = [each["tool_calls"] for each in messages if "tool_calls" in each]
+        if any(len(each) > 1 for each in calls) and not self.habits.takes_several_calls:
+            self._findings.remark("This model's template takes one tool call a turn, so they are made one by one.")
+            return adaptations.with_one_call_a_turn(adaptations.with_call_ids(messages))
+        has_ids = all("id" in call for each in calls for call in each) and all(
+            "tool_call_id" in each for each in messages if each["role"] == "tool"
+        )
+        are_taken = self.habits.takes_any_call_id if has_ids else self.habits.takes_calls_without_ids
+        return messages if are_taken else adaptations.with_call_ids(messages)
+
+    def has_reasoning(self, message: Message) -> bool:
+        """Whether a message, as it was read, is an answer with reasoning that will be learned."""
+        return message.get("weight") != 0 and "reasoning_content" in self._with_reasoning_apart(message)
+
+    def _with_reasoning_apart(self, message: Message) -> Message:
+        """Return an answer with any reasoning in `reasoning_content`, or without it if that is not to be learned.
+
+        For a model that does not think, <think> tags in an answer are the user's own text, and stay.
+        """
+        has_tags = "</think>" in message["content"]
+        if message["role"] != "assistant" or not (has_tags or "reasoning_content" in message):
+            return message
+        answer, has_place = message.copy(), bool(self.habits.reasoning_field or self.habits.markup or self.setting)
+        thoughts = [answer.pop("reasoning_content", "")]
+        if has_tags and has_place and (found := _THOUGHT.match(answer["content"])):
+            thoughts, answer["content"] = [*thoughts, found[1]], answer["content"][found.end() :]
+        if not (reasoning := "\n\n".join(dict.fromkeys(filter(None, map(str.strip, thoughts))))):
+            return answer
+        if self.setting == "off":
+            self._findings.remark("The data's reasoning is not learned, since thinking is off.")
+        elif not has_place:
+            self._findings.remark(
+                "The data's reasoning is not learned, since this model has no markup for it. "
+                "To teach it to think between <think> tags, give --thinking on."
+            )
+        else:
+            answer["reasoning_content"] = reasoning
+        return answer
+
+    # After all the data
+
+    @property
+    def thinking(self) -> Thinking | None:
+        """The modes that the rows so far have trained, or None if thinking has no bearing on them."""
+        if True in self.modes:
+            return "both" if False in self.modes and self.habits.switch else "on"
+        return "off" if self.modes and self.habits.is_for_thinking else None
 
     def to_export(self, system_prompt: str | None) -> str | None:
         """Return a template that builds prompts as the training chats were built, or None if the model's own does."""
-        if self._prompts_differ is None:
+        if not self.modes:
             return None
-        template = own = self._tokenizer.get_chat_template()
-        if self._prompts_differ:
-            template = _OPEN_AN_ANSWER.replace("TEMPLATE", template.removesuffix("\n"))
-        if self._has_folded:
-            template = _FOLD_SYSTEM + template
+        template = own = habits.text_of_template(self._tokenizer)
+        thinks, switch = True in self.modes, self.habits.switch
+        if not thinks and self.habits.prompt_invites_thought:
+            template = adaptations.opening_an_answer(template)
+        if switch and (not thinks or self.habits.prompt({switch: True}) != self.habits.prompt({})):
+            template = adaptations.with_switch_set(template, switch, to=thinks)
+        template = "".join(each for each in adaptations.IN_ORDER if each in self._adaptations) + template
         if system_prompt:
-            template = with_default_system(template, system_prompt)
-        return template if self._is_changed or template != own else None
-
-    @cached_property
-    def _has_system(self) -> bool:
-        """Whether the template renders a system message.
-
-        Some refuse the role, some drop it, and Mistral's drops it only from a chat that ends with an answer.
-        """
-        return self._shows([{"role": "system", "content": MARK}, _QUESTION, _ANSWER], None, 1)
-
-    @cached_property
-    def _has_tools(self) -> bool:
-        return self._shows_tools("call00001")
-
-    def _shows_tools(self, call_id: str) -> bool:
-        function = {"name": f"f{MARK}", "description": "", "parameters": {"type": "object", "properties": {}}}
-        call = {"id": call_id, "type": "function", "function": {"name": f"f{MARK}", "arguments": {}}}
-        messages: list[Message] = [
-            _QUESTION,
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": MARK, "tool_call_id": call_id},
-            _ANSWER,
-        ]
-        return self._shows(messages, [{"type": "function", "function": function}], 3)
-
-    def _shows(self, messages: list[Message], tools: Any, num_marks: int) -> bool:
-        try:
-            return self.render(messages, tools).count(MARK) >= num_marks
-        except Unusable:
-            return False
-
-    def _prompt_differs(self, messages: list[Message]) -> bool:
-        """Return whether the template's generation prompt differs from what precedes an answer in training.
-
-        The prompt may open a <think> that the answers lack, or omit an empty think block that precedes them in
-        training.
-        """
-        last = next(message for message in reversed(messages) if message["role"] == "assistant")
-        answer: Message = {**_ANSWER, "content": last["content"].strip()[:100_000] or "Hi"}
-        if "reasoning_content" in last:
-            answer["reasoning_content"] = last["reasoning_content"]
-        prompt, chat = (
-            self._tokenizer.encode(text, add_special_tokens=False)
-            for text in (self.render([_QUESTION], to_prompt=True), self.render([_QUESTION, answer]))
-        )
-        before_answer = self.render([_QUESTION, {**_ANSWER, "content": MARK}]).partition(MARK)[0]
-        stops_short = before_answer.strip() != self.render([_QUESTION], to_prompt=True).strip()
-        has_reasoning = "reasoning_content" in answer or "</think>" in answer["content"]
-        return bool(chat[: len(prompt)] != prompt) or (stops_short and not has_reasoning)
-
-
-def _with_nine_character_ids(messages: list[Message]) -> list[Message]:
-    """Return a copy of the messages with nine-character tool call ids, the only kind that Mistral's templates take.
-
-    A tool result with no id is matched to the oldest call that has no result yet.
-    """
-    result, waiting, numbers = copy.deepcopy(messages), {}, itertools.count(1)
-    for message in result:
-        for call in message.get("tool_calls", []):
-            new = f"call{next(numbers):05d}"
-            waiting[call.get("id", new)] = call["id"] = new
-        if message["role"] == "tool" and waiting:
-            old = message.get("tool_call_id")
-            message["tool_call_id"] = waiting.pop(old if old in waiting else next(iter(waiting)))
-    return result
-
-
-def _with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
-    result: list[Message] = []
-    for message in messages:
-        role, parts = message["role"], [message["content"]]
-        parts += [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in message.get("tool_calls", [])]
-        if role == "tool":
-            role, parts = "user", [f"<tool_response>\n{message['content']}\n</tool_response>"]
-        if result and result[-1]["role"] == role:
-            parts.insert(0, result.pop()["content"])
-        result.append({"role": role, "content": "\n".join(filter(None, parts))})
-        if "weight" in message:
-            result[-1]["weight"] = message["weight"]
-    if tools:
-        own = [result.pop(0)["content"]] if result[0]["role"] == "system" else []
-        offer = "\n".join(["You can call these tools:", *(_json(tool["function"]) for tool in tools)])
-        result.insert(0, {"role": "system", "content": "\n\n".join([*own, offer])})
-    return result
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+            template = adaptations.with_default_system(template, system_prompt)
+        is_as_published = self._tokenizer.chat_template == self._tokenizer.init_kwargs.get("chat_template")
+        return None if is_as_published and template == own else template
