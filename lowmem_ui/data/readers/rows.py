@@ -24,7 +24,10 @@ class Number(float):
 
 
 def is_turn(value: Any) -> bool:
-    return isinstance(value, dict) and any(str(name).strip().lower() in ("role", "from") for name in value)
+    if not isinstance(value, dict):
+        return False
+    # Gemini may leave out the role of a user's turn.
+    return any(str(name).strip().lower() in ("role", "from") for name in value) or list(value) == ["parts"]
 
 
 def is_chat(value: Any) -> bool:

@@ -12,6 +12,7 @@ from lowmem_ui.settings.schema import COLUMN_SETTINGS
 _ABOUT_A_TEXT = re.compile(
     r"(.*_)?(id|idx|index|column_1|unnamed_0|url|source|title|author|date|time|timestamp|meta|metadata|lang|language)"
 )
+_INPUTS = ("input", "输入", "輸入", "入力", "입력")
 
 
 class UnclearColumns(InputError):
@@ -26,6 +27,7 @@ class Columns:
     prompt: str | None = None
     context: str | None = None
     answer: str | None = None
+    reasoning: str | None = None
     chosen: str | None = None
     rejected: str | None = None
     system: str | None = None
@@ -35,21 +37,17 @@ class Columns:
 
 
 @lru_cache(maxsize=256)
-def choose(names: tuple[str, ...], named: Named, wants_pairs: bool | None = None) -> Columns:
-    """Decide which column holds each part of an example. Raises UnclearColumns if the names leave a doubt."""
+def choose(
+    names: tuple[str, ...], named: Named, wants_pairs: bool | None = None, with_chats: tuple[str, ...] = ()
+) -> Columns:
+    """Decide which column holds each part of an example. Raises UnclearColumns if the names leave a doubt.
+
+    `with_chats` are the columns that hold a chat, whatever they are called.
+    """
     given = {part: _named(names, name) for part, name in named}
     if "text" in given:
         return Columns(text=given["text"])
-    found: dict[str, list[str]] = {part: [] for part in NAMES}
-    for name in names:
-        if name not in given.values() and (part := PARTS.get(plain(name))):
-            found[part].append(name)
-    if "b" in map(plain, names):  # Beside a column B, column A is a multiple-choice option and not the answer.
-        found["answer"] = [name for name in found["answer"] if plain(name) != "a"]
-    found |= {part: [name] for part, name in given.items()}
-    if not found["prompt"]:  # With no instruction beside it, an input is the question.
-        found["prompt"] = [name for name in found["context"] if plain(name).startswith("input")]
-        found["context"] = [name for name in found["context"] if name not in found["prompt"]]
+    found = _candidates(names, given, with_chats)
 
     def only(*parts: str) -> Columns:
         for part in parts:
@@ -62,6 +60,12 @@ def choose(names: tuple[str, ...], named: Named, wants_pairs: bool | None = None
                 )
         return Columns(**{part: found[part][0] for part in parts if found[part]})
 
+    if wants_pairs is not False and found["rejected"] and not found["chosen"]:
+        # Beside a rejected answer, the ordinary answer or chat is the chosen one.
+        if found["answer"] and (wants_pairs or "answer" not in given):
+            found["chosen"] = found["answer"]
+        elif not given:
+            found["chosen"], found["chat"] = found["chat"], []
     if wants_pairs or (wants_pairs is None and found["chosen"] and found["rejected"] and "answer" not in given):
         if not (found["chosen"] and found["rejected"]):
             raise UnclearColumns(
@@ -74,9 +78,9 @@ def choose(names: tuple[str, ...], named: Named, wants_pairs: bool | None = None
         found["prompt"] = found["prompt"] or found["chat"]
         return only("prompt", "context", "chosen", "system", "history", "tools")
     if found["chat"] and not given:
-        return only("chat", "system", "tools")
+        return only("chat", "reasoning", "system", "tools")
     if found["prompt"] and found["answer"]:
-        return only("prompt", "context", "answer", "system", "history", "tools")
+        return only("prompt", "context", "answer", "reasoning", "system", "history", "tools")
     others = [name for name in names if name not in found["text"] and not _ABOUT_A_TEXT.fullmatch(plain(name))]
     if found["text"] and not others and not given:
         return only("text")
@@ -85,6 +89,26 @@ def choose(names: tuple[str, ...], named: Named, wants_pairs: bool | None = None
         "--prompt-column and --answer-column, or a column of plain text with --text-column. "
         "For a table with no header row, give the columns' numbers."
     )
+
+
+def _candidates(names: tuple[str, ...], given: dict[str, str], with_chats: tuple[str, ...]) -> dict[str, list[str]]:
+    """Return the columns that could hold each part."""
+    found: dict[str, list[str]] = {part: [] for part in NAMES}
+    for name in names:
+        if name not in given.values() and (part := PARTS.get(plain(name))):
+            found[part].append(name)
+    if "b" in map(plain, names):  # Beside a column B, column A is a multiple-choice option and not the answer.
+        found["answer"] = [name for name in found["answer"] if plain(name) != "a"]
+    found |= {part: [name] for part, name in given.items()}
+    del found["reasoning"][1:]
+    if not found["prompt"]:  # With no instruction beside it, an input is the question.
+        found["prompt"] = [name for name in found["context"] if plain(name).startswith(_INPUTS)]
+        found["context"] = [name for name in found["context"] if name not in found["prompt"]]
+    sides = found["rejected"] and found["chosen"] + found["rejected"]
+    chats = [name for name in with_chats if name not in sides + found["system"]]
+    if len(chats) == 1 and not found["chat"] and not (found["prompt"] and found["answer"]):
+        found["chat"] = chats
+    return found
 
 
 def _named(names: tuple[str, ...], wanted: str) -> str:

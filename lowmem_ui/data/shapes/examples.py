@@ -1,36 +1,29 @@
 """From rows in the usual shapes to examples: a chat, or a piece of text."""
 
+import contextlib
+import itertools
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any
 
 from lowmem_ui.data import limits
 from lowmem_ui.data.findings import Findings, Unusable
-from lowmem_ui.data.readers.column_names import named_in
+from lowmem_ui.data.readers.column_names import PARTS, named_in, plain
 from lowmem_ui.data.readers.data_file import DataFile
 from lowmem_ui.data.readers.histories import require_speaker
-from lowmem_ui.data.readers.rows import Message, is_chat, is_turn
-from lowmem_ui.data.shapes import chats, columns
-from lowmem_ui.data.shapes.chats import text_of
+from lowmem_ui.data.shapes import cells, columns, conversion, labels
+from lowmem_ui.data.shapes.chats import Notes
 from lowmem_ui.data.shapes.columns import Columns, UnclearColumns
+from lowmem_ui.data.shapes.conversion import Example as Example
 from lowmem_ui.errors import InputError
 from lowmem_ui.settings.schema import Recipe
 
 _ROWS_TO_FIND_A_SHAPE = 100
-
-
-class Example(TypedDict):
-    """A chat (`messages`) or plain text (`text`). Once tokenised, it also has `input_ids` and `labels`."""
-
-    messages: NotRequired[list[Message]]
-    tools: NotRequired[list[dict[str, Any]]]
-    text: NotRequired[str]
-    rejected: NotRequired["Example"]  # In a preference pair, the same chat with the rejected answer.
-    input_ids: NotRequired[list[int]]
-    labels: NotRequired[list[int]]
+_ROWS_TO_JUDGE_A_LABEL = 1000
+_MOST_NAMES = 100
+_EFFORTS = ("none", "auto", "minimal", "low", "medium", "high")
 
 
 def sides_of(example: Example) -> list[Example]:
@@ -40,7 +33,8 @@ def sides_of(example: Example) -> list[Example]:
 
 def size_of(example: Example) -> int:
     """Return the number of characters in an example, not counting any rejected side."""
-    return len(example.get("text", "")) + sum(len(message["content"]) for message in example.get("messages", []))
+    sizes = (len(each["content"]) + len(each.get("reasoning_content", "")) for each in example.get("messages", []))
+    return len(example.get("text", "")) + sum(sizes)
 
 
 class Examples:
@@ -53,6 +47,8 @@ class Examples:
         self.files = [DataFile(path, name, recipe, findings) for path, name in zip(paths, names, strict=True)]
         self.columns: dict[str, None] = {}  # The column names seen so far, as an ordered set.
         self._used: set[Columns] = set()
+        self._unused_fields: dict[str, None] = {}
+        self._judges: dict[tuple[Path, str], bool] = {}  # Whether a file's column says which answers are good.
         self._recipe, self._findings, self._named = recipe, findings, named_in(recipe)
         self._num_done = 0
 
@@ -71,8 +67,13 @@ class Examples:
 
     def warnings(self) -> list[str]:
         used = {name for found in self._used for name in vars(found).values()}
-        unused = [f'"{name}"' for name in self.columns if name not in used]
-        return [f"These columns are not used: {', '.join(unused)}."] if unused else []
+        used |= {name for (_, name), judges in self._judges.items() if judges}
+        unused = {
+            "columns": [name for name in self.columns if name not in used],
+            "fields inside messages": list(self._unused_fields),
+        }
+        listed = {what: ", ".join(f'"{name}"' for name in names) for what, names in unused.items() if names}
+        return [f"These {what} are not used: {names}." for what, names in listed.items()]
 
     def __iter__(self) -> Iterator[tuple[str, Example]]:
         found = False
@@ -97,16 +98,25 @@ class Examples:
         question, has_shape = None, False
         for count, (spot, row) in enumerate(file.rows()):
             place = file.name if spot == "the text" else f"{file.name}, {spot}"
+            if _is_blank(row):
+                continue
+            notes = Notes()
             try:
-                if isinstance(row, dict) and not _is_blank(row):
+                if isinstance(row, dict):
+                    row = conversion.flattened(row)
                     found = self._columns_of(row)
                     has_shape = True
                     self._used.add(found)
+                    self._refuse_if_bad(file, found, row)
                     if found.prompt and found.context and not row[found.prompt] and row[found.context]:
-                        self._findings.add("The context stands in for an empty question in {}.", place, "row")
-                    yield place, self._finished(place, _example(found, row))
-                elif not _is_blank(row):
-                    yield place, self._finished(place, _bare_example(row))
+                        notes.sentences["The context stands in for an empty question in {}."] = None
+                    example = conversion.example_of(found, row, notes)
+                else:
+                    example = conversion.bare_example(row, notes)
+                    has_shape |= "messages" in example
+                example = self._finished(place, example)
+                self._report(place, notes)
+                yield place, example
             except UnclearColumns as error:
                 question = question or UnclearColumns(f"{place}: {error}{_hint(file)}", setting=error.setting)
                 if not has_shape and count >= _ROWS_TO_FIND_A_SHAPE:
@@ -118,15 +128,52 @@ class Examples:
             raise question
 
     def _columns_of(self, row: dict[str, Any]) -> Columns:
-        if len(self.columns) < 100:
+        if len(self.columns) < _MOST_NAMES:
             self.columns |= dict.fromkeys(row)
-        try:
-            return columns.choose(tuple(row), self._named, self._recipe.wants_pairs)
-        except UnclearColumns:
-            holding_chats = [name for name, value in row.items() if is_chat(value)]
-            if len(holding_chats) != 1 or self._named or self._recipe.wants_pairs:
-                raise
-            return Columns(chat=holding_chats[0])
+        names = tuple(name for name in row if not self._only_has_the_name(name, row))
+        with_chats = tuple(name for name in names if cells.holds_turns(row[name]))
+        return columns.choose(names, self._named, self._recipe.wants_pairs, with_chats)
+
+    def _only_has_the_name(self, name: str, row: dict[str, Any]) -> bool:
+        """Return whether a column that is named as reasoning or as a rejected answer holds a mere switch or label."""
+        part, value = PARTS.get(plain(name)), row[name]
+        if part not in ("reasoning", "rejected") or any(plain(name) == plain(given) for _, given in self._named):
+            return False
+        if part == "reasoning":
+            is_text = isinstance(value, str) or (isinstance(value, list) and all(isinstance(x, str) for x in value))
+            return not is_text or value in _EFFORTS or labels.truth_of(value) is not None
+        if any(PARTS.get(plain(other)) == "chosen" for other in row) or any(each.rejected for each in self._used):
+            return False
+        return cells.is_empty(value) or (plain(name) == "rejected" and str(value).lower() in ("true", "false"))
+
+    def _refuse_if_bad(self, file: DataFile, found: Columns, row: dict[str, Any]) -> None:
+        if found.text or found.rejected:
+            return
+        for name in row:
+            if labels.is_label(name) and name not in vars(found).values():
+                if (file.path, name) not in self._judges:
+                    self._judges[file.path, name] = labels.judges_answers(self._labelled(file, name))
+                if self._judges[file.path, name] and labels.says_bad(name, row[name]):
+                    raise Unusable(f'the column "{name}" marks the answer as bad; rename it if it means something else')
+
+    def _labelled(self, file: DataFile, name: str) -> list[labels.Labelled]:
+        """Return the labels of a file's first rows. They are read separately, so that the share read stays true."""
+        sample = []
+        rows = (row for _, row in DataFile(file.path, file.name, file.recipe, Findings()).rows())
+        with_label = (row for row in rows if isinstance(row, dict) and not cells.is_empty(row.get(name)))
+        for row in itertools.islice(with_label, _ROWS_TO_JUDGE_A_LABEL):
+            with contextlib.suppress(Unusable, UnclearColumns):
+                flat = conversion.flattened(row)
+                example = conversion.example_of(self._columns_of(flat), flat, Notes())
+                *prompt, answer = [message["content"] for message in example.get("messages", [])] or [""]
+                sample.append(labels.Labelled(row[name], hash(tuple(prompt)), answer[:200]))
+        return sample
+
+    def _report(self, place: str, notes: Notes) -> None:
+        if len(self._unused_fields) < _MOST_NAMES:
+            self._unused_fields |= dict.fromkeys(name[:40] for name in list(notes.unused_fields)[:_MOST_NAMES])
+        for sentence in notes.sentences:
+            self._findings.add(sentence, place, "row")
 
     def _finished(self, place: str, example: Example, *, is_counted: bool = True) -> Example:
         if "text" in example:
@@ -149,85 +196,6 @@ class Examples:
         elif self._recipe.system_prompt and is_counted:
             self._findings.add("The system prompt that you set is not used for {} with their own.", place, "chat")
         return example
-
-
-def _example(found: Columns, row: dict[str, Any]) -> Example:
-    def cell(name: str | None) -> Any:
-        return row[name] if name else None
-
-    if found.text:
-        return {"text": text_of(row[found.text])}
-    if found.chosen and not found.rejected:
-        return _example(_for_one_answer(found, found.chosen, row), row)
-    if found.chosen:
-        return _preference(
-            *(_example(_for_one_answer(found, name, row), row) for name in (found.chosen, found.rejected))
-        )
-    if found.chat:
-        messages = chats.messages_of(row[found.chat])
-    else:
-        messages = _history(cell(found.history)) + _exchange(*map(cell, (found.prompt, found.context, found.answer)))
-    if (system := text_of(cell(found.system))).strip() and not (messages and messages[0]["role"] == "system"):
-        messages.insert(0, {"role": "system", "content": system})
-    tools = chats.tools_of(cell(found.tools))
-    return {"messages": messages, "tools": tools} if tools else {"messages": messages}
-
-
-def _for_one_answer(found: Columns, name: str | None, row: dict[str, Any]) -> Columns:
-    """Return the columns for one side of a preference pair, whose answer is in the column `name`.
-
-    That column may hold a whole chat, which then supplies its own prompt.
-    """
-    value, others = row[name or ""], replace(found, chosen=None, rejected=None)
-    if is_chat(value) and chats.messages_of(value)[0]["role"] != "assistant":
-        return replace(others, chat=name)
-    return replace(others, answer=name)
-
-
-def _preference(chosen: Example, rejected: Example) -> Example:
-    """Join two chats into a preference pair. Earlier answers that both share are context, and are not learned."""
-    if chosen == rejected:
-        raise Unusable("its chosen and rejected answers are the same")
-    for ours, theirs in zip(chosen["messages"], rejected["messages"], strict=False):
-        if ours != theirs:
-            if (ours["role"], theirs["role"]) != ("assistant", "assistant"):
-                raise Unusable("its chosen and rejected chats have different prompts")
-            break
-        if ours["role"] == "assistant":
-            ours["weight"] = theirs["weight"] = 0
-    return {**chosen, "rejected": rejected}
-
-
-def _exchange(prompt: Any, context: Any, answer: Any) -> list[Message]:
-    if is_chat(prompt):
-        asked = chats.messages_of(prompt)
-    else:
-        question = "\n\n".join(part for part in (text_of(prompt), text_of(context)) if part.strip())
-        if not question:
-            raise Unusable("the question is empty")
-        asked = [{"role": "user", "content": question}]
-    answer = [answer] if is_turn(answer) else answer
-    return asked + (
-        chats.messages_of(answer) if is_chat(answer) else [{"role": "assistant", "content": text_of(answer)}]
-    )
-
-
-def _history(value: Any) -> list[Message]:
-    """Convert Alpaca's history column, which holds earlier pairs of a question and an answer, to messages."""
-    pairs = chats.decoded(value, "the history") if value else []
-    if is_chat(pairs):
-        return chats.messages_of(pairs)
-    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        raise Unusable("the history is not a list of pairs of a question and an answer")
-    return [message for question, answer in pairs for message in _exchange(question, None, answer)]
-
-
-def _bare_example(row: Any) -> Example:
-    if isinstance(row, str):
-        return {"text": text_of(row)}
-    if is_chat(row):
-        return {"messages": chats.messages_of(row)}
-    raise Unusable('it should be an object with named fields, such as {"question": "...", "answer": "..."}')
 
 
 def _is_blank(row: Any) -> bool:
