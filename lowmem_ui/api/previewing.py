@@ -11,8 +11,7 @@ from lowmem_ui.api.choosing import base_for, parse_settings
 from lowmem_ui.data.preview import Preview
 from lowmem_ui.data.requests import COLUMNS, EXAMPLES, SPEAKERS, SURVEY, DataRequest, Survey
 from lowmem_ui.data.shapes.examples import Example
-from lowmem_ui.data.sources import Data, find_files
-from lowmem_ui.errors import concerning
+from lowmem_ui.data.sources import Data, find_with_held_out
 from lowmem_ui.folders import PathLike
 from lowmem_ui.models.base import Base
 from lowmem_ui.models.gguf.families import gguf_obstacle
@@ -75,10 +74,8 @@ class FoundData:
     """Training and held-out data whose sources have been resolved to files."""
 
     def __init__(self, data: Data, eval_data: Data | None, recipe: Recipe) -> None:
-        with concerning("data"):
-            self.files, self.warnings = find_files(data)
-        with concerning("eval_data"):
-            self._eval_files = find_files(eval_data)[0] if eval_data else []
+        found = find_with_held_out(data, eval_data, holds_out=recipe.eval_fraction != 0)
+        self.files, self._eval_files, self.warnings = found.files, found.held_out, found.warnings
         self._recipe = recipe
 
     def request(self, base: Base | None, store_in: Path | None = None) -> DataRequest:

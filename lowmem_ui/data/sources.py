@@ -1,21 +1,21 @@
-"""From what a user names to files on this machine: a file, a folder, or a data set on the Hub."""
+"""From what a user names to files on this machine: a file, a folder, a zip, or a data set on the Hub."""
 
 import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from lowmem_ui import folders
-from lowmem_ui.data import limits
+from lowmem_ui.data import archives, limits
+from lowmem_ui.data.contents import is_data, is_hidden, listed, sort_out
 from lowmem_ui.data.readers import SUFFIXES
-from lowmem_ui.errors import InputError
+from lowmem_ui.errors import InputError, concerning
 from lowmem_ui.folders import PathLike
 from lowmem_ui.models import hub
-from lowmem_ui.words import counted
 
 Data = PathLike | Sequence[PathLike]
-_ABOUT_THE_DATA = re.compile(r"(?i)(readme|licen[cs]e|dataset_infos?|dataset_dict)\.\w+")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?:/(.+))?", re.ASCII)
 _OTHER_SPLIT = re.compile(r"(?i)(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])")
 
@@ -34,54 +34,83 @@ def absolute_names(data: Data | None) -> list[str]:
     return [str(path) if path.exists() else name for name, path in paths.items()]
 
 
+@dataclass
+class Found:
+    """The files that some data stands for, and warnings about those that are left out."""
+
+    files: list[Path] = field(default_factory=list)
+    held_out: list[Path] = field(default_factory=list)  # The validation files of folders that are split.
+    warnings: list[str] = field(default_factory=list)
+
+
 def find_files(data: Data) -> tuple[list[Path], list[str]]:
-    """Return the data's files, downloading any from the Hub, and warnings about files in a folder that are left out."""
-    files: list[Path] = []
-    warnings: list[str] = []
+    """Return the files to train on, and warnings about those that are left out."""
+    found = find_splits(data)
+    return found.files, found.warnings
+
+
+def find_splits(data: Data) -> Found:
+    """Return the data's files, downloading any from the Hub and unpacking any zip."""
+    found = Found()
     for name in filter(str.strip, names_in(data)):
         path = folders.typed_path(name)
         if path.is_dir():
-            files += _in_folder(path, warnings)
+            contents = sort_out(str(path), _names_in_folder(path))
+        elif path.suffix.lower() == ".zip" and path.exists():
+            contents = sort_out(path.name, archives.names_in_zip(path))
         else:
-            files += [path] if path.exists() else _on_hub(name, path)
-    if not files:
+            found.files += [path] if path.exists() else _on_hub(name, path)
+            continue
+        wanted = contents.training + contents.held_out
+        paths = [path / each for each in wanted] if path.is_dir() else archives.unpacked(path, wanted)
+        found.files += paths[: len(contents.training)]
+        found.held_out += paths[len(contents.training) :]
+        found.warnings += contents.warnings(path.name)
+    if not found.files:
         raise InputError("No data was given. Give a file, a folder or the name of a data set on the Hub.")
-    for path in files:
+    for path in found.files + found.held_out:
         limits.require_size(path.name, path.stat().st_size)
-    return list(dict.fromkeys(files)), warnings
+    files = dict.fromkeys(found.files)
+    return Found(list(files), [path for path in dict.fromkeys(found.held_out) if path not in files], found.warnings)
 
 
-def _in_folder(folder: Path, warnings: list[str]) -> list[Path]:
-    found: list[Path] = []
+def find_with_held_out(data: Data, eval_data: Data | None, *, holds_out: bool) -> Found:
+    """Return the files to train on and to hold out. A folder's own validation files serve if no others are given."""
+    with concerning("data"):
+        found = find_splits(data)
+    own = found.held_out
+    if eval_data:
+        with concerning("eval_data"):
+            others = find_splits(eval_data)
+        found.held_out = others.held_out or others.files
+    elif not holds_out:
+        found.held_out = []
+    if own and found.held_out == own:
+        found.warnings.append(f"Held out, and not learned: {listed(own)}.")
+    elif unused := [path for path in own if path not in found.held_out]:
+        reason = "other held-out data is given" if eval_data else "nothing is to be held out"
+        found.warnings.append(f"Left out {listed(unused)}, since {reason}.")
+    return found
+
+
+def _names_in_folder(folder: Path) -> list[PurePosixPath]:
+    found: list[PurePosixPath] = []
     for parent, subfolders, names in os.walk(folder):
-        subfolders[:] = [name for name in subfolders if not name.startswith((".", "__MACOSX"))]
-        found += [Path(parent, name) for name in names if not name.startswith((".", "~$"))]
+        subfolders[:] = [name for name in subfolders if not is_hidden(name)]
+        inside = PurePosixPath(Path(parent).relative_to(folder).as_posix())
+        found += [inside / name for name in names if not is_hidden(name)]
         if len(found) > limits.FILES:
             raise InputError(f"{folder} holds over {limits.FILES:,} files. Give the folder that holds just the data.")
-    usable = sorted(filter(_is_data, found), key=_in_natural_order)
-    if not usable:
-        raise InputError(f"{folder} holds no data files. These kinds are read: {' '.join(SUFFIXES)}")
-    if left_out := sorted(path.name for path in found if not _is_data(path)):
-        warnings.append(f"Left out {counted(len(left_out), 'file')} in {folder.name}: {', '.join(left_out[:8])}.")
-    return usable
-
-
-def _is_data(path: Path | PurePosixPath) -> bool:
-    return path.suffix.lower() in SUFFIXES and not _ABOUT_THE_DATA.fullmatch(path.name)
-
-
-def _in_natural_order(path: Path) -> str:
-    """Return a sort key that orders numbers by value, so that chapter 2 comes before chapter 10."""
-    return re.sub(r"\d+", lambda number: number[0].zfill(20), path.as_posix().casefold())
+    return found
 
 
 def _on_hub(typed: str, path: Path) -> list[Path]:
     text = typed.strip().strip("\"'").removeprefix("https://huggingface.co/datasets/")
     match = _HUB_NAME.fullmatch(re.sub(r"/(tree|blob|resolve)/main\b", "", text).rstrip("/"))
-    if not match or Path(match[1]).suffix.lower() in SUFFIXES:
+    if not match or Path(match[1]).suffix.lower() in (*SUFFIXES, ".zip"):
         raise InputError(f"The data file {path} does not exist. Check the path, and that its drive is connected.")
     name, part = match[1], match[2] or ""
-    sizes = {file: size for file, size in hub.dataset_files(name).items() if _is_data(PurePosixPath(file))}
+    sizes = {file: size for file, size in hub.dataset_files(name).items() if is_data(PurePosixPath(file))}
     chosen = _one_table(name, [file for file in sizes if file.startswith(part)], is_named=bool(part))
     limits.require_size(text, sum(sizes[file] for file in chosen))
     return [hub.fetch_dataset_file(name, file) for file in chosen]
