@@ -37,7 +37,7 @@ class ChatHistory:
         if self.num_left_out:
             left_out = counted(self.num_left_out, "message")
             findings.remark(f"{file_name}: left out {left_out} with no words of the sender's, such as attachments.")
-        own = _spelled(speaker, self.speakers())
+        own = spelled(speaker, self.speakers())
         for thread in self.threads:
             is_group = len({said.speaker for said in thread} - {own}) > 1
             for conversation in _conversations(thread):
@@ -51,7 +51,7 @@ class ChatHistory:
 
 
 def require_speaker(speaker: str | None, speakers: Counter[str]) -> None:
-    if speaker and _spelled(speaker, speakers):
+    if speaker and spelled(speaker, speakers):
         return
     listed = ", ".join(f'"{name}" ({counted(count, "message")})' for name, count in speakers.most_common(8))
     problem = f'Nobody in this chat history is called "{speaker}"' if speaker else "This is a chat history"
@@ -60,7 +60,7 @@ def require_speaker(speaker: str | None, speakers: Counter[str]) -> None:
     )
 
 
-def _spelled(typed: str, names: Counter[str]) -> str | None:
+def spelled(typed: str, names: Counter[str]) -> str | None:
     """Return the speaker's name as the history spells it, or None.
 
     An exact match wins; otherwise letter case and extra spaces are ignored.

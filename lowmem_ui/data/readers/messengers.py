@@ -12,18 +12,15 @@ from lowmem_ui.errors import InputError
 _DISCORD_WORDS = ("Default", "Reply", "0", "19")
 
 
-def history_in(name: str, value: Any) -> ChatHistory | None:
-    """Return the chat history in a parsed Telegram or Discord export, or None if `value` is not such an export."""
+def is_history(value: Any) -> bool:
+    return _messenger(_chats(value)) is not None
+
+
+def history_in(name: str, value: Any) -> ChatHistory:
+    """Return the chat history in a parsed Telegram or Discord export."""
     chats = _chats(value)
-    first = next((chat["messages"][0] for chat in chats if chat["messages"]), None)
-    if not isinstance(first, dict) or "type" not in first or "role" in first:
-        return None
-    if isinstance(first.get("author"), dict) and "timestamp" in first:
-        messenger, read = "Discord", _from_discord
-    elif first["type"] in ("message", "service") and "date" in first:
-        messenger, read = "Telegram", _from_telegram
-    else:
-        return None
+    messenger = _messenger(chats) or "Telegram"
+    read = _from_discord if messenger == "Discord" else _from_telegram
     threads = []
     for chat in chats:
         try:
@@ -33,6 +30,15 @@ def history_in(name: str, value: Any) -> ChatHistory | None:
     return ChatHistory(
         messenger, _told_apart(threads), sum(len(chat["messages"]) for chat in chats) - sum(map(len, threads))
     )
+
+
+def _messenger(chats: list[dict[str, Any]]) -> str | None:
+    first = next((chat["messages"][0] for chat in chats if chat["messages"]), None)
+    if not isinstance(first, dict) or "type" not in first or "role" in first:
+        return None
+    if isinstance(first.get("author"), dict) and "timestamp" in first:
+        return "Discord"
+    return "Telegram" if first["type"] in ("message", "service") and "date" in first else None
 
 
 def _chats(value: Any) -> list[dict[str, Any]]:

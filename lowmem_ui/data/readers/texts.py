@@ -1,19 +1,21 @@
-"""Files of text: their encoding, and whether they hold JSON, a table, a chat history or prose."""
+"""Files of text: whether they hold JSON, a table, a chat history or prose."""
 
 import io
 import re
+from collections.abc import Iterator
 from typing import IO
 
-import chardet
-
-from lowmem_ui.data.readers import tables, whatsapp
+from lowmem_ui.data.readers import chat_logs, tables, whatsapp
 from lowmem_ui.data.readers.data_file import DataFile
+from lowmem_ui.data.readers.encodings import encoding_of
 from lowmem_ui.data.readers.histories import ChatHistory
 from lowmem_ui.data.readers.json_rows import json_rows
 from lowmem_ui.data.readers.rows import Rows
 from lowmem_ui.errors import InputError
 
 _SAMPLE_CHARACTERS = 2**17
+_MOST_ROWS_AHEAD = 1000
+_EXAMPLE_CHARACTERS = 10_000  # About as much of a chat as fits the longest automatic max_length.
 _LOOKS_LIKE_JSON = re.compile(r'[\s\ufeff]*(```\w*\s*)?(\[\s*)*\{\s*"[^"\n]*"\s*:')
 _KINDS = {
     **dict.fromkeys([".json", ".jsonl", ".ndjson"], "json"),
@@ -23,7 +25,7 @@ _KINDS = {
 
 
 def read(file: DataFile, stream: IO[bytes]) -> Rows:
-    encoding, is_ascii = _encoding(file)
+    encoding, is_ascii = encoding_of(file)
     file.share_read = lambda: stream.tell() / max(file.num_bytes, 1)
     text = io.TextIOWrapper(stream, "utf-8-sig" if encoding == "utf-8" else encoding)
     try:
@@ -34,13 +36,11 @@ def read(file: DataFile, stream: IO[bytes]) -> Rows:
         file.description = {"json": "JSON", "table": table}.get(kind, "plain text")
         file.description += "" if is_ascii else f", in {encoding}"
         if kind == "json":
-            for spot, row in json_rows(file.name, text, file.findings):
-                yield from _history(file, row) if isinstance(row, ChatHistory) else [(spot, row)]
+            yield from _json(file, text)
         elif not file.recipe.read_as and (phone := whatsapp.phone_of(sample)):
             yield from _history(file, whatsapp.history_of(file.name, phone, text))
         elif kind == "table":
-            cells = tables.delimited_cells(file.name, text, dialect)
-            yield from tables.table_rows(file.name, cells, "line", file.named, file.findings)
+            yield from _table(file, text, dialect)
         else:
             yield "the text", text.read()
     except UnicodeError:
@@ -48,21 +48,6 @@ def read(file: DataFile, stream: IO[bytes]) -> Rows:
             f"{file.name} is not all in {encoding}. Save it again as UTF-8, or name its encoding with --encoding.",
             setting="encoding",
         ) from None
-
-
-def _encoding(file: DataFile) -> tuple[str, bool]:
-    """Return the file's encoding, and whether the file is pure ASCII, in which case the encoding is not reported."""
-    content = file.path.read_bytes()
-    encoding = file.recipe.encoding or _encoding_of(content)
-    if encoding is None:
-        raise InputError(
-            f"{file.name} does not hold text. Save it as UTF-8, or name its encoding with --encoding.",
-            setting="encoding",
-        )
-    if not (file.recipe.encoding or content.isascii() or encoding.lower().startswith("utf")):
-        sentence = f"Read {{}} as {encoding}, which is a guess. If letters look wrong, name another with --encoding."
-        file.findings.add(sentence, file.name, "file")
-    return encoding, content.isascii()
 
 
 def _kind(file: DataFile, sample: str) -> tuple[str, tables.Dialect]:
@@ -75,13 +60,37 @@ def _kind(file: DataFile, sample: str) -> tuple[str, tables.Dialect]:
     return by_name or ("table" if dialect.is_surely_a_table or len(file.named) > 1 else "text"), dialect
 
 
+def _json(file: DataFile, text: io.TextIOWrapper) -> Rows:
+    rows = json_rows(file, text, lambda: file.path.open(encoding=text.encoding))
+    for spot, row in chat_logs.with_chats(file, rows):
+        yield from _history(file, row) if isinstance(row, ChatHistory) else [(spot, row)]
+
+
+def _table(file: DataFile, text: io.TextIOWrapper, dialect: tables.Dialect) -> Rows:
+    # Rows are read ahead to find the header, so each is kept with the share of the file that had been read by its end.
+    shares: dict[str, float] = {}
+
+    def cells() -> Iterator[tuple[int, tables.Cells]]:
+        for line, row in tables.delimited_cells(file.name, text, dialect):
+            if len(shares) < _MOST_ROWS_AHEAD:
+                shares[f"line {line}"] = share_now()
+            yield line, row
+
+    share_now, spot = file.share_read, ""
+    file.share_read = lambda: shares.get(spot) or share_now()
+    for spot, row in tables.table_rows(file.name, cells(), "line", file.named, file.findings):
+        yield spot, row
+
+
 def _history(file: DataFile, history: ChatHistory) -> Rows:
     file.description, file.speakers = f"a {history.messenger} history", history.speakers()
-    if file.recipe.speaker:
-        chats = list(history.chats(file.recipe.speaker, file.name, file.findings))
-        yield from file.counting(iter(chats), len(chats))
-
-
-def _encoding_of(content: bytes) -> str | None:
-    encoding: str | None = chardet.detect(content, max_bytes=max(len(content), 1), prefer_superset=True)["encoding"]
-    return encoding
+    if not file.recipe.speaker:
+        return
+    chats = list(history.chats(file.recipe.speaker, file.name, file.findings))
+    # A long conversation becomes many examples, and so counts for as many.
+    weights = [max(sum(len(turn["content"]) for turn in turns) / _EXAMPLE_CHARACTERS, 1) for _, turns in chats]
+    done, total = 0.0, max(sum(weights), 1)
+    file.share_read = lambda: done / total
+    for chat, weight in zip(chats, weights, strict=True):
+        done += weight
+        yield chat
