@@ -35,6 +35,10 @@ def trials() -> Path:
     return cache() / "trials"
 
 
+def row_indexes() -> Path:
+    return cache() / "rows"
+
+
 def presets() -> Path:
     return home() / "presets"
 

@@ -48,13 +48,40 @@ def columns_in_words(columns: Mapping[str, str]) -> str:
     return " ".join(f'{part.capitalize()}: "{name}".' for part, name in columns.items())
 
 
-def files_in_words(files: Sequence[Mapping[str, str]]) -> str:
+def files_in_words(files: Sequence[Mapping[str, Any]]) -> str:
     by_kind: dict[str, list[str]] = {}
     for file in files:
         by_kind.setdefault(file["read_as"], []).append(file["name"])
     return " ".join(
         f"{names[0] if len(names) == 1 else counted(len(names), 'file')}: {kind}." for kind, names in by_kind.items()
     )
+
+
+def shares_in_words(files: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    """Return each file's share of what is learned by its name, for the largest ten. A lone file gives nothing."""
+    largest = sorted(files, key=lambda file: -file["share"])[:10] if len(files) > 1 else []
+    return {
+        file["name"]: f"{file['share']:.0%}" + f", at weight {file['weight']:g}" * (file["weight"] != 1)
+        for file in largest
+    }
+
+
+def thinking_in_words(modes: str | None) -> str:
+    return {
+        "on": "Thinking is on: it reasons before it answers.",
+        "off": "Thinking is off: it answers at once.",
+        "both": "Both modes are trained: it reasons before it answers, unless thinking is switched off.",
+    }.get(modes or "", "")
+
+
+def found_in_words(found: Mapping[str, Any]) -> str:
+    return f"{counted(found['num_found'], 'row')} found. This is page {found['page']:,} of {found['num_pages']:,}."
+
+
+def row_in_words(row: Mapping[str, Any]) -> str:
+    if row["skipped_because"]:
+        return f"{row['place']}: skipped, because {row['skipped_because']}"
+    return f"{row['place']}: length {row['length']:,}{', cut' * row['is_cut']}"
 
 
 def state_in_words(status: Mapping[str, Any]) -> str:

@@ -9,7 +9,7 @@ from lowmem_ui.api.choosing import presets, save_preset
 from lowmem_ui.api.exporting import export, push
 from lowmem_ui.api.machine import doctor, gauge
 from lowmem_ui.api.preparing import plan, train
-from lowmem_ui.api.previewing import examples, preview, sample_data
+from lowmem_ui.api.previewing import examples, find_rows, preview, sample_data
 from lowmem_ui.api.running import (
     back_up,
     compare,
@@ -38,6 +38,7 @@ __all__ = [
     "doctor",
     "examples",
     "export",
+    "find_rows",
     "finish",
     "follow",
     "gauge",

@@ -69,7 +69,7 @@ def _entries(folder: Path, wanted: Wanted) -> Iterator[Entry]:
             # Where an adapter is wanted, a run is opened and not chosen, so that its checkpoints can be reached.
             is_choice = kind == wanted and wanted in _ACCEPTED
             yield Entry(name=path.name, path=str(path), kind=kind, is_choice=is_choice)
-        elif wanted == "data" and path.suffix.lower() in SUFFIXES:
+        elif wanted == "data" and path.suffix.lower() in (*SUFFIXES, ".zip"):
             yield Entry(name=path.name, path=str(path), kind="file", is_choice=True)
 
 

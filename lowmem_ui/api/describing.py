@@ -19,6 +19,7 @@ from lowmem_ui.api import previewing
 from lowmem_ui.api.choosing import Choices, Source, layered
 from lowmem_ui.api.preparing import plan
 from lowmem_ui.data.preview import Preview
+from lowmem_ui.data.row_index import FoundRows
 from lowmem_ui.errors import InputError
 from lowmem_ui.plan.forecast import Plan
 from lowmem_ui.runs.origin import Origin
@@ -112,12 +113,21 @@ def offers(data: list[str], **settings: Any) -> Offers:
 
 
 def outlook(arguments: dict[str, Any]) -> Outlook:
-    inputs = {name: arguments.get(name) for name in ("model", "data", "eval_data", "preset", "start_from")}
-    chosen = Choices.of(**inputs, given=_settings_in(arguments))
+    found, chosen = _data_of(arguments)
     return {
-        "plan": plan(**inputs, **_settings_in(arguments)),
-        "preview": previewing.FoundData(chosen.data, chosen.eval_data, chosen.recipe).survey(chosen.base())["preview"],
+        "plan": plan(**_inputs_in(arguments), **_settings_in(arguments)),
+        "preview": found.survey(chosen.base())["preview"],
     }
+
+
+def rows_of(arguments: dict[str, Any], search: str, only: str, page: int) -> FoundRows:
+    found, chosen = _data_of(arguments)
+    return previewing.rows_in(found, chosen.base(), search, only, page)
+
+
+def _data_of(arguments: dict[str, Any]) -> tuple[previewing.FoundData, Choices]:
+    chosen = Choices.of(**_inputs_in(arguments), given=_settings_in(arguments))
+    return previewing.FoundData(chosen.data, chosen.eval_data, chosen.recipe), chosen
 
 
 def command_line(arguments: dict[str, Any]) -> str:
@@ -135,6 +145,10 @@ def _program() -> list[str]:
         return ["lowmem"]
     beside = shutil.which("lowmem", path=Path(sys.executable).parent)
     return [beside] if beside else [sys.executable, "-m", "lowmem_ui"]
+
+
+def _inputs_in(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: arguments.get(name) for name in ("model", "data", "eval_data", "preset", "start_from")}
 
 
 def _settings_in(arguments: dict[str, Any]) -> dict[str, Any]:

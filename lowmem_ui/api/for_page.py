@@ -8,7 +8,7 @@ from lowmem_ui import folders
 from lowmem_ui.api import *
 from lowmem_ui.api.browsing import browse
 from lowmem_ui.api.checkup import check_machine
-from lowmem_ui.api.describing import command_line, fields, offers, outlook, used
+from lowmem_ui.api.describing import command_line, fields, offers, outlook, rows_of, used
 from lowmem_ui.api.exporting import (
     archive,
     cancel_export,

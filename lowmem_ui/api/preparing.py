@@ -18,6 +18,7 @@ from lowmem_ui.api.previewing import FoundData
 from lowmem_ui.data.requests import Survey
 from lowmem_ui.data.sources import Data, absolute_names, data_name, names_in
 from lowmem_ui.data.tokens.rows import HELD_OUT, RowFile, data_hash
+from lowmem_ui.data_source import Source
 from lowmem_ui.errors import InputError
 from lowmem_ui.folders import PathLike
 from lowmem_ui.hardware.libraries import library_versions
@@ -88,7 +89,8 @@ def train(
     found_data, every_seconds = FoundData(data, chosen.eval_data, recipe), backup_seconds(backup_minutes)
     chatting.loaded.release()
     # A chat history's file is named after a contact. Keep that out of the run's name, which exports include.
-    subject = "chat-history" if recipe.speaker else names_in(data)[0]
+    first = Source.parse(names_in(data)[0])
+    subject = "chat-history" if recipe.speaker or "speaker" in first.settings else first.name
     path = folders.typed_path(run) if run else unused_path(os.fspath(chosen.model), subject)
     if backup:
         backups.require_apart(path, folders.typed_path(backup))
@@ -153,6 +155,7 @@ def _forecast(base: Base, recipe: Recipe, budget: Budget, machine: Machine, surv
     rows = Rows(lengths, survey["longest"], survey["shared_prefix"], may_pack=True)
     result = forecast(base, recipe, budget, machine, rows, run_path)
     result["warnings"] += survey["preview"]["warnings"]
+    result["thinking"] = survey["preview"]["thinking"]
     return result
 
 

@@ -1,6 +1,9 @@
 """Previewing data. It is read in a separate process, by the same code that feeds training."""
 
+import contextlib
+import hashlib
 import json
+import typing
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from pathlib import Path
@@ -8,16 +11,20 @@ from typing import Any
 
 from lowmem_ui import folders
 from lowmem_ui.api.choosing import base_for, parse_settings
+from lowmem_ui.data import row_index
 from lowmem_ui.data.preview import Preview
-from lowmem_ui.data.requests import COLUMNS, EXAMPLES, SPEAKERS, SURVEY, DataRequest, Survey
+from lowmem_ui.data.requests import COLUMNS, EXAMPLES, INDEX, SPEAKERS, SURVEY, DataRequest, Survey
+from lowmem_ui.data.row_index import FoundRows
 from lowmem_ui.data.shapes.examples import Example
 from lowmem_ui.data.sources import Data, find_with_held_out
+from lowmem_ui.errors import InputError
 from lowmem_ui.folders import PathLike
 from lowmem_ui.models.base import Base
 from lowmem_ui.models.gguf.families import gguf_obstacle
 from lowmem_ui.objectives import OBJECTIVES
 from lowmem_ui.protocol import Notice, Progressed
 from lowmem_ui.settings.schema import DATA_SETTINGS, Recipe
+from lowmem_ui.version import VERSION
 
 _HIGH_RATES = {
     "pairs": (1e-4, "preferences", "prefer-better-answers"),
@@ -60,6 +67,33 @@ def examples(
         on_warning(warning)
 
 
+def find_rows(
+    data: Data,
+    model: PathLike | None = None,
+    *,
+    search: str = "",
+    only: str = "all",
+    page: int = 1,
+    preset: str | None = None,
+    **settings: Any,
+) -> FoundRows:
+    """Return a page of ten examples that have `search` in their text or their place, such as "line 12".
+
+    `only` is all, longest, cut or skipped. The first call reads all the data, and later ones are quick.
+    """
+    recipe, _ = parse_settings(preset, settings)
+    return rows_in(FoundData(data, None, recipe), base_for(model, recipe) if model else None, search, only, page)
+
+
+def rows_in(found: "FoundData", base: Base | None, search: str, only: str, page: int) -> FoundRows:
+    kinds = typing.get_args(row_index.Only)
+    if (kind := next((each for each in kinds if each == only.strip().lower()), None)) is None:
+        raise InputError(
+            f"only cannot be {only!r}. Choose from {', '.join(kinds)}.", code="bad_setting", setting="only"
+        )
+    return row_index.find(found.index(base), search, kind, page)
+
+
 def columns(data: Data, **settings: Any) -> list[str]:
     """Return the names of the data's columns, from which to choose `prompt_column` and similar settings."""
     return COLUMNS.result(FoundData(data, None, parse_settings(None, settings)[0]).request(None))
@@ -74,12 +108,11 @@ class FoundData:
     """Training and held-out data whose sources have been resolved to files."""
 
     def __init__(self, data: Data, eval_data: Data | None, recipe: Recipe) -> None:
-        found = find_with_held_out(data, eval_data, holds_out=recipe.eval_fraction != 0)
-        self.files, self._eval_files, self.warnings = found.files, found.held_out, found.warnings
-        self._recipe = recipe
+        self._found = found = find_with_held_out(data, eval_data, holds_out=recipe.eval_fraction != 0)
+        self.warnings, self._recipe = found.warnings, recipe
 
     def request(self, base: Base | None, store_in: Path | None = None) -> DataRequest:
-        files, eval_files = ([str(path) for path in paths] for paths in (self.files, self._eval_files))
+        files, eval_files = self._found.sources(), self._found.sources(are_held_out=True)
         recipe = Recipe(**self._recipe.model_dump(include=DATA_SETTINGS))
         return DataRequest(base=base, recipe=recipe, files=files, eval_files=eval_files, store_in=store_in)
 
@@ -88,16 +121,31 @@ class FoundData:
 
         Otherwise the result is cached, since the plan asks again whenever a setting changes.
         """
-        request = self.request(base, store_in)
-        if store_in:
-            result = SURVEY.result(request)
-        else:
-            inputs = [*self.files, *self._eval_files, *(base.folder.glob("*.j*") if base else [])]
-            stamps = tuple((stat.st_mtime_ns, stat.st_size) for stat in map(Path.stat, inputs))
-            result = json.loads(_cached(json.dumps(request.model_dump(mode="json")), stamps))
+        result = SURVEY.result(self.request(base, store_in)) if store_in else self._cached_survey(base)
         obstacle = (gguf_obstacle(base.config) or result["gguf_obstacle"]) if base else None
         result["preview"]["warnings"] += [*self.warnings, *filter(None, [obstacle, self._rate_warning(result)])]
         return result
+
+    def _cached_survey(self, base: Base | None) -> Survey:
+        survey: Survey = json.loads(_cached(*self._identity(base)))
+        return survey
+
+    def index(self, base: Base | None) -> Path:
+        """Return the index of the data's rows. It is made at the first call, and takes the place of any other."""
+        name = hashlib.sha256(repr((VERSION, self._identity(base))).encode()).hexdigest()[:16]
+        if not (path := folders.row_indexes() / f"{name}.sqlite").exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            for older in path.parent.glob("*.sqlite"):
+                with contextlib.suppress(OSError):  # On Windows, another page may be reading it.
+                    older.unlink()
+            INDEX.result(self.request(base, path))
+        return path
+
+    def _identity(self, base: Base | None) -> tuple[str, object]:
+        """Return the request as JSON, and stamps that change whenever one of its files does."""
+        inputs = [*self._found.files, *self._found.held_out, *(base.folder.glob("*.j*") if base else [])]
+        stamps = tuple((stat.st_mtime_ns, stat.st_size) for stat in map(Path.stat, inputs))
+        return json.dumps(self.request(base).model_dump(mode="json")), stamps
 
     def _rate_warning(self, survey: Survey) -> str | None:
         """Warn if the learning rate is too high for preferences or plain text.

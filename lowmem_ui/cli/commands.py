@@ -220,9 +220,20 @@ def data(
     eval_data: flags.EvalData = None,
     preset: flags.Preset = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every example, one a line.")] = False,
+    search: Annotated[
+        str | None, typer.Option(help="List the examples with these words in their text or place.")
+    ] = None,
+    only: Annotated[str | None, typer.Option(help="List all examples, or the longest, cut or skipped ones.")] = None,
+    page: Annotated[int | None, typer.Option(help="Which ten of that list to show, from 1.")] = None,
     **settings: Any,
 ) -> None:
     """Show data as training sees it."""
+    if search or only or page:
+        found = api.find_rows(
+            sources, model, search=search or "", only=only or "all", page=page or 1, preset=preset, **settings
+        )
+        print(json.dumps(found)) if as_json else display.show_rows(found)
+        return
     if not as_json:
         display.show_preview(api.preview(sources, model, eval_data=eval_data, preset=preset, **settings))
         return

@@ -11,7 +11,8 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Table
 
 from lowmem_ui.api.chatting import Reply
-from lowmem_ui.data.preview import Preview
+from lowmem_ui.data.preview import Preview, Stretch
+from lowmem_ui.data.row_index import FoundRows
 from lowmem_ui.exports.pipeline import Phase
 from lowmem_ui.plan.forecast import Plan
 from lowmem_ui.runs.comparing import Comparison
@@ -24,11 +25,15 @@ from lowmem_ui.words import (
     counted,
     duration_in_words,
     files_in_words,
+    found_in_words,
     in_words,
     metrics_in_words,
     phase_in_words,
+    row_in_words,
+    shares_in_words,
     split_in_words,
     state_in_words,
+    thinking_in_words,
     totals_in_words,
 )
 
@@ -164,7 +169,7 @@ def describe_plan(plan: Plan) -> str:
             f"Disk: {in_words(plan['disk_bytes'])} more{download}",
             split_in_words(plan["layers"]),
             f"Work: {counted(plan['total_steps'], 'step')}, {counted(plan['total_tokens'], 'token')}; {time}",
-            *plan["warnings"],
+            *filter(None, [thinking_in_words(plan["thinking"]), *plan["warnings"]]),
         ]
     )
 
@@ -172,23 +177,36 @@ def describe_plan(plan: Plan) -> str:
 def show_preview(preview: Preview) -> None:
     """Print a preview of the data. Text that is learned is green, or in double brackets where there is no colour."""
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    opening, closing = ("", "") if console.color_system else ("[[", "]]")
     for example in preview["examples"][:3]:
-        console.print(f"--- {example['place']}", style="bold")
-        for stretch in example["stretches"]:
-            text = _CONTROL.sub("\ufffd", stretch["text"])
-            marked = f"{opening}{text}{closing}" if stretch["learned"] else text
-            console.print(marked, style="green underline" if stretch["learned"] else "dim", end="")
-        console.print()
+        _show_example(console, example["place"], example["stretches"])
     tallest = max(bar["count"] for bar in preview["histogram"])
-    lines = ["", f"What is learned is {'in [[brackets]]' if opening else 'underlined'}.", ""]
+    lines = ["", f"What is learned is {'in [[brackets]]' if not console.color_system else 'underlined'}.", ""]
     lines.append(f"Length in {'tokens' if preview['num_tokens'] else 'characters'}:")
     lines += [
         f"{bar['up_to']:>8,} {'#' * -(-40 * bar['count'] // tallest)} {bar['count']:,}" for bar in preview["histogram"]
     ]
     lines += ["", files_in_words(preview["files"])]
+    lines += [f"{name}: {share} of what is learned" for name, share in shares_in_words(preview["shares"]).items()]
+    lines += filter(None, [thinking_in_words(preview["thinking"])])
     lines += [columns_in_words(preview["columns"]), totals_in_words(preview), *preview["warnings"]]
     console.print(_CONTROL.sub("\ufffd", "\n".join(lines)))
+
+
+def show_rows(found: FoundRows) -> None:
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    for row in found["rows"]:
+        _show_example(console, row_in_words(row), row["stretches"])
+    console.print(found_in_words(found))
+
+
+def _show_example(console: Console, title: str, stretches: list[Stretch]) -> None:
+    opening, closing = ("", "") if console.color_system else ("[[", "]]")
+    console.print(_CONTROL.sub("\ufffd", f"--- {title}"), style="bold")
+    for stretch in stretches:
+        text = _CONTROL.sub("\ufffd", stretch["text"])
+        marked = f"{opening}{text}{closing}" if stretch["learned"] else text
+        console.print(marked, style="green underline" if stretch["learned"] else "dim", end="")
+    console.print()
 
 
 def _progress_line(status: Status) -> str:

@@ -12,7 +12,10 @@ from lowmem_ui.settings.schema import BackupSettings, ChatSettings, Export
 
 Model = Annotated[str | None, typer.Option(help="A Hub name or a folder.")]
 StartFrom = Annotated[str | None, typer.Option(help="A run, a checkpoint or a PEFT LoRA folder to train further.")]
-DATA_HELP = "A file (JSON, a table, text, a book or a chat history), a folder, or a data set on the Hub."
+DATA_HELP = (
+    "A file (JSON, a table, a document or a chat log), a folder, a zip, or a data set on the Hub. "
+    "Settings for it alone go after it: chat.txt::speaker=Bo::weight=2."
+)
 Data = Annotated[list[str] | None, typer.Option(help=f"{DATA_HELP} May be repeated.")]
 EvalData = Annotated[list[str] | None, typer.Option(help="Other data, to judge the run by.")]
 Preset = Annotated[str | None, typer.Option(help=f"{', '.join(presets.paths())}, or a TOML file. Flags override it.")]

@@ -1,5 +1,6 @@
 """What a user should know about their data, gathered as it is read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from lowmem_ui.words import counted
@@ -25,6 +26,9 @@ class Findings:
         self._found: dict[tuple[str, str], _Finding] = {}
         self._remarks: dict[str, None] = {}
         self.first_skip: str | None = None
+        # These are told of every skipped row (its place, the reason and the row), and of the place of every cut.
+        self.on_skip: Callable[[str, str, object], None] = lambda place, reason, row: None
+        self.on_cut: Callable[[str], None] = lambda place: None
 
     def remark(self, text: str) -> None:
         """Add a warning that has no count or place. It is shown once, however often it is added."""
@@ -37,7 +41,8 @@ class Findings:
         if len(finding.places) <= _PLACES_SHOWN and place not in finding.places:
             finding.places.append(place)
 
-    def skip(self, place: str, reason: str) -> None:
+    def skip(self, place: str, reason: str, row: object = None) -> None:
+        self.on_skip(place, reason, row)
         self.first_skip = self.first_skip or f"{place}: {reason}"
         sentence = f"Skipped {{}} because {reason}."
         is_new = (sentence, "row") not in self._found

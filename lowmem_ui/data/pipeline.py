@@ -5,13 +5,14 @@ import itertools
 import json
 import math
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from lowmem_ui.data import mixing
 from lowmem_ui.data.findings import Findings, Unusable
 from lowmem_ui.data.preview import Tally
+from lowmem_ui.data.readers.data_file import DataFile
 from lowmem_ui.data.shapes.examples import Example, Examples, sides_of, size_of
 from lowmem_ui.errors import InputError
 from lowmem_ui.models.base import CHAT_TEMPLATE, GENERATION_CONFIG, SYSTEM_PROMPT, Base
@@ -26,13 +27,14 @@ _AUTO_HELD_OUT_SHARE, _AUTO_HELD_OUT_MOST = 0.05, 128
 # The choices for an automatic max_length. Rows are not padded to it, so a generous one costs nothing.
 _AUTO_LENGTHS = (1024, 2048, 4096)
 _LENGTH_SAMPLE, _LENGTH_SAMPLE_CHARACTERS = 500, 200_000
+_DOCUMENTS = (".pdf", ".docx", ".epub", ".html", ".htm")
 _WEARS_DOWN = "This is a thinking model and the data has no reasoning, which wears its thinking down. "
 
 
 class Pipeline:
     """Reads examples, and tokenises them if a base model is given.
 
-    Call `examples` for the training data before any held-out data, since it may decide the method and max_length.
+    Read the training data before any held-out data, since it may decide the method, max_length and thinking.
     """
 
     def __init__(self, base: Base | None, recipe: Recipe) -> None:
@@ -40,45 +42,69 @@ class Pipeline:
         self.encoder: Encoder | None = _encoder(base, recipe, self.findings) if base else None
         self.characters_read = 0
         self.method = recipe.method  # Until the first example has decided it, this may be None.
-        self._has_length = recipe.max_length is not None
+        self._has_looked_ahead = False
+        self._encoded_for: set[Examples] = set()
         self._system_prompts: set[str] = set()
         self._checked_kinds: set[str] = set()
 
-    def reader(self, paths: list[str]) -> Examples:
-        return Examples([Path(path) for path in paths], self._recipe, self.findings)
+    def reader(self, sources: list[str]) -> Examples:
+        return Examples(sources, self._recipe, self.findings)
 
     def tally(self) -> Tally:
         return Tally(self.encoder and self.encoder.tokenizer, self.findings)
 
     def examples(self, reader: Examples) -> Iterator[tuple[str, Example]]:
-        entries, found = self._counted(iter(reader)), False
-        if self.encoder is None:
-            yield from entries
-            return
-        self._settle_thinking(self.encoder, reader)
-        if not self._has_length:
-            sample = list(self._sample(entries))
-            self._choose_length(self.encoder, [example for _, example in sample])
-            entries = itertools.chain(sample, entries)
-        for place, example in entries:
+        for file in reader.files:
+            yield from self.examples_of(reader, file)
+        self.require_examples(reader)
+
+    def examples_of(self, reader: Examples, file: DataFile) -> Iterator[tuple[str, Example]]:
+        if self.encoder and not self._has_looked_ahead:
+            self._has_looked_ahead = True
+            self._settle_thinking(self.encoder, reader.anew())
+            self._settle_length(self.encoder, reader.anew())
+        for place, example in self._counted(reader.of_file(file)):
+            if self.encoder is None:
+                yield place, example
+                continue
             if "messages" in example:
                 self._check_template(self.encoder, example)
             for number, piece in enumerate(self.encoder.encode(place, example), 1):
-                found = True
+                self._encoded_for.add(reader)
                 self._require_known_tokens(place, piece)
-                yield (f"{place}, part {number}" if "text" in piece and number > 1 else place), piece
-        if not found:
+                yield (f"{place}, part {number}" if number > 1 else place), piece
+
+    def require_examples(self, reader: Examples) -> None:
+        reader.require_examples()
+        if self.encoder and reader not in self._encoded_for:
             raise InputError(f"Nothing is left to learn. The first row is {self.findings.first_skip or 'too short'}.")
 
     def _settle_thinking(self, encoder: "Encoder", reader: Examples) -> None:
         """A model that thinks but has no switch has only one prompt, so if any row has reasoning, all rows think."""
         template = encoder.template
-        if template.setting or template.modes or not template.habits.prompt_invites_thought:
-            return
-        with contextlib.suppress(InputError):  # Reading it in earnest reports that.
-            turns = (turn for _, example in reader.anew() for turn in example.get("messages", []))
-            if any(template.has_reasoning(turn) for turn in turns):
+        if not template.setting and template.habits.prompt_invites_thought:
+            turns = (turn for file in reader.files for chat in _chats_in(reader, file) for turn in chat["messages"])
+            if any(map(template.has_reasoning, turns)):
                 template.setting = "on"
+
+    def _settle_length(self, encoder: "Encoder", reader: Examples) -> None:
+        """Set max_length to the shortest automatic choice that holds 98% of each file's first chats.
+
+        Plain text is not considered, since it can be split anywhere.
+        """
+        if self._recipe.max_length:
+            return
+        needed, files = 0, mixing.sample_of(reader.files)
+        for file in files:
+            lengths, num_characters = [0], 0
+            for chat in itertools.islice(_chats_in(reader, file), _LENGTH_SAMPLE):
+                with contextlib.suppress(Unusable):
+                    lengths.append(max(map(encoder.length_of, sides_of(chat))))
+                if (num_characters := num_characters + size_of(chat)) > _LENGTH_SAMPLE_CHARACTERS / len(files):
+                    break
+            needed = max(needed, int(np.quantile(lengths, 0.98, method="higher")))
+        chosen = next((length for length in _AUTO_LENGTHS if length >= needed), _AUTO_LENGTHS[-1])
+        encoder.max_length = min(chosen, encoder.max_length)
 
     def _check_template(self, encoder: "Encoder", example: Example) -> None:
         from lowmem_ui.data.tokens import template_check
@@ -152,24 +178,12 @@ class Pipeline:
                 "knows and its weights do not. Take it out of the data, or choose another model."
             )
 
-    def _sample(self, entries: Iterator[tuple[str, Example]]) -> Iterator[tuple[str, Example]]:
-        for entry in itertools.islice(entries, _LENGTH_SAMPLE):
-            yield entry
-            if self.characters_read > _LENGTH_SAMPLE_CHARACTERS:
-                return
 
-    def _choose_length(self, encoder: "Encoder", sample: list[Example]) -> None:
-        """Set max_length to the shortest automatic choice that holds 98% of the sampled chats.
-
-        Plain text is not considered, since it can be split anywhere.
-        """
-        lengths = [0]
-        for example in sample:
-            with contextlib.suppress(Unusable):
-                lengths += [max(map(encoder.length_of, sides_of(example)))] if "messages" in example else []
-        needed = np.quantile(lengths, 0.98, method="higher")
-        chosen = next((length for length in _AUTO_LENGTHS if length >= needed), _AUTO_LENGTHS[-1])
-        encoder.max_length, self._has_length = min(chosen, encoder.max_length), True
+def _chats_in(reader: Examples, file: DataFile) -> Iterator[Example]:
+    """Yield a file's chats, to look ahead. A file that begins with plain text is taken to have none."""
+    if file.path.suffix.lower() not in _DOCUMENTS:  # These can be slow to read.
+        with contextlib.suppress(InputError):  # Reading it in earnest reports that.
+            yield from itertools.takewhile(lambda each: "messages" in each, (each for _, each in reader.of_file(file)))
 
 
 def split(count: int, recipe: Recipe) -> tuple[list[int], list[int]]:

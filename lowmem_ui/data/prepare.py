@@ -1,27 +1,31 @@
-"""The job that reads data: to list its examples or its columns, to preview it, or to store it in a run's folder."""
+"""The job that reads data: to list, index or preview its examples, or to store them in a run's folder."""
 
 import contextlib
 import itertools
 import json
+import math
 import sys
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from lowmem_ui import jobs, system
+from lowmem_ui.data import mixing, row_index
 from lowmem_ui.data.pipeline import Pipeline, split
-from lowmem_ui.data.preview import Preview, Tally
-from lowmem_ui.data.requests import COLUMNS, EXAMPLES, SPEAKERS, SURVEY, DataRequest, Survey
+from lowmem_ui.data.preview import Preview, Tally, length_of, stretches_of, titled_sides
+from lowmem_ui.data.requests import COLUMNS, EXAMPLES, INDEX, SPEAKERS, SURVEY, DataRequest, Survey
 from lowmem_ui.data.shapes.examples import Example, Examples, sides_of
 from lowmem_ui.data.tokens import sample_prompts
 from lowmem_ui.data.tokens.rows import HELD_OUT, TRAINING, Row, RowFile, write_rows
 from lowmem_ui.errors import InputError
+from lowmem_ui.objectives import OBJECTIVES
 from lowmem_ui.protocol import Notice, Result
 from lowmem_ui.settings.schema import Recipe
 
 _WHOLE_PREVIEW_BYTES = 3_000_000  # Above this, a preview reads only the beginning.
-_PREVIEW_CHARACTERS = 300_000
+_PREVIEW_CHARACTERS, _LEAST_CHARACTERS_A_FILE = 300_000, 20_000
 _SAMPLE_CANDIDATES = 32
 
 
@@ -33,8 +37,9 @@ def _opened(request: DataRequest) -> tuple[Pipeline, Examples]:
 
 def _columns(request: DataRequest, send: jobs.Send[list[str]]) -> None:
     _, reader = _opened(request)
-    with contextlib.suppress(InputError):
-        list(itertools.islice(reader, 100))
+    for file in mixing.sample_of(reader.files):
+        with contextlib.suppress(InputError):
+            list(itertools.islice(reader.of_file(file), 100))
     send(Result(list(reader.columns)))
 
 
@@ -50,58 +55,77 @@ def _examples(request: DataRequest, send: jobs.Send[Example]) -> None:
     pipeline, reader = _opened(request)
     for _, example in pipeline.examples(reader):
         send(Result(example))
-    for warning in pipeline.findings.warnings() + reader.warnings():
+    for warning in pipeline.warnings() + reader.warnings():
         send(Notice(warning))
+
+
+def _index(request: DataRequest, send: jobs.Send[None]) -> None:
+    assert request.store_in
+    (pipeline, reader), cut_places = _opened(request), set[str]()
+    tokenizer = pipeline.encoder and pipeline.encoder.tokenizer
+    with row_index.writing(request.store_in) as index:
+        pipeline.findings.on_skip, pipeline.findings.on_cut = index.skip, cut_places.add
+        try:
+            for place, example in pipeline.examples(reader):
+                for title, side in titled_sides(place, example):
+                    is_cut = place.partition(", part ")[0] in cut_places and length_of(side) == _longest(pipeline)
+                    index.add(title, stretches_of(side, tokenizer), length_of(side), is_cut=is_cut)
+        except InputError:
+            if not pipeline.findings.first_skip or pipeline.characters_read:  # If all is skipped, that can be seen.
+                raise
+    send(Result(None))
+
+
+def _longest(pipeline: Pipeline) -> int | None:
+    return pipeline.encoder.max_length if pipeline.encoder else None
 
 
 def _survey(request: DataRequest, send: jobs.Send[Survey]) -> None:
     (pipeline, reader), recipe, folder = _opened(request), request.recipe, request.store_in
     others = pipeline.reader(request.eval_files) if request.eval_files else None
-    tally, scale = _take(pipeline, reader, folder and folder / "examples.jsonl")
-    if others:
-        judged, _ = _take(pipeline, others, folder and folder / "held-out-examples.jsonl")
-        training, held_out = list(range(len(tally.places))), list(range(len(judged.places)))
-    else:
-        judged, (training, held_out) = tally, split(len(tally.places), recipe)
-    trained_on = {tally.identities[number] for number in training}
-    for number in held_out:
-        if judged.identities[number] in trained_on:
-            sentence = "Training also has {}, so the held-out loss will look better than it is."
-            pipeline.findings.add(sentence, judged.places[number], "held-out example")
-    lengths = np.reshape(tally.lengths, (len(tally.places), -1))
-    if folder:
-        everything = RowFile(_scratch(folder / "examples.jsonl"), lengths.shape[1])
-        source = RowFile(_scratch(folder / "held-out-examples.jsonl"), lengths.shape[1]) if others else everything
-        write_rows(folder / TRAINING, everything.stream(training))
-        write_rows(folder / HELD_OUT, source.stream(held_out))
-        shown = (source, "held-out-examples.jsonl" if others else "examples.jsonl", held_out)
-        _store_prompts(pipeline, recipe, folder, *(shown if held_out else (everything, "examples.jsonl", training)))
-        for scratch in folder.glob("*.scratch*"):
-            system.remove_file(scratch)
-        for name, content in pipeline.companions().items():
-            system.write_file(folder / name, content)
+    tally = _take(pipeline, reader, folder and folder / "examples.jsonl")
+    judged = _take(pipeline, others, folder and folder / "held-out-examples.jsonl") if others else tally
+    distinct, held_out = (list(range(len(each.places))) for each in (tally, judged))
+    if not others:
+        distinct, held_out = split(len(tally.places), recipe)
+    _warn_of_overlap(pipeline, {tally.identities[number] for number in distinct}, judged, held_out)
 
-    encoder, total = pipeline.encoder, round(len(tally.places) * scale)
+    # Weights apply after the split, so that no copy of a held-out example is trained on.
+    scales, weights = tally.scales(), tally.by_example(reader.weights)
+    training = mixing.repeated(distinct, weights[distinct])
+    if folder:
+        _store(pipeline, recipe, folder, training, held_out, has_others=bool(others))
+    total, is_estimate = round(scales.sum()), bool((scales != 1).any())
+    num_held_out = len(split(total, recipe)[1] if is_estimate and not others else held_out)
+    num_training = len(training)
+    if is_estimate:  # The plan's sample of rows must have each file in its true share.
+        factors = (scales * weights)[distinct]
+        num_training = max(round((scales * weights).sum() * (1 - num_held_out / total * (not others))), 1)
+        training = mixing.repeated(distinct, factors * len(distinct) / factors.sum())
+
+    encoder = pipeline.encoder
+    lengths = np.reshape(tally.lengths, (len(tally.places), -1))
     preview: Preview = {
         "files": [{"name": file.name, "read_as": file.description} for file in reader.files if file.description],
         "columns": reader.used_columns(),
         "method": pipeline.method or recipe.objective.name,
         "examples": tally.shown,
-        "is_estimate": scale != 1,
+        "is_estimate": is_estimate,
         "num_examples": total,
-        "num_held_out": len(held_out if others or scale == 1 else split(total, recipe)[1]),
-        "num_tokens": round(sum(tally.lengths) * scale) if encoder else None,
-        "num_learned": round(tally.num_learned * scale) if encoder else None,
-        "max_length": encoder.max_length if encoder else None,
-        "histogram": tally.histogram(scale),
-        "warnings": pipeline.findings.warnings() + reader.warnings(),
+        "num_held_out": num_held_out,
+        "num_tokens": round(lengths.sum(axis=1) @ scales) if encoder else None,
+        "num_learned": round(float(np.dot(tally.learned, scales))) if encoder else None,
+        "max_length": _longest(pipeline),
+        "histogram": tally.histogram(),
+        "warnings": pipeline.warnings() + reader.warnings(),
+        "thinking": encoder.template.thinking if encoder else None,
+        "shares": tally.shares(reader.weights),
     }
-    longest = max(itertools.chain(tally.lengths, judged.lengths))
     survey: Survey = {
         "preview": preview,
         "lengths": lengths[training].tolist(),
-        "num_training": total - (0 if others else preview["num_held_out"]),
-        "longest": encoder.max_length if encoder and scale != 1 else longest,
+        "num_training": num_training,
+        "longest": encoder.max_length if encoder and is_estimate else max(tally.lengths + judged.lengths),
         "shared_prefix": len(tally.opening or []),
         "has_chats": pipeline.has_chats,
         "gguf_obstacle": None,
@@ -111,6 +135,30 @@ def _survey(request: DataRequest, send: jobs.Send[Survey]) -> None:
 
         survey["gguf_obstacle"] = gguf_obstacle(encoder.tokenizer)
     send(Result(survey))
+
+
+def _warn_of_overlap(pipeline: Pipeline, trained_on: set[int], judged: Tally, held_out: list[int]) -> None:
+    for number in held_out:
+        if judged.identities[number] in trained_on:
+            sentence = "Training also has {}, so the held-out loss will look better than it is."
+            pipeline.findings.add(sentence, judged.places[number], "held-out example")
+
+
+def _store(
+    pipeline: Pipeline, recipe: Recipe, folder: Path, training: list[int], held_out: list[int], *, has_others: bool
+) -> None:
+    """Write the rows with these numbers, the sample prompts, and the files that travel with the adapter."""
+    rows_each = 1 + OBJECTIVES[pipeline.method or recipe.objective.name].takes_pairs
+    copies = ("examples.jsonl", "held-out-examples.jsonl" if has_others else "examples.jsonl")
+    everything, source = (RowFile(_scratch(folder / name), rows_each) for name in copies)
+    write_rows(folder / TRAINING, everything.stream(training))
+    write_rows(folder / HELD_OUT, source.stream(held_out))
+    shown = (source, copies[1], held_out) if held_out else (everything, copies[0], sorted(set(training)))
+    _store_prompts(pipeline, recipe, folder, *shown)
+    for scratch in folder.glob("*.scratch*"):
+        system.remove_file(scratch)
+    for name, content in pipeline.companions().items():
+        system.write_file(folder / name, content)
 
 
 def _store_prompts(
@@ -131,28 +179,32 @@ def _store_prompts(
         sample_prompts.store(folder, pipeline.encoder, prompts)
 
 
-def _take(pipeline: Pipeline, reader: Examples, copy: Path | None) -> tuple[Tally, float]:
-    """Count the examples, and store them if `copy` is given. Return the tally and a factor to scale it up by.
-
-    The factor is 1 unless only the beginning of large data was read.
-    """
-    tally, read_before = pipeline.tally(), pipeline.characters_read
+def _take(pipeline: Pipeline, reader: Examples, copy: Path | None) -> Tally:
+    """Count the examples, and store them if `copy` is given. Otherwise large data is judged by some beginnings."""
+    tally = pipeline.tally()
+    is_large = not copy and sum(file.unpacked_bytes for file in reader.files) > _WHOLE_PREVIEW_BYTES
+    files = mixing.sample_of(reader.files) if is_large else dict.fromkeys(reader.files, 1.0)
+    most_characters = max(_PREVIEW_CHARACTERS / len(files), _LEAST_CHARACTERS_A_FILE) if is_large else math.inf
 
     def examples() -> Iterator[Example]:
-        for place, example in pipeline.examples(reader):
-            tally.add(place, example)
-            yield example
+        for file, stands_for in files.items():
+            part, read_before = tally.begin(file, stands_for), pipeline.characters_read
+            for place, example in pipeline.examples_of(reader, file):
+                tally.add(place, example)
+                yield example
+                if part.num_characters + 50 * part.num_examples > most_characters:
+                    # A long text has been read whole, though only its first pieces have come out.
+                    waiting = (pipeline.characters_read - read_before) / max(part.num_characters, 1)
+                    part.scale = max(waiting, 1) / file.share_read()
+                    break
+        pipeline.require_examples(reader)
 
     if copy:
         copy.parent.mkdir(exist_ok=True)
         write_rows(_scratch(copy), _copying(examples(), copy))
-        return tally, 1
-    is_large = sum(file.num_bytes for file in reader.files) > _WHOLE_PREVIEW_BYTES
-    for _ in examples():
-        if is_large and tally.num_characters + 50 * len(tally.places) > _PREVIEW_CHARACTERS:
-            waiting = (pipeline.characters_read - read_before) / max(tally.num_characters, 1)
-            return tally, max(waiting, 1) / reader.share_read()
-    return tally, 1
+    else:
+        deque(examples(), maxlen=0)
+    return tally
 
 
 def _copying(examples: Iterator[Example], copy: Path) -> Iterator[Row]:
@@ -169,5 +221,9 @@ def _scratch(copy: Path) -> Path:
 
 if __name__ == "__main__":
     jobs.serve(
-        SURVEY.handler(_survey), EXAMPLES.handler(_examples), COLUMNS.handler(_columns), SPEAKERS.handler(_speakers)
+        SURVEY.handler(_survey),
+        EXAMPLES.handler(_examples),
+        COLUMNS.handler(_columns),
+        SPEAKERS.handler(_speakers),
+        INDEX.handler(_index),
     )

@@ -3,17 +3,21 @@
 import itertools
 import math
 from array import array
-from typing import Any, TypedDict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lowmem_ui.data import limits
 from lowmem_ui.data.findings import Findings
+from lowmem_ui.data.readers.data_file import DataFile
 from lowmem_ui.data.shapes.examples import Example, sides_of, size_of
 from lowmem_ui.data.tokens.rows import IGNORED
 from lowmem_ui.errors import InputError
 
-_NUM_SHOWN, _NUM_BARS = 5, 12
+_NUM_SHOWN, _NUM_BARS, _MOST_STRETCHES = 5, 12, 40
 _MOST_SHOWN_CHARACTERS = 1500
 
 
@@ -36,6 +40,12 @@ class Bar(TypedDict):
     count: int
 
 
+class Share(TypedDict):
+    name: str
+    weight: float
+    share: float  # Its share of the learned tokens after weighting, or without a model of the characters.
+
+
 class Preview(TypedDict):
     files: list[dict[str, str]]  # Each one's name, and how it was read.
     columns: dict[str, str]  # The name of the column used for each part, such as the prompt and the answer.
@@ -49,6 +59,19 @@ class Preview(TypedDict):
     max_length: int | None
     histogram: list[Bar]  # Row lengths in tokens, or without a model in characters.
     warnings: list[str]
+    thinking: Literal["on", "off", "both"] | None  # The modes that are trained. None where the model does not think.
+    shares: list[Share]  # Of each file. Of very many large files, only of those that were sampled.
+
+
+@dataclass
+class Part:
+    """What has been counted of one file."""
+
+    stands_for: float  # How many times its size it represents, where other files are not read.
+    scale: float = 1  # The whole file, over the part that was read.
+    num_examples: int = 0
+    num_characters: int = 0
+    num_learned: int = 0
 
 
 class Tally:
@@ -56,55 +79,100 @@ class Tally:
 
     def __init__(self, tokenizer: Any, findings: Findings) -> None:
         self._tokenizer, self._findings = tokenizer, findings
-        self.lengths, self.identities = array("i"), array("q")  # The length of each row, and a hash of each example.
+        self.lengths = array("i")  # Of each row.
+        self.identities, self.learned = array("q"), array("i")  # A hash and the learned tokens of each example.
         self.places: list[str] = []
         self.shown: list[Shown] = []
-        self.num_learned = self.num_characters = 0
+        self._num_firsts = 0  # How many of those, at the front, are the first of their files.
         self.opening: list[int] | None = None  # The tokens with which every example begins.
+        self._parts: dict[DataFile, Part] = {}
         self._seen: set[int] = set()
+
+    def begin(self, file: DataFile, stands_for: float) -> Part:
+        """Count the examples that follow as this file's."""
+        return self._parts.setdefault(file, Part(stands_for))
 
     def add(self, place: str, example: Example) -> None:
         if len(self.places) == limits.EXAMPLES:
             raise InputError(f"The data has over {limits.EXAMPLES:,} examples, which is the limit. Give a part of it.")
-        sides = sides_of(example)
+        sides, part = sides_of(example), next(reversed(self._parts.values()))
         identity = hash(tuple(tuple(side["input_ids"]) for side in sides) if "input_ids" in example else repr(example))
         if identity in self._seen:
             self._findings.add("Found {} of an earlier example. Each copy is learned again.", place, "duplicate")
         self._seen.add(identity)
         self.identities.append(identity)
         self.places.append(place)
-        self.num_characters += size_of(example)
-        for side, title in zip(sides, (", chosen", ", rejected") if len(sides) > 1 else ("",), strict=True):
+        self.learned.append(
+            sum(len(labels) - labels.count(IGNORED) for labels in (each.get("labels", []) for each in sides))
+        )
+        part.num_examples += 1
+        part.num_characters += size_of(example)
+        part.num_learned += self.learned[-1] if self._tokenizer else size_of(example)
+        room = _NUM_SHOWN // len(sides)
+        is_shown = len(self.places) <= room or (part.num_examples == 1 and len(self._parts) <= room)
+        for title, side in titled_sides(place, example):
             self._add_row(side)
-            if len(self.places) <= _NUM_SHOWN // len(sides):
-                self.shown.append({"place": place + title, "stretches": self._stretches(side)})
+            if is_shown:
+                stretches = stretches_of(side, self._tokenizer)[:_MOST_STRETCHES]
+                shown = Shown(place=title, stretches=[{**each, "text": _shortened(each["text"])} for each in stretches])
+                self.shown.insert(self._num_firsts if part.num_examples == 1 else len(self.shown), shown)
+                self._num_firsts += part.num_examples == 1
 
     def _add_row(self, example: Example) -> None:
         ids = example.get("input_ids", [])
         self.opening = ids if self.opening is None else self.opening
         while ids[: len(self.opening)] != self.opening:
             self.opening = self.opening[: min(len(self.opening) - 1, len(ids))]
-        self.lengths.append(len(ids) if "input_ids" in example else size_of(example))
-        self.num_learned += len(labels := example.get("labels", [])) - labels.count(IGNORED)
+        self.lengths.append(length_of(example))
 
-    def histogram(self, scale: float) -> list[Bar]:
+    def by_example(self, by_file: Mapping[DataFile, float]) -> NDArray[np.float64]:
+        """Return each example's value, given each file's."""
+        counts = [part.num_examples for part in self._parts.values()]
+        return np.repeat([float(by_file[file]) for file in self._parts], counts)
+
+    def scales(self) -> NDArray[np.float64]:
+        """Return how many examples of the whole data each one that was counted stands for."""
+        return self.by_example({file: part.scale * part.stands_for for file, part in self._parts.items()})
+
+    def shares(self, weights: Mapping[DataFile, float]) -> list[Share]:
+        learned = {file: part.num_learned * part.scale * weights[file] for file, part in self._parts.items()}
+        total = sum(learned[file] * part.stands_for for file, part in self._parts.items()) or 1
+        return [
+            Share(name=file.name, weight=weights[file], share=amount / total)
+            for file, amount in learned.items()
+        ]
+
+    def histogram(self) -> list[Bar]:
         below = min(self.lengths) - 1
         width = math.ceil((max(self.lengths) - below) / _NUM_BARS)
-        counts = np.bincount((np.array(self.lengths) - below - 1) // width).tolist()
-        return [{"up_to": below + width * bar, "count": round(count * scale)} for bar, count in enumerate(counts, 1)]
+        scales = np.repeat(self.scales(), len(self.lengths) // len(self.places))
+        counts = np.bincount((np.array(self.lengths) - below - 1) // width, scales).tolist()
+        return [{"up_to": below + width * bar, "count": round(count)} for bar, count in enumerate(counts, 1)]
 
-    def _stretches(self, example: Example) -> list[Stretch]:
-        if "input_ids" in example:
-            pairs = zip(example["input_ids"], example["labels"], strict=True)
-            runs = itertools.groupby(pairs, lambda pair: pair[1] != IGNORED)
-            parts = [(self._tokenizer.decode([token for token, _ in run]), learned) for learned, run in runs]
-        else:
-            parts = [(example["text"], True)] if "text" in example else []
-            for turn in example.get("messages", []):
-                calls = "".join(f"(calls {call['function']['name']})" for call in turn.get("tool_calls", []))
-                is_learned = turn["role"] == "assistant" and turn.get("weight") != 0
-                parts += [(f"{turn['role']}: ", False), (f"{turn['content']}{calls}\n", is_learned)]
-        return [{"text": _shortened(text), "learned": learned} for text, learned in parts[:40]]
+
+def titled_sides(place: str, example: Example) -> list[tuple[str, Example]]:
+    if "rejected" in example:
+        return [(f"{place}, chosen", example), (f"{place}, rejected", example["rejected"])]
+    return [(place, example)]
+
+
+def length_of(example: Example) -> int:
+    return len(example["input_ids"]) if "input_ids" in example else size_of(example)
+
+
+def stretches_of(example: Example, tokenizer: Any) -> list[Stretch]:
+    if "input_ids" in example:
+        runs = itertools.groupby(
+            zip(example["input_ids"], example["labels"], strict=True), lambda pair: pair[1] != IGNORED
+        )
+        return [{"text": tokenizer.decode([token for token, _ in run]), "learned": learned} for learned, run in runs]
+    parts = [(example["text"], True)] if "text" in example else []
+    for turn in example.get("messages", []):
+        thought = f"(thinks: {turn['reasoning_content']}) " if "reasoning_content" in turn else ""
+        calls = "".join(f"(calls {call['function']['name']})" for call in turn.get("tool_calls", []))
+        is_learned = turn["role"] == "assistant" and turn.get("weight") != 0
+        parts += [(f"{turn['role']}: ", False), (f"{thought}{turn['content']}{calls}\n", is_learned)]
+    return [{"text": text, "learned": learned} for text, learned in parts]
 
 
 def _shortened(text: str) -> str:

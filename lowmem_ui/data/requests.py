@@ -17,7 +17,7 @@ _JOB = "lowmem_ui.data.prepare", "Reading the data"
 class DataRequest(BaseModel):
     base: Base | None  # Without a base model, nothing is tokenised.
     recipe: Recipe
-    files: list[str]
+    files: list[str]  # Each is a path, perhaps followed by settings of its own.
     eval_files: list[str]
     store_in: Path | None = None  # If it is given, all the data is read, and is stored there.
 
@@ -37,4 +37,5 @@ class Survey(TypedDict):
 SURVEY: Job[DataRequest, Survey] = Job(*_JOB, DataRequest, "survey")
 EXAMPLES: Job[DataRequest, Example] = Job(*_JOB, DataRequest, "examples")
 COLUMNS: Job[DataRequest, list[str]] = Job(*_JOB, DataRequest, "columns")
+INDEX: Job[DataRequest, None] = Job(*_JOB, DataRequest, "index")  # It writes a row index to `store_in`.
 SPEAKERS: Job[DataRequest, dict[str, int]] = Job(*_JOB, DataRequest, "speakers")

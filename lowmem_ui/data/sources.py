@@ -3,14 +3,15 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 from lowmem_ui import folders
 from lowmem_ui.data import archives, limits
 from lowmem_ui.data.contents import is_data, is_hidden, listed, sort_out
 from lowmem_ui.data.readers import SUFFIXES
+from lowmem_ui.data_source import Source
 from lowmem_ui.errors import InputError, concerning
 from lowmem_ui.folders import PathLike
 from lowmem_ui.models import hub
@@ -25,13 +26,16 @@ def names_in(data: Data) -> list[str]:
 
 
 def data_name(data: Data) -> str:
-    return ", ".join(folders.typed_path(name).name for name in names_in(data)[:3])
+    return ", ".join(folders.typed_path(Source.parse(name).name).name for name in names_in(data)[:3])
 
 
 def absolute_names(data: Data | None) -> list[str]:
     """Return the data's names with local paths made absolute, so that they mean the same from any working folder."""
-    paths = {name: folders.typed_path(name) for name in names_in(data or []) if name.strip()}
-    return [str(path) if path.exists() else name for name, path in paths.items()]
+    sources = [Source.parse(text) for text in dict.fromkeys(names_in(data or [])) if text.strip()]
+    paths = [folders.typed_path(each.name) for each in sources]
+    return [
+        str(each._replace(name=str(path)) if path.exists() else each) for each, path in zip(sources, paths, strict=True)
+    ]
 
 
 @dataclass
@@ -41,6 +45,17 @@ class Found:
     files: list[Path] = field(default_factory=list)
     held_out: list[Path] = field(default_factory=list)  # The validation files of folders that are split.
     warnings: list[str] = field(default_factory=list)
+    # Each file's own settings. It has several sets if it is given again, as for another sheet or speaker.
+    settings: dict[Path, list[Mapping[str, str]]] = field(default_factory=lambda: defaultdict(list))
+
+    held_out_settings: dict[Path, list[Mapping[str, str]]] | None = None  # If the held-out files were given apart.
+
+    def sources(self, *, are_held_out: bool = False) -> list[str]:
+        """Return the paths of the training or the held-out files, each followed by its own settings."""
+        paths, settings = (
+            (self.held_out, self.held_out_settings or self.settings) if are_held_out else (self.files, self.settings)
+        )
+        return list(dict.fromkeys(str(Source(str(path), each)) for path in paths for each in settings[path]))
 
 
 def find_files(data: Data) -> tuple[list[Path], list[str]]:
@@ -52,26 +67,34 @@ def find_files(data: Data) -> tuple[list[Path], list[str]]:
 def find_splits(data: Data) -> Found:
     """Return the data's files, downloading any from the Hub and unpacking any zip."""
     found = Found()
-    for name in filter(str.strip, names_in(data)):
-        path = folders.typed_path(name)
-        if path.is_dir():
-            contents = sort_out(str(path), _names_in_folder(path))
-        elif path.suffix.lower() == ".zip" and path.exists():
-            contents = sort_out(path.name, archives.names_in_zip(path))
-        else:
-            found.files += [path] if path.exists() else _on_hub(name, path)
-            continue
-        wanted = contents.training + contents.held_out
-        paths = [path / each for each in wanted] if path.is_dir() else archives.unpacked(path, wanted)
-        found.files += paths[: len(contents.training)]
-        found.held_out += paths[len(contents.training) :]
-        found.warnings += contents.warnings(path.name)
+    for source in map(Source.parse, filter(str.strip, names_in(data))):
+        own = _files_of(source.name)
+        found.files += own.files
+        found.held_out += own.held_out
+        found.warnings += own.warnings
+        for path in own.files + own.held_out:
+            found.settings[path].append(source.settings)
     if not found.files:
         raise InputError("No data was given. Give a file, a folder or the name of a data set on the Hub.")
     for path in found.files + found.held_out:
         limits.require_size(path.name, path.stat().st_size)
     files = dict.fromkeys(found.files)
-    return Found(list(files), [path for path in dict.fromkeys(found.held_out) if path not in files], found.warnings)
+    return replace(
+        found, files=list(files), held_out=[path for path in dict.fromkeys(found.held_out) if path not in files]
+    )
+
+
+def _files_of(name: str) -> Found:
+    path = folders.typed_path(name)
+    if path.is_dir():
+        contents = sort_out(str(path), _names_in_folder(path))
+    elif path.suffix.lower() == ".zip" and path.exists():
+        contents = sort_out(path.name, archives.names_in_zip(path))
+    else:
+        return Found([path] if path.exists() else _on_hub(name, path))
+    wanted = contents.training + contents.held_out
+    paths = [path / each for each in wanted] if path.is_dir() else archives.unpacked(path, wanted)
+    return Found(paths[: len(contents.training)], paths[len(contents.training) :], contents.warnings(path.name))
 
 
 def find_with_held_out(data: Data, eval_data: Data | None, *, holds_out: bool) -> Found:
@@ -82,7 +105,7 @@ def find_with_held_out(data: Data, eval_data: Data | None, *, holds_out: bool) -
     if eval_data:
         with concerning("eval_data"):
             others = find_splits(eval_data)
-        found.held_out = others.held_out or others.files
+        found.held_out, found.held_out_settings = others.held_out or others.files, others.settings
     elif not holds_out:
         found.held_out = []
     if own and found.held_out == own:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 import numpy as np
 
@@ -51,6 +51,7 @@ class Plan(TypedDict):
     total_tokens: int
     seconds: float | None  # Known once this model has taken a step on this machine.
     warnings: list[str]
+    thinking: Literal["on", "off", "both"] | None  # The modes that are trained. None where the model does not think.
 
 
 @dataclass(frozen=True)
@@ -189,6 +190,7 @@ def forecast(base: Base, recipe: Recipe, budget: Budget, machine: Machine, rows:
         "total_tokens": round(schedule.num_epochs * int(np.sum(rows.lengths))),
         "seconds": None,
         "warnings": list(machine.warnings),
+        "thinking": None,
     }
 
 

@@ -76,6 +76,7 @@ def caches() -> list[Cache]:
     named |= {f"Download: {name}": folder for name, folder in downloads.models().items()}
     named |= {f"Unfinished export: {path.stem[1:]}": path for path in folders.exports().glob(".*.partial")}
     named["Files dropped on the page"] = _uploads()
+    named["The data last looked through"] = folders.row_indexes()
     found: list[Cache] = [
         {"name": name, "folder": str(path), "size_bytes": size_of(path)} for name, path in named.items()
     ]

@@ -217,6 +217,14 @@ class ChatSettings(_Settings):
     temperature: float = Field(ge=0, description="0 gives the likeliest answer; 0.7 varies it.")
 
 
+class SourceSettings(_Settings):
+    """The settings that only a single source of data has."""
+
+    weight: float = Field(
+        gt=0, le=100, description="How often its examples are learned in one pass: 2 twice, 0.5 half of them."
+    )
+
+
 class BackupSettings(_Settings):
     """How a run is backed up."""
 

@@ -26,7 +26,7 @@ def share_after(path, count, **settings):
     reader = Examples([path], Recipe(**settings), Findings())
     entries = iter(reader)
     assert len(list(itertools.islice(entries, count))) == count
-    return reader.share_read()
+    return reader.files[0].share_read()
 
 
 @pytest.fixture

@@ -111,7 +111,7 @@ def test_calls_get_the_ids_that_a_template_insists_on_and_its_date_is_fixed():
     fussy = (
         "{% for m in messages %}{% for c in m.tool_calls or [] %}{{ raise_exception('Bad id') if c.id | length != 9 }}"
     )
-    dated = "{% if date_string is not defined %}{% set date_string = strftime_now('%d %b %Y') %}{% endif %}{{ date_string }}"
+    dated = "{% if not date_string %}{% set date_string = strftime_now('%b %Y') %}{% endif %}{{ date_string }}"
     template = f"{dated}{fussy}{{% endfor %}}{{% endfor %}}{STYLES['chatml']}"
     encoder = Encoder(trained_tokenizer("llama3", template), {}, 999, Findings())
     example = chat(("user", "Price?"), ("assistant", ""), ("tool", "twelve"), ("assistant", "Cheap"))
@@ -119,7 +119,7 @@ def test_calls_get_the_ids_that_a_template_insists_on_and_its_date_is_fixed():
     (encoded,) = encoder.encode("here", example)
     assert encoded["messages"][1]["tool_calls"][0]["id"] == encoded["messages"][2]["tool_call_id"] == "call00001"
     assert learned(encoder, encoded) == "<call>quote {}</call><|end|>Cheap<|end|>"
-    assert re.search(r'\{% set date_string = "\d\d \w+ \d{4}" %\}', encoder.template.to_export(None))
+    assert re.search(r'\{% set date_string = "\w+ \d{4}" %\}', encoder.template.to_export(None))
 
 
 def test_prompts_are_learned_on_request_and_an_answer_of_weight_zero_is_not():

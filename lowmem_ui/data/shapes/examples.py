@@ -3,20 +3,22 @@
 import contextlib
 import itertools
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from lowmem_ui.data import limits
 from lowmem_ui.data.findings import Findings, Unusable
-from lowmem_ui.data.readers.column_names import PARTS, named_in, plain
+from lowmem_ui.data.own_settings import settings_for
+from lowmem_ui.data.readers.column_names import PARTS, plain
 from lowmem_ui.data.readers.data_file import DataFile
 from lowmem_ui.data.readers.histories import require_speaker
 from lowmem_ui.data.shapes import cells, columns, conversion, labels
 from lowmem_ui.data.shapes.chats import Notes
 from lowmem_ui.data.shapes.columns import Columns, UnclearColumns
 from lowmem_ui.data.shapes.conversion import Example as Example
+from lowmem_ui.data_source import Source
 from lowmem_ui.errors import InputError
 from lowmem_ui.settings.schema import Recipe
 
@@ -40,22 +42,25 @@ def size_of(example: Example) -> int:
 class Examples:
     """Yields the examples of some files, as pairs of a place and an example. It can be iterated only once."""
 
-    def __init__(self, paths: Sequence[Path], recipe: Recipe, findings: Findings) -> None:
-        names = [path.name for path in paths]
-        if len(set(names)) < len(names):
-            names = [os.sep.join(path.parts[-2:]) for path in paths]  # noqa: PTH118
-        self.files = [DataFile(path, name, recipe, findings) for path, name in zip(paths, names, strict=True)]
+    def __init__(self, sources: Sequence[Path | str], recipe: Recipe, findings: Findings) -> None:
+        """Each of `sources` is a file's path, perhaps followed by settings of its own."""
+        parsed = [Source.parse(each) for each in sources]
+        self.weights: dict[DataFile, float] = {}
+        for source, name in zip(parsed, _names_of(parsed), strict=True):
+            own_recipe, weight = settings_for(source, recipe)
+            self.weights[DataFile(Path(source.name), name, own_recipe, findings)] = weight
+        self.files, self._sources = list(self.weights), sources
         self.columns: dict[str, None] = {}  # The column names seen so far, as an ordered set.
         self._used: set[Columns] = set()
         self._unused_fields: dict[str, None] = {}
         self._judges: dict[tuple[Path, str], bool] = {}  # Whether a file's column says which answers are good.
-        self._recipe, self._findings, self._named = recipe, findings, named_in(recipe)
-        self._num_done = 0
+        self._recipe, self._findings = recipe, findings
+        self._opened: list[DataFile] = []
+        self._has_examples = False
 
-    def share_read(self) -> float:
-        done = sum(file.num_bytes for file in self.files[: self._num_done])
-        current = sum(file.num_bytes * file.share_read() for file in self.files[self._num_done :][:1])
-        return (done + current) / max(sum(file.num_bytes for file in self.files), 1)
+    def anew(self) -> "Examples":
+        """Return another reader of the same files, whose warnings go nowhere."""
+        return Examples(self._sources, self._recipe, Findings())
 
     def used_columns(self) -> dict[str, str]:
         """Return the name of the column used for each part, such as the prompt and the answer."""
@@ -76,25 +81,29 @@ class Examples:
         return [f"These {what} are not used: {names}." for what, names in listed.items()]
 
     def __iter__(self) -> Iterator[tuple[str, Example]]:
-        found = False
         for file in self.files:
-            for entry in self._of_file(file):
-                found = True
-                yield entry
-            self._num_done += 1
-        if speakers := self.speakers():
-            require_speaker(self._recipe.speaker, speakers)
-        if not found:
-            if speakers:
-                raise InputError(
-                    f"{self._recipe.speaker} never answers anyone in this history. Choose another speaker."
-                )
-            if self._findings.first_skip:
-                raise InputError(f"No row can be learned from. The first is {self._findings.first_skip}.")
-            raise InputError(f"{self.files[0].name} is empty. Give a file with at least one example.")
+            yield from self.of_file(file)
+        self.require_examples()
 
-    def _of_file(self, file: DataFile) -> Iterator[tuple[str, Example]]:
+    def require_examples(self) -> None:
+        """Once the files have been read, refuse a history without its speaker, and data that gave no example."""
+        speakers: dict[str | None, Counter[str]] = defaultdict(Counter)
+        for file in (file for file in self._opened if file.speakers):
+            speakers[file.recipe.speaker] += file.speakers
+        for speaker, present in speakers.items():
+            if not speaker or len(self._opened) == len(self.files):  # They may speak in a file that was not sampled.
+                require_speaker(speaker, present)
+        if self._has_examples:
+            return
+        if speakers:
+            raise InputError(f"{next(iter(speakers))} never answers anyone in this history. Choose another speaker.")
+        if self._findings.first_skip:
+            raise InputError(f"No row can be learned from. The first is {self._findings.first_skip}.")
+        raise InputError(f"{self.files[0].name} is empty. Give a file with at least one example.")
+
+    def of_file(self, file: DataFile) -> Iterator[tuple[str, Example]]:
         """Yield a file's examples, skipping unusable rows. Raises UnclearColumns if no early row has clear columns."""
+        self._opened.append(file)
         question, has_shape = None, False
         for count, (spot, row) in enumerate(file.rows()):
             place = file.name if spot == "the text" else f"{file.name}, {spot}"
@@ -104,7 +113,7 @@ class Examples:
             try:
                 if isinstance(row, dict):
                     row = conversion.flattened(row)
-                    found = self._columns_of(row)
+                    found = self._columns_of(file, row)
                     has_shape = True
                     self._used.add(found)
                     self._refuse_if_bad(file, found, row)
@@ -116,28 +125,29 @@ class Examples:
                     has_shape |= "messages" in example
                 example = self._finished(place, example)
                 self._report(place, notes)
+                self._has_examples = True
                 yield place, example
             except UnclearColumns as error:
                 question = question or UnclearColumns(f"{place}: {error}{_hint(file)}", setting=error.setting)
                 if not has_shape and count >= _ROWS_TO_FIND_A_SHAPE:
                     break
-                self._findings.skip(place, f"its fields ({', '.join(row)[:100]}) do not make an example")
+                self._findings.skip(place, f"its fields ({', '.join(row)[:100]}) do not make an example", row)
             except Unusable as reason:
-                self._findings.skip(place, str(reason))
+                self._findings.skip(place, str(reason), row)
         if question and not has_shape:
             raise question
 
-    def _columns_of(self, row: dict[str, Any]) -> Columns:
+    def _columns_of(self, file: DataFile, row: dict[str, Any]) -> Columns:
         if len(self.columns) < _MOST_NAMES:
             self.columns |= dict.fromkeys(row)
-        names = tuple(name for name in row if not self._only_has_the_name(name, row))
+        names = tuple(name for name in row if not self._only_has_the_name(file, name, row))
         with_chats = tuple(name for name in names if cells.holds_turns(row[name]))
-        return columns.choose(names, self._named, self._recipe.wants_pairs, with_chats)
+        return columns.choose(names, file.named, self._recipe.wants_pairs, with_chats)
 
-    def _only_has_the_name(self, name: str, row: dict[str, Any]) -> bool:
+    def _only_has_the_name(self, file: DataFile, name: str, row: dict[str, Any]) -> bool:
         """Return whether a column that is named as reasoning or as a rejected answer holds a mere switch or label."""
         part, value = PARTS.get(plain(name)), row[name]
-        if part not in ("reasoning", "rejected") or any(plain(name) == plain(given) for _, given in self._named):
+        if part not in ("reasoning", "rejected") or any(plain(name) == plain(given) for _, given in file.named):
             return False
         if part == "reasoning":
             is_text = isinstance(value, str) or (isinstance(value, list) and all(isinstance(x, str) for x in value))
@@ -164,7 +174,7 @@ class Examples:
         for row in itertools.islice(with_label, _ROWS_TO_JUDGE_A_LABEL):
             with contextlib.suppress(Unusable, UnclearColumns):
                 flat = conversion.flattened(row)
-                example = conversion.example_of(self._columns_of(flat), flat, Notes())
+                example = conversion.example_of(self._columns_of(file, flat), flat, Notes())
                 *prompt, answer = [message["content"] for message in example.get("messages", [])] or [""]
                 sample.append(labels.Labelled(row[name], hash(tuple(prompt)), answer[:200]))
         return sample
@@ -196,6 +206,19 @@ class Examples:
         elif self._recipe.system_prompt and is_counted:
             self._findings.add("The system prompt that you set is not used for {} with their own.", place, "chat")
         return example
+
+
+def _names_of(sources: list[Source]) -> list[str]:
+    """Name each file as briefly as tells them all apart: by itself, with its folder, or with its settings."""
+    paths = [Path(each.name) for each in sources]
+    names = [path.name for path in paths]
+    if len(set(names)) < len(set(paths)):
+        names = [os.sep.join(path.parts[-2:]) for path in paths]  # noqa: PTH118
+    uses = Counter(paths)
+    return [
+        f"{name} ({' '.join(source.settings.values())})" if uses[path] > 1 and source.settings else name
+        for name, path, source in zip(names, paths, sources, strict=True)
+    ]
 
 
 def _is_blank(row: Any) -> bool:

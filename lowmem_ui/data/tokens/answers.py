@@ -80,6 +80,8 @@ class Answers:
             between, written = "", f"{opening}{reasoning}{markup.closing}{written.lstrip()}"
         elif not reasoning and not between and thinks and (not opening or self._habits.markup):
             between = opening + markup.closing
+        if thinks and prompt.endswith("\n"):  # Two line breaks would become one token, which no prompt ends with.
+            between = between.lstrip("\n")
         typed = len(self._stop.findall(json.dumps(answer, ensure_ascii=False)))
         stops = list(self._stop.finditer(written))
         if len(stops) <= typed and not (stops and stops[-1].end() == len(written.rstrip())):

@@ -64,9 +64,9 @@ class Encoder:
                     yield piece
                 else:
                     reason = f"the prompt fills max_length ({self.max_length} tokens) before the answer begins"
-                    self.findings.skip(place, f"{reason}; raise max_length, or shorten it")
+                    self.findings.skip(place, f"{reason}; raise max_length, or shorten it", example)
         except Unusable as reason:
-            self.findings.skip(place, str(reason))
+            self.findings.skip(place, str(reason), example)
 
     def length_of(self, example: Example) -> int:
         """Return a chat's length in tokens, or for a very long chat an estimate that shows it to be too long."""
@@ -168,6 +168,7 @@ class Encoder:
         if kept and (lost or len(text) > self._most_characters):
             sentence = f"Cut {{}} at max_length ({self.max_length} tokens). Raise it to learn their endings."
             self.findings.add(sentence, place, "chat")
+            self.findings.on_cut(place)
         input_ids, labels = input_ids[: self.max_length], [IGNORED, *labels[1 : self.max_length]]
         return {**chat, "messages": row.messages, "input_ids": input_ids, "labels": labels}
 

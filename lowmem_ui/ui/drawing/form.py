@@ -7,6 +7,7 @@ from html import escape
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
+from lowmem_ui.data_source import Source
 from lowmem_ui.ui.drawing.html import button, panel, quiet
 from lowmem_ui.ui.drawing.labels import label_of, value_in_words
 from lowmem_ui.ui.train.form import OF_THE_FILES
@@ -33,7 +34,9 @@ def used(own: Mapping[str, str], settings: Mapping[str, UsedSetting], decided: M
         if each["source"] == "given":
             text = f"{each['value']}, but Max steps overrides it" if is_overridden else each["value"]
             cells.append(_own_cell(name, text, f"Back to {hint(each['otherwise'])}"))
-        elif not is_overridden and (name in _ALWAYS_SHOWN or each["source"] == "preset" or not each["is_default"]):
+        elif not is_overridden and (
+            name in _ALWAYS_SHOWN or decided.get(name) or each["source"] == "preset" or not each["is_default"]
+        ):
             value = decided.get(name) if each["value"] is None else each["value"]
             cells.append(
                 f"<div>{_labelled(name, value_in_words(value))}<small>{_SOURCES[each['source']]}</small></div>"
@@ -58,9 +61,14 @@ def _labelled(name: str, value: str) -> str:
 
 
 def own_data(sources: Sequence[str]) -> str:
-    return _data_list(
-        {each: button("remove-data", each, "Remove", f"Remove {PurePath(each).name}") for each in sources}
-    )
+    def buttons(source: str) -> str:
+        name = PurePath(Source.parse(source).name).name
+        settings = button("edit-data", source, "Settings", f"Settings for {name}")
+        return (
+            f"<span class='lowmem-buttons'>{settings}{button('remove-data', source, 'Remove', f'Remove {name}')}</span>"
+        )
+
+    return _data_list({source: buttons(source) for source in sources})
 
 
 def sample_data(path: str) -> str:
@@ -77,9 +85,11 @@ def earlier_data(sources: Sequence[str]) -> str:
 
 def _data_list(buttons: Mapping[str, str]) -> str:
     """Draw each source by its own name. A name on the Hub, or one that two sources share, is given in full."""
-    names = [PurePath(source).name for source in buttons]
-    rows = []
-    for (source, action), name in zip(buttons.items(), names, strict=True):
-        title = name if PurePath(source).is_absolute() and names.count(name) == 1 else source
-        rows.append(f"<li><b title='{escape(source)}'>{escape(title)}</b>{action}</li>")
+    sources = [Source.parse(each) for each in buttons]
+    names, rows = [PurePath(name).name for name in {each.name for each in sources}], []
+    for (path, settings), action in zip(sources, buttons.values(), strict=True):
+        name = PurePath(path).name
+        title = name if PurePath(path).is_absolute() and names.count(name) == 1 else path
+        own = quiet(" · ".join(f"{label_of(key)}: {value}" for key, value in settings.items()))
+        rows.append(f"<li><div><b title='{escape(path)}'>{escape(title)}</b>{own}</div>{action}</li>")
     return f"<ul class='lowmem-data'>{''.join(rows)}</ul>"

@@ -20,7 +20,8 @@ _SPECIAL = {
 }
 _FLAG = re.compile(
     r"(?<= )--(\w+-column|base|encoding|eval-data|gguf-type|keep-free|max-length|merge-into|method|public|quant|ram|"
-    r"rank|read-as|sheet|speaker|to|vram)\b(?: (\d[\d.]*[GM]B|\d+|nf4|int8|sft|text|adapter|merged|gguf|[qf]\d\w+)\b)?"
+    r"rank|read-as|sheet|speaker|thinking|to|vram)\b"
+    r"(?: (\d[\d.]*[GM]B|\d+|on|off|nf4|int8|sft|text|adapter|merged|gguf|[qf]\d\w+)\b)?"
 )
 _BUTTONS = {
     "`lowmem resume`": "Resume, on the Runs tab",

@@ -6,10 +6,21 @@ from html import escape
 from typing import TYPE_CHECKING
 
 from lowmem_ui.ui.drawing.html import figures, heading, layers, message, panel, quiet
-from lowmem_ui.words import columns_in_words, duration_in_words, files_in_words, in_words, totals_in_words
+from lowmem_ui.words import (
+    columns_in_words,
+    duration_in_words,
+    files_in_words,
+    found_in_words,
+    in_words,
+    row_in_words,
+    shares_in_words,
+    thinking_in_words,
+    totals_in_words,
+)
 
 if TYPE_CHECKING:
-    from lowmem_ui.data.preview import Bar, Preview, Shown
+    from lowmem_ui.data.preview import Bar, Preview, Stretch
+    from lowmem_ui.data.row_index import FoundRows
     from lowmem_ui.plan.forecast import Plan
 
 _NUM_EXAMPLES = 3
@@ -38,7 +49,9 @@ def plan(result: Plan, measured: dict[str, float] | None = None) -> str:
     verdict = message(
         f"It fits. It trains on {result['device'].replace('CPU', 'the CPU')}, in {result['compute']}.", "good"
     )
-    return panel(verdict, layers(result["layers"]), figures(values), quiet(source))
+    return panel(
+        verdict, layers(result["layers"]), figures(values), quiet(thinking_in_words(result["thinking"])), quiet(source)
+    )
 
 
 def command(line: str) -> str:
@@ -49,19 +62,32 @@ def preview(result: Preview) -> str:
     return heading("What will be learned") + panel(
         f"<p>{escape(totals_in_words(result))}</p>",
         quiet(f"{files_in_words(result['files'])} {columns_in_words(result['columns'])}"),
+        _shares(result),
         *(message(warning, "warning") for warning in result["warnings"]),
         "<p class='lowmem-quiet'>The model learns to write what is <mark>marked</mark>, and only reads the rest.</p>",
-        *map(_example, result["examples"][:_NUM_EXAMPLES]),
+        *(_example(each["place"], each["stretches"]) for each in result["examples"][:_NUM_EXAMPLES]),
         _histogram(result["histogram"]),
     )
 
 
-def _example(example: Shown) -> str:
-    text = "".join(
-        f"<mark>{escape(part['text'])}</mark>" if part["learned"] else escape(part["text"])
-        for part in example["stretches"]
+def found_rows(found: FoundRows) -> str:
+    return panel(
+        quiet(found_in_words(found)), *(_example(row_in_words(row), row["stretches"]) for row in found["rows"])
     )
-    return f"<div><small>{escape(example['place'])}</small><pre class='lowmem-text' tabindex='0'>{text}</pre></div>"
+
+
+def _shares(result: Preview) -> str:
+    rows = "".join(
+        f"<tr><td>{escape(name)}</td><td>{share}</td></tr>" for name, share in shares_in_words(result["shares"]).items()
+    )
+    return rows and f"<table><tr><th>File</th><th>Share of what is learned</th></tr>{rows}</table>"
+
+
+def _example(title: str, stretches: list[Stretch]) -> str:
+    text = "".join(
+        f"<mark>{escape(part['text'])}</mark>" if part["learned"] else escape(part["text"]) for part in stretches
+    )
+    return f"<div><small>{escape(title)}</small><pre class='lowmem-text' tabindex='0'>{text}</pre></div>"
 
 
 def _histogram(bars: list[Bar]) -> str:

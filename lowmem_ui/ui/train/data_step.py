@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import gradio as gr
 
+from lowmem_ui.data_source import COLUMNS, READING
 from lowmem_ui.ui.boxes import path_box, setting_box
 from lowmem_ui.ui.drawing import form as drawing
 from lowmem_ui.ui.drawing.html import heading
 from lowmem_ui.ui.drawing.labels import label_of
-from lowmem_ui.ui.train.form import COLUMNS, OF_THE_FILES, READING, Form
+from lowmem_ui.ui.train.form import OF_THE_FILES, Form
 from lowmem_ui.ui.train.inputs import FormInputs
+from lowmem_ui.ui.train.source_panel import SourcePanel
 from lowmem_ui.ui.wiring import Page, Values
 
 if TYPE_CHECKING:
@@ -29,6 +31,7 @@ class DataStep:
         self._page, self._inputs = page, inputs
         gr.HTML(heading("Data", 2))
         self._list = gr.HTML(elem_id="lowmem-data")
+        self._of_one = SourcePanel(page, inputs)
         with gr.Group():
             self._drop = gr.File(label="Add files", file_count="multiple", height=150, elem_id="lowmem-drop")
             self._of_host = gr.Dropdown([_CHOOSE], value="", label="The host's data sets", visible=bool(page.host))
@@ -36,7 +39,7 @@ class DataStep:
                 page,
                 "data",
                 "Add a file, a folder or a Hub data set",
-                info="JSON, a table, text, EPUB, or a Telegram, WhatsApp or Discord export.",
+                info="JSON, a table, text, PDF, Word, EPUB, or an export from ChatGPT, Claude, WhatsApp and the like.",
                 placeholder="Its path or name, then Enter",
             )
             inputs.own["speaker"] = gr.Dropdown(
@@ -82,6 +85,7 @@ class DataStep:
             choices = [(Path(path).name, path) for path in (page.host.data_sets() if page.host else [])]
             return {self._of_host: gr.update(choices=[_CHOOSE, *choices], value="")}
 
+        self._of_one.wire()
         page.on(page.blocks.load, offer_hosts, [], [self._of_host], message)
         on(self._drop.upload, take_drop, [self._drop], message, {self._drop: None})
         on(self._of_host.input, partial(take, self._of_host), [self._of_host], message, {self._of_host: ""})

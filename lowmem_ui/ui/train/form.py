@@ -10,6 +10,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from lowmem_ui.data_source import COLUMNS, READING, Source
+
 if TYPE_CHECKING:
     from lowmem_ui.api.describing import Used
     from lowmem_ui.api.page_protocol import PageApi
@@ -17,8 +19,6 @@ if TYPE_CHECKING:
 
 FIRST_MODEL, FIRST_GOAL = "HuggingFaceTB/SmolLM2-135M-Instruct", "talk-like-someone"
 AS_BEFORE = "as the earlier run"  # The goal that stands for no preset, when an adapter is trained further.
-COLUMNS = ("prompt_column", "answer_column", "context_column", "text_column", "chosen_column", "rejected_column")
-READING = ("sheet", "encoding", "read_as")
 OF_THE_FILES = (*COLUMNS, "speaker", *READING)
 OPTIONS = ("run", "backup", "eval_data", "start_from")  # The user's values that are not settings.
 
@@ -56,6 +56,11 @@ class Form:
         """Remove a source. The columns, speaker and the like go with the last one."""
         rest = replace(self, sources=tuple(each for each in self.sources if each != source))
         return rest if rest.sources else rest.without(OF_THE_FILES)
+
+    def setting_for(self, source: str, settings: Mapping[str, str]) -> Form:
+        """Give one source settings of its own, in place of any that it had."""
+        changed = str(Source(Source.parse(source).name, settings))
+        return replace(self, sources=tuple(dict.fromkeys(changed if each == source else each for each in self.sources)))
 
     def keeping_earlier_data(self, used: Used) -> Form:
         """Make the earlier run's data the user's own, with the way it was read, so that more can be added to it."""

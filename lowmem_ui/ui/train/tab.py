@@ -9,16 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 import gradio as gr
 
+from lowmem_ui.data_source import READING
 from lowmem_ui.errors import InputError
 from lowmem_ui.ui.boxes import hinted
 from lowmem_ui.ui.drawing import form as drawing
 from lowmem_ui.ui.drawing import planning
 from lowmem_ui.ui.drawing.html import busy, heading, message
 from lowmem_ui.ui.train.data_step import DataStep
-from lowmem_ui.ui.train.form import OF_THE_FILES, OPTIONS, READING, Form
+from lowmem_ui.ui.train.form import OF_THE_FILES, OPTIONS, Form
 from lowmem_ui.ui.train.goal_step import GoalStep
 from lowmem_ui.ui.train.inputs import FormInputs
 from lowmem_ui.ui.train.model_step import ModelStep
+from lowmem_ui.ui.train.rows_panel import RowsPanel
 from lowmem_ui.ui.train.start_panel import StartPanel
 from lowmem_ui.ui.wiring import Page, Values, only_new, visible_if
 
@@ -57,6 +59,7 @@ class TrainTab:
                 with gr.Accordion("The same on the command line", open=False):
                     self._command = gr.HTML(elem_id="lowmem-command")
                 self._preview = gr.HTML(elem_id="lowmem-preview")
+                self._rows = RowsPanel(page, self._inputs)
 
     def wire(self, show_run: Callable[[str], Values], run_parts: list[Any], tabs: Any, train_more: Any) -> None:
         page, inputs, problem = self._page, self._inputs, self._start.message
@@ -76,6 +79,7 @@ class TrainTab:
         )
         self._data.wire()
         self._goal.wire()
+        self._rows.wire()
 
         def read(values: Values) -> Form:
             if typed := values[self._data.typed].strip():
@@ -87,7 +91,7 @@ class TrainTab:
             *self._start.wire(read, [*inputs.all, self._data.typed], show_run, run_parts),
         ]
         forgotten = [page.on(each, self._forget_plan, [self._shown], [], problem).then for each in outdated]
-        parts = [self._used, self._plan, self._command, self._preview, *inputs.all]
+        parts = [self._used, self._plan, self._command, self._preview, *self._rows.outputs, *inputs.all]
         described = page.on_latest(
             [*inputs.changes, *forgotten],
             self._describe,
@@ -128,7 +132,7 @@ class TrainTab:
             command = planning.command(api.command_line(form.arguments(api)))
         except InputError:  # The run's name is not valid, as the plan will say.
             command = ""
-        yield {self._plan: _WORKING, self._preview: "", self._command: command}
+        yield {self._plan: _WORKING, self._preview: "", self._command: command, **self._rows.emptied()}
         shown.used = used = api.used(form.without(["run"]).arguments(api))
         updates = self._data.draw(form, used) | self._goal.draw(form)
         for name, box in self._inputs.own.items():
@@ -171,7 +175,7 @@ class TrainTab:
             yield self._refusal(error, form)
             return
         plan, preview = outlook["plan"], outlook["preview"]
-        decided = {"method": preview["method"], "max_length": preview["max_length"]}
+        decided = {"method": preview["method"], "max_length": preview["max_length"], "thinking": plan["thinking"]}
         yield {
             self._used: drawing.used(form.own, used["settings"], decided),
             self._plan: planning.plan(plan, measured),
