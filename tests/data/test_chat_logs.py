@@ -106,7 +106,7 @@ def test_sillytavern_gives_the_chosen_swipe_and_its_reasoning(tmp_path):
         line("Baker", "Morning, {{user}}."),
         line("Ann", "Which yeast?"),
         line("Note", "Hidden", is_system=True),
-        line("Baker", "Dried.", swipes=["Any.", "Dried."], swipe_id=1, extra={"reasoning": "It keeps."}),
+        line("BAKER ", "Dried.", swipes=["Any.", "Dried."], swipe_id=1, extra={"reasoning": "It keeps."}),
     ]
     examples, warnings = read_rows(tmp_path, log * 2)
     assert examples == [{"messages": [assistant("Morning, Ann."), *CHAT]}] * 2

@@ -14,8 +14,8 @@ def wrote(row: dict[str, Any]) -> bool:
 
 def read(row: dict[str, Any], transcript: Transcript) -> None:
     messages = kept = row["chat_messages"]
-    if any(message.get("parent_message_uuid") for message in messages):  # Older exports have no branches.
-        nodes = {message["uuid"]: message for message in messages}
+    nodes = {message["uuid"]: message for message in messages if message.get("uuid")}
+    if any(message.get("parent_message_uuid") in nodes for message in messages):  # Older exports have no branches.
         kept = branch(nodes, row.get("current_leaf_message_uuid"), "parent_message_uuid")
     transcript.note(OTHER_VERSION, len(messages) - len(kept))
     for message in kept:

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from lowmem_ui.data.readers.chat_logs.transcript import HIDDEN, MALFORMED, OTHER_VERSION, TOOL, Transcript
-from lowmem_ui.data.readers.column_names import count_known
+from lowmem_ui.data.readers.column_names import count_known, plain
 from lowmem_ui.data.readers.data_file import DataFile
 from lowmem_ui.data.readers.histories import spelled
 from lowmem_ui.data.readers.rows import Rows
@@ -42,6 +42,9 @@ def _is_header(row: Any) -> bool:
 
 def _chat(file: DataFile, spot: str, messages: list[dict[str, Any]]) -> Rows:
     transcript = Transcript(file, spot)
+    spellings: dict[str, str] = {}
+    for message in messages:  # A name that was typed anew in another way is still the same character's.
+        message["name"] = spellings.setdefault(plain(_name(message)), _name(message))
     try:
         shown = [message for message in messages if not message.get("is_system")]
         for message in messages:
