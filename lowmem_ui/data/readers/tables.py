@@ -4,20 +4,23 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, pairwise, repeat
 from typing import IO, Any
 
 from lowmem_ui.data import limits
 from lowmem_ui.data.findings import Findings
-from lowmem_ui.data.readers.column_names import Named, count_known
+from lowmem_ui.data.readers.column_names import PARTS, Named, count_known, plain
 from lowmem_ui.data.readers.rows import Rows
 from lowmem_ui.errors import InputError
 
 Cells = list[str]
 SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
 _SAMPLE_ROWS, _MOST_TITLE_ROWS = 200, 30
+# What a title has and a column's name has not: a date, a version, a label with a colon, or a statement of five words.
+_OF_A_TITLE = re.compile(r"\d{4}|\d[./-]\d|[:：]\s*\S|(?i:\bv(ersion)?\.? ?\d)|^\s*\d+\s*$|^(?!.*\?)\s*(\S+\s+){4}\S")  # noqa: RUF001
+_FENCE = re.compile(r"```\w*\s*")  # It surrounds a table that was copied from a chat.
 _HEADING = re.compile(r"\s*[^\W\d][\w ./#()-]{0,30}(?<!\.)\s*|\s*")
 
 
@@ -53,7 +56,8 @@ def find_dialect(sample: str, named: Named) -> Dialect:
         header, *below = rows[header_index(rows, named) :] or [[]]
         fit = sum(len(row) == len(header) for row in below) / max(len(below), 1)
         skips_spaces = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
-        skips_spaces &= sum(cell.startswith(" ") for row in below for cell in row[1:]) >= len(below) / 4
+        unquoted = [row for row in below if {separator, '"', "\n"}.isdisjoint("".join(row[1:]))]
+        skips_spaces &= sum(cell.startswith(" ") for row in below for cell in row[1:]) >= len(unquoted) / 4
         return Dialect(separator, skips_spaces, count_known(header, named), fit, tuple(header), len(below))
 
     csv.field_size_limit(limits.ROW_CHARACTERS)
@@ -62,20 +66,47 @@ def find_dialect(sample: str, named: Named) -> Dialect:
     )
 
 
-def header_index(rows: list[Cells], named: Named) -> int:
-    """Return the index of the header: the first row with the most recognised column names.
+def header_index(rows: list[Cells], named: Named, set_apart: Collection[int] = ()) -> int:
+    """Return the index of the header: the first row whose names are recognised as the most parts of an example.
 
-    If no row has at least two, it is the first row with as many filled cells as rows usually have.
+    If no row names two parts, it is the first row with as many filled cells as rows usually have, unless that is a
+    title. `set_apart` has the indices of the rows that an empty row follows.
     """
     candidates = rows[:_MOST_TITLE_ROWS]
     widths = [sum(bool(cell.strip()) for cell in row) for row in rows]
     if len(rows) > 1 and widths[0] == len(rows[0]) - 1 == widths[1] - 1 and not rows[0][0] and rows[1][0].isdecimal():
         return 0  # pandas gives its column of row numbers no name.
+    known = [_count_parts(row, named) for row in candidates]
+    if max(known, default=0) > 1:
+        return known.index(max(known))
     usual = Counter(widths).most_common(1)[0][0] if rows else 0
-    known = [count_known(row, named) for row in candidates]
-    first_full = next((index for index in range(len(candidates)) if widths[index] >= usual), 0)
-    best = max(range(len(known)), key=known.__getitem__, default=0)
-    return best if known and known[best] > 1 else first_full
+    full = [index for index in range(len(candidates)) if widths[index] >= usual]
+    if not full or (named and all(column.isdecimal() for _, column in named)):
+        return min(full, default=0)  # A table whose columns go by number may have no header to look for.
+    if named and (with_name := [index for index in full if _has_all(rows[index], named)]):
+        return with_name[0]
+    for index in full:
+        is_title = any(_OF_A_TITLE.search(cell[:200]) for cell in rows[index])
+        is_title |= sum(cell.rstrip().endswith(":") for cell in rows[index]) in range(1, widths[index])
+        is_title |= index in set_apart and index + 1 not in set_apart and not known[index]
+        if not is_title:
+            return index if _could_be_names(rows[index]) else full[0]
+    return full[0]
+
+
+def _count_parts(row: Cells, named: Named) -> int:
+    """Count the parts of an example that a row names. "question" beside its translation is one part, and no header."""
+    parts = PARTS | {plain(name): part for part, name in named}
+    return len({parts.get(plain(cell)) for cell in row if len(cell) < 100} - {None})
+
+
+def _has_all(row: Cells, named: Named) -> bool:
+    return {plain(name) for _, name in named} <= {plain(cell[:200]) for cell in row}
+
+
+def _could_be_names(row: Cells) -> bool:
+    names = [cell.strip().removesuffix(":") for cell in row if cell.strip()]
+    return len(set(names)) == len(names) and all(map(_HEADING.fullmatch, names))
 
 
 def delimited_cells(name: str, stream: IO[str], dialect: Dialect) -> Iterator[tuple[int, Cells]]:
@@ -86,7 +117,8 @@ def delimited_cells(name: str, stream: IO[str], dialect: Dialect) -> Iterator[tu
     reader, line = csv.reader(stream, **options), 1
     try:
         for cells in reader:
-            yield line, cells
+            if not (len(cells) == 1 and _FENCE.fullmatch(cells[0])):
+                yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
         if "limit" in str(error):
@@ -98,24 +130,29 @@ def delimited_cells(name: str, stream: IO[str], dialect: Dialect) -> Iterator[tu
 
 
 def table_rows(name: str, cells: Iterable[tuple[int, Cells]], unit: str, named: Named, findings: Findings) -> Rows:
+    """Yield the rows below the header. The `unit` is "line" for a text file, and "row" for a sheet."""
     numbered = (entry for entry in cells if _has_content(entry[1]))
     sample = list(islice(numbered, _SAMPLE_ROWS))
     rows = [row for _, row in sample]
     if not rows:
         return
-    header = rows[start := header_index(rows, named)]
+    set_apart = {index for index, (above, below) in enumerate(pairwise(sample)) if below[0] > above[0] + 1}
+    header = rows[start := header_index(rows, named, set_apart)]
+    width = max(map(len, rows)) if unit == "row" else len(header)
     if named and all(column.isdecimal() and column not in header for _, column in named):
-        names, header = [str(number + 1) for number in range(len(header))], []
+        names, header = [str(number + 1) for number in range(width)], []
     else:
-        names, start = _column_names(header), start + 1
+        names, start = _column_names(header + [""] * (width - len(header))), start + 1
     if title := [row for row in rows[: start - bool(header)] if not row[0].startswith("sep=")]:
         findings.remark(f'{name}: the {unit}s above the table, from "{" ".join(title[0]).strip()[:40]}", are not read.')
     for number, row in chain(sample[start:], numbered):
+        if unit == "row":  # A sheet has no separator to misread, so a cell beyond the header is in an unnamed column.
+            names += [f"(column {column + 1})" for column in range(len(names), len(row))]
         if _has_content(row[len(names) :]):
             reason = "it has more cells than the header; a cell that holds the separator needs quotes around it"
             findings.skip(f"{name}, {unit} {number}", reason)
         elif row != header:  # Concatenated files repeat the header.
-            record = dict(zip(names, chain(row, [""] * len(names)), strict=False))
+            record = dict(zip(names, chain(row, repeat("")), strict=False))
             yield f"{unit} {number}", {key: cell for key, cell in record.items() if cell or not key.startswith("(")}
 
 
@@ -124,13 +161,13 @@ def _column_names(header: Cells) -> list[str]:
 
     A repeated name gets a trailing space, so that its column is kept and can later be reported as ambiguous.
     """
-    names: list[str] = []
+    names: dict[str, None] = {}
     for number, name in enumerate(header, 1):
         name = name.strip() or f"(column {number})"
         while name in names:
             name += " "
-        names.append(name)
-    return names
+        names[name] = None
+    return list(names)
 
 
 def _has_content(cells: Cells) -> bool:
