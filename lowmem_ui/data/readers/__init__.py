@@ -8,13 +8,17 @@ class Reader(NamedTuple):
     module: str
     suffixes: tuple[str, ...]
     signatures: tuple[bytes, ...] = ()  # Leading bytes that identify such a file, whatever its name.
+    is_packed: bool = False  # If so, the module also has `unpacked_bytes(stream)`.
 
 
 # A file is read by the first reader that matches it, or by the last one if none does.
 READERS = (
-    Reader("books", (".epub",)),
-    Reader("workbooks", (".xlsx",), (b"PK\x03\x04",)),
-    Reader("parquet", (".parquet",), (b"PAR1",)),
+    Reader("pdfs", (".pdf",), (b"%PDF-",)),
+    Reader("word", (".docx",), is_packed=True),
+    Reader("books", (".epub",), is_packed=True),
+    Reader("workbooks", (".xlsx",), (b"PK\x03\x04",), is_packed=True),
+    Reader("parquet", (".parquet",), (b"PAR1",), is_packed=True),
+    Reader("web_pages", (".html", ".htm", ".xhtml")),
     Reader("texts", (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".tab", ".txt", ".text", ".md", ".markdown")),
 )
 SUFFIXES = tuple(suffix for reader in reversed(READERS) for suffix in reader.suffixes)
