@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from lowmem_ui import api
 from lowmem_ui.data import limits, sources
 from lowmem_ui.data.findings import Findings
+from lowmem_ui.data.readers.data_file import DataFile
 from lowmem_ui.data.shapes.examples import Examples
 from lowmem_ui.data.sources import find_files
 from lowmem_ui.settings.schema import Recipe
@@ -154,6 +155,58 @@ def test_numbers_stay_as_typed_in_json_and_as_shown_in_a_workbook(read):
     assert read("a.xlsx", content.getvalue())[0] == chats([("?", each[2]) for each in cases] + [("?", "2024-02-01")])
 
 
+def first_row(tmp_path, kind, rows, **settings):
+    path = tmp_path / f"a.{kind}"
+    path.write_bytes(workbook(Data=rows) if kind == "xlsx" else table(rows, delimiter=";").encode())
+    return next(DataFile(path, path.name, Recipe(**settings), findings := Findings()).rows())[1], findings.warnings()
+
+
+@pytest.mark.parametrize("kind", ["csv", "xlsx"])
+@pytest.mark.parametrize(
+    "titles",
+    [
+        [("Shop talk", "As of 1.3.")],
+        [("Shop talk", "March 2026"), ("Author: Ann", "v2")],
+        [("Author:", "Ann"), ("Made", "2026-03-01")],
+        [("Shop talk", "Draft"), ()],
+        [("What people ask in the shop", "Draft", "Private")],
+        [("Questions", "2026")],
+    ],
+)
+def test_a_title_of_several_cells_is_not_taken_for_a_header_of_unknown_names(titles, kind, tmp_path):
+    row, (warning,) = first_row(tmp_path, kind, [*titles, ("Heard", "Said"), ("Hi", "Ahoy"), *PAIRS])
+    assert row == {"Heard": "Hi", "Said": "Ahoy"}
+    assert f'above the table, from "{titles[0][0]}' in warning
+
+
+@pytest.mark.parametrize(
+    ("header", "settings"),
+    [(("Heard", "Said"), {}), (("Heard in 2026", "Said"), {"text_column": "said"}), (("Heard:", "Said:"), {})],
+)
+def test_a_header_is_not_taken_for_a_title(header, settings, tmp_path):
+    rows = [header, ("Hi", "Ahoy"), ("question", "query"), *PAIRS]
+    assert first_row(tmp_path, "csv", rows, **settings) == (dict(zip(header, rows[1], strict=True)), [])
+
+
+def test_a_table_without_a_header_keeps_a_first_row_that_looks_like_a_title(read):
+    pairs = [("The year?", "2026"), ("Hi", "Ahoy")]
+    assert read("a.csv", table(pairs), prompt_column="1", answer_column="2")[0] == chats(pairs)
+
+
+def test_a_table_of_unknown_names_is_chosen_over_a_sheet_of_notes(tmp_path):
+    (path := tmp_path / "a.xlsx").write_bytes(workbook(Notes=[("Milk",), ("Tea",)], Data=[("Heard", "Said"), *PAIRS]))
+    assert next(DataFile(path, "a", Recipe(), Findings()).rows())[1] == {"Heard": PAIRS[0][0], "Said": PAIRS[0][1]}
+
+
+def test_a_space_after_the_separator_is_dropped_where_only_unquoted_cells_have_it(read):
+    content = "q, a\n" + 'Tea?,"Yes, please"\n' * 9 + "Who?, 007\n"
+    assert read("a.csv", content)[0][-1:] == chats([("Who?", "007")])
+
+
+def test_a_fence_around_a_table_is_no_row(read):
+    assert read("a.csv", "```csv\ntext\nHi\n```\n") == ([{"text": "Hi"}], "")
+
+
 def test_tabs_with_no_quoting_keep_their_quotes(read):
     assert read("a.tsv", 'q\ta\n"Hi," he said\t"Bye\n')[0] == chats([('"Hi," he said', '"Bye')])
 
@@ -275,7 +328,7 @@ REFUSED = [
     ("a.xlsx", workbook(One=TITLED, Two=TITLED), '"One", "Two". Choose one with --sheet'),
     ("a.xlsx", "question,answer", "not an Excel workbook"),
     ("a.parquet", parquet(ROWS)[:-20], "is damaged"),
-    ("a.docx", "text", "Save it as one of"),
+    ("a.odt", "text", "Save it as one of"),
     ("a.txt", bytes(range(256)) * 8, "does not hold text"),
 ]
 
