@@ -137,10 +137,7 @@ class Tally:
     def shares(self, weights: Mapping[DataFile, float]) -> list[Share]:
         learned = {file: part.num_learned * part.scale * weights[file] for file, part in self._parts.items()}
         total = sum(learned[file] * part.stands_for for file, part in self._parts.items()) or 1
-        return [
-            Share(name=file.name, weight=weights[file], share=amount / total)
-            for file, amount in learned.items()
-        ]
+        return [Share(name=file.name, weight=weights[file], share=amount / total) for file, amount in learned.items()]
 
     def histogram(self) -> list[Bar]:
         below = min(self.lengths) - 1

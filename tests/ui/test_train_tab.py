@@ -158,3 +158,13 @@ def test_data_is_added_to_and_browsed_for_and_what_was_chosen_for_it_stays(app, 
         drop(page, things / "more.csv")
         expect(preview).to_contain_text("3 examples")
         expect(cell(page, "Prompt column")).to_contain_text("leftyours")
+
+        press(page, "Settings for more.csv")
+        choose(page, "Its prompt column", "right")
+        choose(page, "Its answer column", "left")
+        type_in(page, "Its weight", 4)
+        press(page, "Use these for this file")
+        expect(preview.locator("table")).to_contain_text(re.compile(r"more.csv6\d%, at weight 4"))
+        unfold(page, "Look at any row")
+        type_in(page, "Search the data", "more.csv", then="Enter")
+        expect(page.locator("#lowmem-rows mark")).to_have_text(["No<|end|>"])
