@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from IPython.display import HTML, display
 
 from lowmem_ui import api, folders, proxies
 from lowmem_ui.api.choosing import parse_settings
-from lowmem_ui.data.sources import Data, data_name
+from lowmem_ui.data.sources import Data, data_name, names_in
+from lowmem_ui.data_source import Source
 from lowmem_ui.folders import PathLike
 from lowmem_ui.models.base import typed_name
 from lowmem_ui.runs import backup as backups
@@ -73,7 +75,7 @@ def _require_same(run: RunFolder, model: PathLike, data: Data, recipe: Recipe, o
     are_same = {
         **{name: getattr(record.recipe, name) == value for name, value in settings.items()},
         "model": record.base.name in (typed_name(str(model)), str(folders.typed_path(model))),
-        "data": record.data_name == data_name(data),
+        "data": record.data_name == data_name(data) and _own_settings(record.data) == _own_settings(data),
         "eval_data": data_name(record.eval_data) == data_name(eval_data) or (record.start_from and not eval_data),
         "start_from": bool(record.start_from) == bool(options.get("start_from")),
     }
@@ -82,6 +84,10 @@ def _require_same(run: RunFolder, model: PathLike, data: Data, recipe: Recipe, o
             f"{run.path} holds a run with another {' and '.join(changed)}. To go on with it, put that back. "
             "For a new run, give a new name and a new backup folder."
         )
+
+
+def _own_settings(data: Data) -> list[Mapping[str, str]]:
+    return [settings for _, settings in map(Source.parse, names_in(data)) if settings]
 
 
 def watch(run: PathLike) -> dict[str, Any]:

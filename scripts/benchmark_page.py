@@ -5,6 +5,7 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from playwright.sync_api import Request
 
@@ -17,7 +18,9 @@ _SECONDS = 30
 
 
 def fill(runs: Path, count: int) -> None:
-    steps = (StepTaken(step=step, loss=1 / step, tokens=9, seconds=1, peak_ram_bytes=1) for step in range(1, 1001))
+    alike: dict[str, Any] = {"tokens": 9, "seconds": 1, "peak_ram_bytes": 1}
+    alike["metrics"] = {"reward_accuracy": 0.5, "reward_margin": 0.1}  # The stored run is one of DPO.
+    steps = (StepTaken(step=step, loss=1 / step, **alike) for step in range(1, 1001))
     events = "".join(map(event_line, steps))
     for number in range(count):
         run = shutil.copytree(ROOT / "tests/stored/format-1/backup", runs / f"run-{number}")

@@ -1,4 +1,4 @@
-"""Puts six kinds of chat through real chat templates: python -m scripts.sweep_templates [--folder F]
+"""Puts seven kinds of chat through real chat templates: python -m scripts.sweep_templates [--folder F]
 
 It takes every .jinja file in the given folders, or else in the installed TRL and axolotl. A template comes without
 its tokenizer, so each gets a small one in which its tags are special tokens, and whose only stated stop token is EOS.

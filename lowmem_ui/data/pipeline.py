@@ -83,7 +83,8 @@ class Pipeline:
         """A model that thinks but has no switch has only one prompt, so if any row has reasoning, all rows think."""
         template = encoder.template
         if not template.setting and template.habits.prompt_invites_thought:
-            turns = (turn for file in reader.files for chat in _chats_in(reader, file) for turn in chat["messages"])
+            examples = (side for file in reader.files for each in _ahead(reader, file) for side in sides_of(each))
+            turns = (turn for example in examples for turn in example.get("messages", []))
             if any(map(template.has_reasoning, turns)):
                 template.setting = "on"
 
@@ -97,9 +98,9 @@ class Pipeline:
         needed, files = 0, mixing.sample_of(reader.files)
         for file in files:
             lengths, num_characters = [0], 0
-            for chat in itertools.islice(_chats_in(reader, file), _LENGTH_SAMPLE):
+            for chat in itertools.islice(_ahead(reader, file), _LENGTH_SAMPLE):
                 with contextlib.suppress(Unusable):
-                    lengths.append(max(map(encoder.length_of, sides_of(chat))))
+                    lengths.append(max(map(encoder.length_of, sides_of(chat))) if "messages" in chat else 0)
                 if (num_characters := num_characters + size_of(chat)) > _LENGTH_SAMPLE_CHARACTERS / len(files):
                     break
             needed = max(needed, int(np.quantile(lengths, 0.98, method="higher")))
@@ -179,11 +180,11 @@ class Pipeline:
             )
 
 
-def _chats_in(reader: Examples, file: DataFile) -> Iterator[Example]:
-    """Yield a file's chats, to look ahead. A file that begins with plain text is taken to have none."""
+def _ahead(reader: Examples, file: DataFile) -> Iterator[Example]:
+    """Yield the examples of a file that may hold chats, to look ahead."""
     if file.path.suffix.lower() not in _DOCUMENTS:  # These can be slow to read.
         with contextlib.suppress(InputError):  # Reading it in earnest reports that.
-            yield from itertools.takewhile(lambda each: "messages" in each, (each for _, each in reader.of_file(file)))
+            yield from (example for _, example in reader.of_file(file))
 
 
 def split(count: int, recipe: Recipe) -> tuple[list[int], list[int]]:

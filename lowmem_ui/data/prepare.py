@@ -84,10 +84,12 @@ def _survey(request: DataRequest, send: jobs.Send[Survey]) -> None:
     (pipeline, reader), recipe, folder = _opened(request), request.recipe, request.store_in
     others = pipeline.reader(request.eval_files) if request.eval_files else None
     tally = _take(pipeline, reader, folder and folder / "examples.jsonl")
-    judged = _take(pipeline, others, folder and folder / "held-out-examples.jsonl") if others else tally
+    with pipeline.encoder.template.leaving_the_export_alone() if pipeline.encoder else contextlib.nullcontext():
+        judged = _take(pipeline, others, folder and folder / "held-out-examples.jsonl") if others else tally
     distinct, held_out = (list(range(len(each.places))) for each in (tally, judged))
     if not others:
-        distinct, held_out = split(len(tally.places), recipe)
+        sides = split(tally.chats[-1] + 1, recipe)
+        distinct, held_out = (np.flatnonzero(np.isin(tally.chats, side)).tolist() for side in sides)
     _warn_of_overlap(pipeline, {tally.identities[number] for number in distinct}, judged, held_out)
 
     # Weights apply after the split, so that no copy of a held-out example is trained on.

@@ -82,6 +82,9 @@ class Tally:
         self.lengths = array("i")  # Of each row.
         self.identities, self.learned = array("q"), array("i")  # A hash and the learned tokens of each example.
         self.places: list[str] = []
+        # A number for each example, which the rows of one chat share where each holds the turns of the one before.
+        self.chats = array("i")
+        self._last_turns: tuple[str, list[str]] = ("", [])
         self.shown: list[Shown] = []
         self._num_firsts = 0  # How many of those, at the front, are the first of their files.
         self.opening: list[int] | None = None  # The tokens with which every example begins.
@@ -102,6 +105,11 @@ class Tally:
         self._seen.add(identity)
         self.identities.append(identity)
         self.places.append(place)
+        row, turns = place.partition(", part ")[0], [turn["content"] for turn in example.get("messages", [])]
+        last_row, last_turns = self._last_turns
+        goes_on = row == last_row and 0 < len(last_turns) < len(turns) and turns[: len(last_turns)] == last_turns
+        self.chats.append(self.chats[-1] + (not goes_on) if self.chats else 0)
+        self._last_turns = row, turns
         self.learned.append(
             sum(len(labels) - labels.count(IGNORED) for labels in (each.get("labels", []) for each in sides))
         )

@@ -54,6 +54,8 @@ def summaries() -> tuple[list[RunSummary], list[str]]:
                 found.append(_summary(path, recorded_at))
             except (InputError, OSError) as error:
                 problems.append(str(error))
+            except (KeyError, TypeError, ValueError) as error:  # One odd run must not take the whole page down.
+                problems.append(f"The run {path} cannot be read ({error!r}). Its checkpoints can still be exported.")
     return found, problems
 
 

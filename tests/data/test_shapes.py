@@ -212,3 +212,8 @@ def test_calls_and_results_among_the_parts_become_turns(call, result, tool, tmp_
 def test_columns_are_known_in_other_languages(names, tmp_path):
     row = dict(zip(names.split(), ["Which yeast?", "Dried."], strict=True))
     assert read_table(tmp_path, [row])[0] == [{"messages": [ASK, GOOD]}]
+
+
+def test_a_short_answer_that_kto_data_calls_bad_is_not_taken_for_a_class(tmp_path):
+    rows = [{"prompt": f"Is it {word}?", "completion": word, "label": word == "Yes"} for word in ("Yes", "No")]
+    assert [each["messages"][-1]["content"] for each in read_rows(tmp_path, rows)[0]] == ["Yes"]

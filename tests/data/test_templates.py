@@ -226,3 +226,47 @@ def test_llama_cpp_builds_the_same_prompt_from_a_template_with_every_adaptation(
         ["llama-cli", "-m", gguf, *asked], capture_output=True, stdin=subprocess.DEVNULL, check=True
     )
     assert rb"user\nRules\n\nIs it?<|turn|>\n<|start|>assistant\nNow." in result.stdout + result.stderr
+
+
+def test_the_indent_of_an_earlier_answer_is_learned_and_a_mention_of_the_tags_is_no_thought():
+    encoder, answers = encoder_for("checks turns"), ["    x = 1", "Open with <think> and close with </think> then."]
+    rows = encoder.encode("here", {"messages": [turn for answer in answers for turn in exchange(answer)]})
+    assert [each.lstrip("\n") for each in learned(encoder.tokenizer, rows)] == [f"{each}<|turn|>" for each in answers]
+
+
+def test_an_answer_is_never_learned_inside_a_thought_that_the_template_opens_and_leaves_open():
+    opens = "{{ '<think>\n' if m.role == 'assistant' and loop.last }}{{ m.content }}"
+    encoder = encoder_for(turns_of(opens, prompt="<think>\n"))
+    assert learned(encoder.tokenizer, encoder.encode("here", {"messages": exchange()})) == ["</think>\n\nYes<|turn|>"]
+
+
+def test_reasoning_keeps_its_markup_where_the_template_hides_the_earlier_thoughts_only_afterwards():
+    shown = "{% if m.reasoning_content and loop.index >= ns.last %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    last = "{% set ns = namespace(last=0) %}{% for m in messages %}{% if m.role == 'assistant' %}"
+    last += "{% set ns.last = loop.index %}{% endif %}{% endfor %}"
+    encoder = encoder_for(turns_of(shown + "{{ m.content }}", before=last))
+    rows = encoder.encode("here", {"messages": exchange(reasoning_content="So") + exchange(reasoning_content="Hm")})
+    assert learned(encoder.tokenizer, rows) == [f"<think>{each}</think>Yes<|turn|>" for each in ("So", "Hm")]
+
+
+def test_a_pair_has_one_prompt_and_is_compared_where_it_first_differs():
+    encoder = encoder_for("switch in the header, off by default")
+    chosen, rejected = exchange(reasoning_content="So") + exchange("Fine"), exchange("No") + exchange("Fine")
+    (pair,) = encoder.encode("here", {"messages": chosen, "rejected": {"messages": rejected}})
+    assert all("Think." in encoder.tokenizer.decode(side["input_ids"]) for side in (pair, pair["rejected"]))
+    assert [learned(encoder.tokenizer, [side])[0][-11:] for side in (pair, pair["rejected"])] == [
+        "Yes<|turn|>",
+        "No<|turn|>",
+    ]
+
+
+def test_held_out_chats_stay_whole_and_apart_and_have_no_say_in_the_export(tiny_model, tmp_path):
+    model = tiny_model(vocabulary="llama3", template=HABITS["switch"], max_position_embeddings=8192)
+    thoughts = ["so " * 1100, "Hm", "Ah"]
+    reasoned = save(
+        tmp_path, *([turn for each in thoughts for turn in exchange(str(n), reasoning_content=each)] for n in range(4))
+    )
+    preview = api.preview(reasoned, model, eval_fraction=0.1)
+    assert (preview["num_examples"], preview["num_held_out"], preview["max_length"] > 1024) == (12, 3, True)
+    (tmp_path / "plain").mkdir()
+    assert api.preview(save(tmp_path / "plain", exchange()), model, eval_data=reasoned)["thinking"] == "off"

@@ -95,3 +95,13 @@ def test_deleting_an_export_spares_what_the_user_changed_and_any_runs_base(run, 
     with pytest.raises(api.InputError, match="base model of the run"):
         for_page.delete_export(str(base))
     assert ([each["folder"] for each in for_page.exports()], plain.exists()) == ([str(base)], False)
+
+
+def test_a_run_whose_events_do_not_suit_it_is_named_and_the_others_are_listed(run):
+    other = RunFolder(shutil.copytree(run.path, folders.runs() / "odd"))
+    other.write_record(run.record.model_copy(update={"recipe": run.record.recipe.model_copy(update={"method": "dpo"})}))
+    glance = for_page.glance()
+    assert ([each["name"] for each in glance["runs"]], "odd cannot be read" in glance["problems"][0]) == (
+        ["mine"],
+        True,
+    )

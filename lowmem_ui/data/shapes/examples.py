@@ -162,7 +162,9 @@ class Examples:
         for name in row:
             if labels.is_label(name) and name not in vars(found).values():
                 if (file.path, name) not in self._judges:
-                    self._judges[file.path, name] = labels.judges_answers(self._labelled(file, name))
+                    # These are KTO's own formats, where even "No" beside false is a verdict and not a class.
+                    is_kto = "kto" in plain(name) or (found.answer == "completion" and isinstance(row[name], bool))
+                    self._judges[file.path, name] = is_kto or labels.judges_answers(self._labelled(file, name))
                 if self._judges[file.path, name] and labels.says_bad(name, row[name]):
                     raise Unusable(f'the column "{name}" marks the answer as bad; rename it if it means something else')
 

@@ -7,6 +7,7 @@ They use only the Jinja that llama.cpp has too.
 import copy
 import itertools
 import json
+from typing import Any
 
 from lowmem_ui.data.readers.rows import Message
 
@@ -93,6 +94,12 @@ def with_switch_set(template: str, variable: str, *, to: bool) -> str:
     """
     setting = f"{{%- set {variable} = {str(to).lower()} %}}"
     return (f"{{%- if {variable} is not defined %}}{setting}{{%- endif %}}" if to else setting) + template
+
+
+def with_whole_descriptions(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Give each tool the fields that some templates insist on."""
+    empty = {"description": "", "parameters": {"type": "object", "properties": {}, "required": []}}
+    return [{**tool, "function": empty | tool["function"]} for tool in tools]
 
 
 def with_call_ids(messages: list[Message]) -> list[Message]:

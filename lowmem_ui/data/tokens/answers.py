@@ -54,20 +54,23 @@ class Answers:
     def rows(self, messages: list[Message], tools: Any) -> Iterator[ChatRow]:
         """Yield rows in which each of the chat's answers is learned once, from the last row to the first."""
         waiting = [turn for turn, message in enumerate(messages) if is_learned(message)]
+        written = {turn: self._written(messages, tools, turn) for turn in waiting[:-1]}
         while waiting:
             chat, thinks = messages[: (last := waiting.pop()) + 1], self._template.thinks_in(messages[last])
             ending = self._ending(chat, tools)
             start = len(ending.prompt + ending.empty_thought)
-            spans = {turn: self._span_in(ending.prompt, chat, tools, turn) for turn in waiting}
+            spans = {turn: self._span_in(ending.prompt, chat, tools, turn, written[turn]) for turn in waiting}
             waiting = [turn for turn, span in spans.items() if span is None]
             learned = [*filter(None, spans.values()), (start, start + len(ending.answer + ending.stop))]
             context: list[Message] = [{**each, "weight": 0} if n in waiting else each for n, each in enumerate(chat)]
             yield ChatRow(context, "".join(vars(ending).values()), learned, thinks)
 
-    def text(self, messages: list[Message], tools: Any) -> str:
-        """Return the text of the chat's last row, which is quicker than finding what is learned in it."""
-        last = max((turn for turn, message in enumerate(messages) if is_learned(message)), default=None)
-        return "" if last is None else "".join(vars(self._ending(messages[: last + 1], tools)).values())
+    def longest_text(self, messages: list[Message], tools: Any) -> str:
+        """Return a text as long as the chat's longest row, or a little longer, without laying the rows out."""
+        turns = [turn for turn, message in enumerate(messages) if is_learned(message)]
+        text = "".join(vars(self._ending(messages[: turns[-1] + 1], tools)).values()) if turns else ""
+        thoughts = (messages[turn].get("reasoning_content", "") for turn in turns)
+        return text + max((each for each in thoughts if each not in text), key=len, default="")
 
     def _ending(self, chat: list[Message], tools: Any) -> _Ending:
         *before, answer = chat
@@ -80,6 +83,8 @@ class Answers:
             between, written = "", f"{opening}{reasoning}{markup.closing}{written.lstrip()}"
         elif not reasoning and not between and thinks and (not opening or self._habits.markup):
             between = opening + markup.closing
+        elif not reasoning and not between and not opening:  # The prompt cannot be made to close the thought.
+            written = markup.closing.lstrip() + written
         if thinks and prompt.endswith("\n"):  # Two line breaks would become one token, which no prompt ends with.
             between = between.lstrip("\n")
         typed = len(self._stop.findall(json.dumps(answer, ensure_ascii=False)))
@@ -98,6 +103,15 @@ class Answers:
         has_reasoning = "reasoning_content" in chat[-1] and self._habits.reasoning_field
         if whole.startswith(prompt) and (has_reasoning or not self._habits.is_for_thinking):
             return "", whole[len(prompt) :]
+        if not whole.startswith(prompt) and chat[:-1] != [QUESTION]:
+            # The earlier turns are shown otherwise once this answer follows them, so it is rendered without them.
+            alone = self._template.prompt([QUESTION], tools, thinks=thinks)
+            between, written = self._after(alone, [QUESTION, chat[-1]], tools, thinks=thinks)
+            opening = (self._habits.markup or THINK_TAGS).opening
+            is_open, was_open = map(self._habits.ends_in_a_thought, (prompt, alone))
+            if has_reasoning and is_open != was_open:
+                written = written.removeprefix(opening.strip()).lstrip() if is_open else opening + written
+            return between * (is_open == was_open), written
         # The answer begins where the chat first differs from one with a plain marker in its place.
         marker: Message = {"role": "assistant", "content": MARK}
         if has_reasoning:
@@ -109,19 +123,32 @@ class Answers:
         is_thought = "think" in between.lower()
         return between * is_thought, whole[len(prompt) + len(between) * is_thought :]
 
-    def _span_in(self, prompt: str, chat: list[Message], tools: Any, turn: int) -> Span | None:
+    def _written(self, messages: list[Message], tools: Any, turn: int) -> str:
+        """Return what the model must write for an answer, up to its stop token."""
+        asked = max((number for number in range(turn) if messages[number]["role"] == "user"), default=turn - 1)
+        return self._ending([QUESTION, *messages[asked + 1 : turn + 1]], tools).answer
+
+    def _span_in(self, prompt: str, chat: list[Message], tools: Any, turn: int, written: str) -> Span | None:
         """Return where an earlier answer and a stop token stand in a row's prompt, or None if they do not."""
-        answer, thinks = chat[turn], self._template.thinks_in(chat[-1])
+        answer, thinks, words = chat[turn], self._template.thinks_in(chat[-1]), written.strip()
         if self._habits.switch and self._template.thinks_in(answer) != thinks:
             return None
-        asked = max((number for number in range(turn) if chat[number]["role"] == "user"), default=turn - 1)
-        written = self._ending([QUESTION, *chat[asked + 1 : turn + 1]], tools).answer.strip()
+        ends = {start: self._stop_after(prompt, start + len(words)) for start in _occurrences(words, prompt)}
+        if not any(ends.values()):
+            return None
+        # The same words may stand elsewhere too, as in a question, so a marker shows which are this answer.
         marked = self._template.prompt([*chat[:turn], _marked(answer), *chat[turn + 1 : -1]], tools, thinks=thinks)
-        inside = _shared_length(prompt, marked)  # The same words may stand elsewhere too, as in a question.
-        start = prompt.rfind(written, 0, inside + len(written) + len(_leading_space(prompt[inside:])))
-        end = start + len(written)
-        stop = self._stop.match(prompt, end + len(_leading_space(prompt[end:])))
-        return (start, stop.end()) if start >= 0 and inside < end and stop else None
+        inside = _shared_length(prompt, marked)
+        start = max((each for each in ends if each <= inside + len(_leading_space(prompt[inside:]))), default=None)
+        if start is None or inside >= start + len(words) or not ends[start]:
+            return None
+        indent = _leading_space(written)
+        return start - len(indent) * prompt.endswith(indent, 0, start), ends[start]
+
+    def _stop_after(self, text: str, position: int) -> int:
+        """Return where a stop token ends that follows `position` after nothing but space, or 0 if none does."""
+        found = self._stop.match(text, position + len(_leading_space(text[position : position + 1000])))
+        return found.end() if found else 0
 
     @cached_property
     def _after_a_call(self) -> str:
@@ -152,6 +179,12 @@ def _before_tag(text: str, position: int) -> int:
     """Move a position that falls within a tag, such as <tool_call>, back to the tag's start."""
     tag = re.search(r"<[^<>\s]*$", text[max(position - 40, 0) : position])
     return position - len(tag[0]) if tag else position
+
+
+def _occurrences(words: str, text: str) -> Iterator[int]:
+    start = -1
+    while words and (start := text.find(words, start + 1)) >= 0:
+        yield start
 
 
 def _leading_space(text: str) -> str:

@@ -18,6 +18,7 @@ _T = TypeVar("_T")
 # A chat is cut to this many characters per token of max_length before it is tokenised, since tokenising takes about 100
 # bytes of memory for each byte of text.
 _MOST_CHARACTERS_A_TOKEN = 32
+_FEW_ROWS = 4
 # Where a text may be split, best first: after a paragraph, a line, a sentence or a word.
 _BOUNDARIES = [re.compile(end) for end in (r"\n[ \t]*\n+", r"\n", r"[.!?](?= )|\u3002", r"(?<=\S)(?= )")]
 # How the common chat templates open a turn.
@@ -70,7 +71,7 @@ class Encoder:
 
     def length_of(self, example: Example) -> int:
         """Return a chat's length in tokens, or for a very long chat an estimate that shows it to be too long."""
-        text = self._suitably(example, lambda chat: self._answers.text(chat["messages"], chat.get("tools")))
+        text = self._suitably(example, lambda chat: self._answers.longest_text(chat["messages"], chat.get("tools")))
         return max(len(self._tokens(text[: self._most_characters])), len(text) // _MOST_CHARACTERS_A_TOKEN)
 
     def _suitably(self, example: Example, action: Callable[[Example], _T]) -> _T:
@@ -121,12 +122,17 @@ class Encoder:
 
     def _preference(self, place: str, example: Example) -> Example:
         """Tokenise both sides of a preference pair. A pair is never split, since only its ending tells them apart."""
-        sides = [self._chat(place, side) for side in sides_of(example)]
+        turns = [turn for side in sides_of(example) for turn in side["messages"]]
+        with self.template.thinking_throughout(if_any=turns):  # Both answers must follow the same prompt.
+            sides = [self._chat(place, side) for side in sides_of(example)]
         if not all(sides):
             raise Unusable("it has no answer to learn")
         if any(len(rows) > 1 for rows in sides):
-            self.findings.add("The model's template lets only the last answers be compared in {}.", place, "pair")
-        chosen, rejected = (rows[-1] for rows in sides)
+            self.findings.add(
+                "The model's template lets only the first answers that differ be compared in {}.", place, "pair"
+            )
+        pairs = list(zip(sides[0], sides[1], strict=False))
+        chosen, rejected = next((pair for pair in pairs if pair[0]["input_ids"] != pair[1]["input_ids"]), pairs[-1])
         if chosen["input_ids"] == rejected["input_ids"] and set(chosen["labels"]) != {IGNORED}:
             raise Unusable(f"its two answers do not differ within max_length ({self.max_length} tokens)")
         return {**chosen, "rejected": rejected}
@@ -140,7 +146,8 @@ class Encoder:
 
     def _rows_of(self, chat: Example) -> list[ChatRow]:
         messages, tools = chat["messages"], chat.get("tools")
-        if self._learn_prompts and messages[-1]["role"] != "assistant":
+        has_reasoning = any("reasoning_content" in each for each in messages)
+        if self._learn_prompts and messages[-1]["role"] != "assistant" and not has_reasoning:
             return [ChatRow(messages, self.template.render(messages, tools), [], thinks=False)]
         return list(self._answers.rows(messages, tools))
 
@@ -148,6 +155,11 @@ class Encoder:
         shown = rows[0].messages if rows else []
         if rows and len(shown) < len(chat["messages"]):
             self.findings.add("The turns after the last answer to learn are left out of {}.", place, "chat")
+        if len(rows) > _FEW_ROWS:
+            sentence = "The model's template needs a row for each answer of {}, so they take several times as long."
+            self.findings.add(sentence, place, "chat")
+        if self._learn_prompts and any(turn.get("weight") == 0 for turn in chat["messages"]):
+            self.findings.add("Learning everything also teaches the answers marked as context in {}.", place, "chat")
         squeezed = "".join("".join(row.text.split()) for row in rows)
         turns = [turn for turn in shown if turn["role"] != "tool"]  # A template may escape a tool's result.
         if any("".join(turn["content"].split()) not in squeezed for turn in turns):

@@ -114,6 +114,12 @@ class Habits:
     def takes_several_calls(self) -> bool:
         return self._shows_tools(["call00001", "call00002"])
 
+    @cached_property
+    def takes_words_beside_a_reasoned_call(self) -> bool:
+        call = {"id": "call00001", "type": "function", "function": {"name": "look", "arguments": {}}}
+        answer = {**_MARKED_ANSWER, "tool_calls": [call], self.reasoning_field or "reasoning_content": "So"}
+        return self._shows([QUESTION, answer])
+
     def _shows_tools(self, ids: list[str | None]) -> bool:
         """Whether the tool's description, each call's argument and each result are rendered."""
         parameters = {"type": "object", "properties": {"of": {"type": "string", "description": "What"}}}

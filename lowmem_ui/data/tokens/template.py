@@ -1,8 +1,10 @@
 """A model's chat template as training uses it, and the template that makes the export build the same prompts."""
 
+import contextlib
 import itertools
 import json
 import re
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from lowmem_ui.data.findings import Findings
@@ -16,7 +18,7 @@ from lowmem_ui.models.tokenizer import MARK
 Thinking = Literal["on", "off", "both"]
 
 # Data that was made from a prompt which opened the thought has only its closing tag.
-_THOUGHT = re.compile(r"\s*(?:<think>)?(.*?)</think>\s*", re.S)
+_THOUGHT = re.compile(r"\s*(?:<think>)?((?:(?!<think>).)*?)</think>\s*", re.S)
 _REMARKS = {
     TOOLS_AS_TEXT: "This model's template has no place for these tools, so they are written out as text.",
     ALTERNATE: "This model's template needs the user and the assistant to take turns, so some turns are joined.",
@@ -50,6 +52,23 @@ class Template:
     def thinks_in(self, answer: Message) -> bool:
         return "reasoning_content" in answer or (self.setting == "on" and self.habits.is_for_thinking)
 
+    @contextlib.contextmanager
+    def thinking_throughout(self, *, if_any: list[Message]) -> Iterator[None]:
+        """Within the block, train every answer in the thinking mode if any of these messages has reasoning."""
+        setting = self.setting
+        self.setting = "on" if any(map(self.has_reasoning, if_any)) else setting
+        try:
+            yield
+        finally:
+            self.setting = setting
+
+    @contextlib.contextmanager
+    def leaving_the_export_alone(self) -> Iterator[None]:
+        """The rows that are made within the block have no say in whether the export thinks."""
+        modes, has_reasoned = set(self.modes), self.has_reasoned
+        yield
+        self.modes, self.has_reasoned = modes, has_reasoned
+
     def in_its_fields(self, message: Message, *, with_reasoning: bool = True) -> dict[str, Any]:
         """Return a message with its reasoning under the name that the template reads, or without if there is none."""
         turn = dict(message)
@@ -66,10 +85,11 @@ class Template:
         """
         messages, tools = [self._with_reasoning_apart(each) for each in example["messages"]], example.get("tools")
         if tools or any("tool_calls" in each or each["role"] == "tool" for each in messages):
-            if with_all or not self.habits.has_tools:
+            if not self.habits.has_tools:
                 messages, tools = self._adapted(TOOLS_AS_TEXT, messages, tools), None
             else:
                 messages = self._with_acceptable_calls(messages)
+                tools = adaptations.with_whole_descriptions(tools) if tools and with_all else tools
         roles = [each["role"] for each in messages]
         is_irregular = "system" in roles[1:] or any(a == b != "tool" for a, b in itertools.pairwise(roles))
         if is_irregular and (with_all or not self.habits.takes_any_order):
@@ -92,6 +112,12 @@ class Template:
         return turns
 
     def _with_acceptable_calls(self, messages: list[Message]) -> list[Message]:
+        for turn in (
+            each for each in messages if each["content"] and {"tool_calls", "reasoning_content"} <= each.keys()
+        ):
+            if self.habits.reasoning_field and not self.habits.takes_words_beside_a_reasoned_call:
+                self._findings.remark("This model's template takes the words beside a tool call only as reasoning.")
+                turn["reasoning_content"], turn["content"] = f"{turn['reasoning_content']}\n\n{turn['content']}", ""
         calls = [each["tool_calls"] for each in messages if "tool_calls" in each]
         if any(len(each) > 1 for each in calls) and not self.habits.takes_several_calls:
             self._findings.remark("This model's template takes one tool call a turn, so they are made one by one.")
@@ -116,7 +142,8 @@ class Template:
             return message
         answer, has_place = message.copy(), bool(self.habits.reasoning_field or self.habits.markup or self.setting)
         thoughts = [answer.pop("reasoning_content", "")]
-        if has_tags and has_place and (found := _THOUGHT.match(answer["content"])):
+        is_thought = has_place if answer["content"].lstrip().startswith("<think>") else bool(self.habits.markup)
+        if has_tags and is_thought and (found := _THOUGHT.match(answer["content"])):
             thoughts, answer["content"] = [*thoughts, found[1]], answer["content"][found.end() :]
         if not (reasoning := "\n\n".join(dict.fromkeys(filter(None, map(str.strip, thoughts))))):
             return answer

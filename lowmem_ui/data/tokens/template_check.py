@@ -15,6 +15,7 @@ from lowmem_ui.data.tokens import habits
 from lowmem_ui.data.tokens.encode import Encoder
 from lowmem_ui.data.tokens.rows import IGNORED
 
+_OPENING_CHARACTERS = len("<think>")
 _ROOM_TOKENS = 100_000  # Some templates add pages of instructions.
 _PORT = {"type": "object", "properties": {"port": {"type": "string", "description": "Where"}}, "required": ["port"]}
 _TOOL = {"type": "function", "function": {"name": "tides", "description": "Described0", "parameters": _PORT}}
@@ -45,6 +46,16 @@ CHATS: dict[str, Example] = {
         ],
         "tools": [_TOOL],
     },
+    "reasoning and tool": {
+        "messages": [
+            *(_FIRST[0], _turn("assistant", "", tool_calls=[_CALL], reasoning_content="Mused1")),
+            *(
+                _turn("tool", "Found1", tool_call_id="call00001"),
+                _turn("assistant", "Said1", reasoning_content="Mused2"),
+            ),
+        ],
+        "tools": [_TOOL],
+    },
     "greeting-first": {"messages": [_turn("system", "Ruled0"), _turn("assistant", "Said0"), *_FIRST]},
 }
 _TO_WRITE, _TO_READ = ("Said0", "Said1", "Said2", "Called1"), ("Ruled0", "Described0", "Asked1", "Asked2", "Found1")
@@ -61,6 +72,7 @@ def kinds_of(example: Example) -> set[str]:
         "tool": "tool" in roles or any("tool_calls" in each for each in messages),
         "greeting-first": "user" not in roles[: roles.index("assistant")] if "assistant" in roles else False,
     }
+    applies["reasoning and tool"] = applies["reasoning"] and applies["tool"]
     return {kind for kind, is_so in applies.items() if is_so}
 
 
@@ -91,6 +103,14 @@ def _in_labels(encoder: Encoder, chat: Example, rows: list[Example]) -> Iterator
         yield "part of a prompt is left out"
     if any([token in encoder.end_tokens for token in each] != [False] * (len(each) - 1) + [True] for each in stretches):
         yield "an answer does not end with exactly one stop token"
+    if any(encoder.template.habits.ends_in_a_thought(seen.partition(word)[0]) for word in _TO_WRITE if word in seen):
+        yield "an answer stands inside a thought that is never closed"
+    texts = [encoder.tokenizer.decode(row["input_ids"]) for row in rows]
+    openings = {
+        text.rpartition(word)[0].rstrip()[-_OPENING_CHARACTERS:] for word in thoughts for text in texts if word in text
+    }
+    if len(openings) > 1:
+        yield "reasoning does not always open in the same way"
 
 
 def _in_prompts(encoder: Encoder, chat: Example, rows: list[Example]) -> Iterator[str]:
