@@ -36,7 +36,7 @@ def train(page: Page, url: str) -> None:
     budget.fill("0.7")
     budget.blur()
     expect(status).to_contain_text(re.compile(r"Step\s*2[4-9] of"))
-    photograph(page, "run", 1085)
+    photograph(page, "run", 1150)
     budget.fill("4")
     budget.blur()
     expect(status).to_contain_text("Finished")
@@ -69,7 +69,7 @@ def train_more(page: Page, url: str) -> None:
     page.get_by_role("button", name="Training settings").click()
     page.wait_for_timeout(3000)
     for label, value in (("Epochs", "1"), ("Learning rate", "1e-4")):
-        page.get_by_label(re.compile(rf"^\s*{label}")).fill(value)
+        page.get_by_label(re.compile(rf"^\s*{label}(?!.*: Back)")).fill(value)
     page.wait_for_timeout(1000)
     press(page, "Start")
     expect(page.locator("#lowmem-status")).to_contain_text(re.compile(r"Finished.*8 of 8", re.S))

@@ -33,7 +33,8 @@ def _job(request: UploadRequest, send: jobs.Send[str]) -> None:
         raise InputError("Uploading needs a Hugging Face token that may write. Set HF_TOKEN, or run `hf auth login`.")
     files = shareable(request.folder) if request.folder else {}
     proxies.prepare()
-    waiting = outages.transferring_in_job(send := _with_heartbeat(send))
+    send = _with_heartbeat(send) if request.run else send
+    waiting = outages.transferring_in_job(send)
     with _explained(request.repo, token), waiting if files else contextlib.nullcontext():
         send(Result(outages.retry_through_outage(lambda: _upload(hf.HfApi(token=token), request, files, send))))
 

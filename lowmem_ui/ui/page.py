@@ -25,7 +25,7 @@ CSS = Path(__file__).with_name("style.css").read_text(encoding="utf-8")
 _AWAY = "The app is not answering. Runs go on without it, and this page comes back by itself when it does."
 
 
-def build(api: PageApi, blocks: Any, host: Host | None = None, *, is_local: bool) -> None:
+def build(api: PageApi, blocks: Any, host: Host | None = None, *, is_local: bool = False) -> None:
     with gr.Column(elem_id="lowmem"):
         page = Page(api, blocks, host, is_local=is_local)
         gr.HTML(

@@ -1,3 +1,4 @@
+import os
 import re
 import shutil
 import threading
@@ -71,16 +72,16 @@ def test_a_checkpoint_that_is_pruned_during_an_export_can_still_be_read(undistur
 
 
 def test_a_run_is_listed_once_and_one_on_a_lost_drive_not_at_all(new_run, monkeypatch):
-    here, lost, real = new_run(), new_run(), Path.stat
+    here, lost, real = new_run(), new_run(), os.stat
     for run in (here, find_run(here.path / ".." / here.path.name), lost):
         run.remember()
 
     def stat(path, **options):
-        if path.is_relative_to(lost.path):
+        if str(path).startswith(str(lost.path)):
             raise OSError(116, "Stale file handle")
         return real(path, **options)
 
-    monkeypatch.setattr(Path, "stat", stat)
+    monkeypatch.setattr(os, "stat", stat)
     assert [run for run in api.runs() if run.startswith(str(here.path.parent))] == [str(here.path)]
 
 
