@@ -1,5 +1,7 @@
+import collections
 import functools
 import gc
+import itertools
 import os
 import sys
 
@@ -34,8 +36,10 @@ def pytest_collection_modifyitems(config, items):
         key=lambda item: item.path.parent.name != "ui"
     )  # The longest first, so that no worker ends on one alone.
     if not config.getoption("--all"):
+        cases = collections.defaultdict(itertools.count)
         for item in items:
-            if "slow" in item.keywords:
+            # Five shares no factor with the usual lengths of parameter lists, so the sample is varied.
+            if "slow" in item.keywords or ("sampled" in item.keywords and next(cases[item.function]) % 5):
                 item.add_marker(pytest.mark.skip(reason="slow; runs with --all"))
 
 

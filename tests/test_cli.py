@@ -20,6 +20,7 @@ from tests.support.runs import SETTINGS, notes_of, write_data
 LEGACY_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONWARNDEFAULTENCODING": "1"}
 
 
+@pytest.mark.slow
 def test_the_whole_job_from_an_awkward_folder_in_an_ascii_locale(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("LOWMEM_HOME", str(tmp_path / "home"))  # Another test may have a run of the same name.
     folder = tmp_path / "My Models (new) é 模型"

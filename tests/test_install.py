@@ -71,6 +71,7 @@ def test_the_engine_works_with_the_oldest_libraries_that_the_package_accepts(tmp
         "pytest",
         "-q",
         "--disable-warnings",
+        *("--all", "-m", "not slow"),
         "tests/worker",
         "tests/exports",
         "tests/models/test_outages.py",

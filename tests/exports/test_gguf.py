@@ -103,6 +103,7 @@ def test_llama_cpp_runs_every_type(gguf_type, wide, tmp_path):
         pytest.param("real", "q4_k_m", marks=pytest.mark.slow),  # Its mix holds Q6_K too.
     ],
 )
+@pytest.mark.sampled
 def test_k_quants_have_llama_cpps_mix_and_its_error_within_a_hundredth(source, gguf_type, tmp_path):
     error_ratios = pytest.importorskip("scripts.benchmark_export").error_ratios
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 9 if source == "llama" else 2}
@@ -148,6 +149,7 @@ def test_a_tokenizer_larger_than_the_embedding_is_cut_to_it(tmp_path):
 
 
 @pytest.mark.parametrize("case", ["llama", "qwen2", "gemma2", "gemma3", "qwen3 moe", "qwen3.5 moe", "gemma4"])
+@pytest.mark.sampled
 def test_a_gguf_is_read_back_by_the_check(case, tmp_path):
     family, changes = MODELS[case]
     adapter = our_adapter(save_model(tmp_path / "base", family, vocabulary="qwen", **changes), tmp_path / "adapter")

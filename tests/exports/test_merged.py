@@ -29,6 +29,7 @@ def several_blocks_a_matrix(monkeypatch):
 
 @pytest.mark.parametrize("quant", ["none", "nf4", "int8"])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sampled
 def test_merged_logits_equal_those_of_the_trained_weights_with_the_adapter(family, quant, tiny_model, tmp_path):
     adapter = our_adapter(tiny_model(family), tmp_path / "adapter", quant)
     expected = logits(stock.load_tuned(tiny_model(family), adapter, quant))
@@ -108,6 +109,7 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("case", OPTIONS)
+@pytest.mark.sampled
 def test_every_option_of_peft_merges_as_peft_runs_it_and_passes_the_check(case, tiny_model, tmp_path):
     family, options = OPTIONS[case]
     expected = logits(foreign_adapter(tiny_model(family), tmp_path / "adapter", **options))

@@ -75,6 +75,7 @@ def test_a_card_that_is_not_there_is_refused(adapter, tmp_path):
 
 
 @pytest.mark.parametrize("kill", [True, False])
+@pytest.mark.sampled
 def test_an_export_that_fails_at_any_file_operation_can_be_run_again(kill, adapter, tmp_path, monkeypatch):
     monkeypatch.setattr(writing, "_SYNC_BYTES", 100_000)
     expected = contents(export(adapter, tmp_path / "whole", shard_size="300kB"))
@@ -247,6 +248,7 @@ def test_an_archive_holds_the_export_and_comes_in_small_pieces(tiny_model, tmp_p
         for_page.archive(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_push_is_private_has_a_card_and_leaks_neither_token_nor_paths(undisturbed, tmp_path, lowmem_home):
     run = undisturbed()
     with Hub().serving() as hub:

@@ -37,6 +37,7 @@ def follower_of(run):
     return next(each for each in leader.parent().children() if each != leader and each.name() == leader.name())
 
 
+@pytest.mark.slow
 def test_a_rank_that_runs_out_of_memory_retries_alone(new_run, undisturbed, tmp_path, monkeypatch, fresh_processes):
     (tmp_path / "sitecustomize.py").write_text(OUT_OF_MEMORY, encoding="utf-8")
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT), str(tmp_path)]))

@@ -25,6 +25,7 @@ def kill_worker_after(run, step):
     return status["worker_pid"]
 
 
+@pytest.mark.slow
 def test_a_run_outlives_kills_of_its_worker_and_of_its_supervisor_and_a_reboot(new_run, undisturbed, fresh_processes):
     run = new_run(ON_CPU, **LONG)
     api.resume(run.path)

@@ -18,6 +18,7 @@ from tests.support.templates import STYLES
 
 
 @pytest.mark.parametrize(("family", "quant"), [("llama", "nf4"), ("gemma2", "none"), ("gpt2", "none")])
+@pytest.mark.sampled
 def test_a_streamed_chat_gives_stock_generates_answer(family, quant, device, tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(Matrix, "whole", lambda self: pytest.fail("A whole weight was copied."))
     base, pieces = tiny_model(family), []

@@ -34,6 +34,7 @@ ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
         ),
     ],
 )
+@pytest.mark.sampled
 def test_the_sweep_finds_these_families_exact(family):
     verdict = sweep.judge(family)
     assert verdict.kind == "exact", verdict.detail
@@ -51,6 +52,7 @@ def test_the_sweep_finds_these_families_exact(family):
         ("qwen3_moe", {}),
     ],
 )
+@pytest.mark.sampled
 def test_a_family_trains_chats_and_merges(family, changes, tmp_path):
     base = save_model(tmp_path / "base", family, **changes)
     run = prepare_run(tmp_path, base)
@@ -86,6 +88,7 @@ def test_what_is_beside_the_text_model_passes_through_a_merge_untouched(family, 
 @pytest.mark.parametrize(
     ("family", "changes"), [("mixtral", {}), ("qwen3_moe", {}), ("olmoe", {}), ("gemma4_text", LARGE_GEMMA4)]
 )
+@pytest.mark.sampled
 def test_experts_are_quantised_and_decoded_one_at_a_time(family, changes, quant, tmp_path, monkeypatch):
     base, recipe, rows = save_model(tmp_path / "base", family, **changes), Recipe(rank=4, quant=quant), random_rows()
     monkeypatch.setattr(Matrix, "whole", lambda self: pytest.fail("All of a layer's experts were decoded at once."))

@@ -80,6 +80,7 @@ def test_a_stopped_run_resumes_to_the_same_bits_from_a_moved_folder(step, new_ru
 @pytest.mark.parametrize(
     "name", ["adapter_model.safetensors", "optimizer.safetensors", "progress.json", "manifest.json"]
 )
+@pytest.mark.sampled
 def test_a_damaged_checkpoint_is_passed_over_with_a_note(name, how, new_run, undisturbed):
     run = new_run({"save_every": 2})
     work(run, on_event=at_step(4, run.stop_request.touch))

@@ -35,6 +35,7 @@ def no_pauses(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.sampled
 def test_vram_that_runs_out_at_any_allocation_changes_nothing(seed, new_run, undisturbed, simulated_card):
     expected, run, card, generator = undisturbed(), new_run(), simulated_card, random.Random(seed)
     card.fail_allocation = generator.randrange(1, 30) if seed else 300  # While loading, or in the first evaluation.
@@ -164,6 +165,7 @@ WIDE = {
         ("gpt2", "nf4", "fp32", [128] * 2),
     ],
 )
+@pytest.mark.sampled
 def test_planned_vram_is_never_below_the_peak_nor_far_above(
     family, quant, compute, lengths, share, tiny_model, simulated_card
 ):

@@ -26,6 +26,7 @@ def stock_answer(model, folder, question, system=()):
 
 
 @pytest.mark.parametrize("room", [0, 10**6])
+@pytest.mark.sampled
 def test_samples_are_stock_answers_and_change_no_bit(room, template, undisturbed, tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(sampling, "SHARE", 1e6)
     monkeypatch.setattr(sampler, "cacheable_tokens", lambda *_: room)

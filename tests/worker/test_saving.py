@@ -26,6 +26,7 @@ def two_steps_in(new_run):
     return run
 
 
+@pytest.mark.slow
 def test_a_kill_at_every_file_operation_leaves_a_run_that_resumes(two_steps_in, undisturbed, tmp_path, monkeypatch):
     expected = adapter_bytes(undisturbed(max_steps=4, batch_size=1))
     monkeypatch.setattr("lowmem_ui.worker.train.saver.Saver._start_writing", lambda *_: False)

@@ -25,6 +25,7 @@ def check_full_size(folder, family, **changes):
     "family",
     ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "gpt2", "phi3", "falcon", "granite", "cohere"],
 )
+@pytest.mark.sampled
 def test_these_families_pass(family, tmp_path):
     assert check_full_size(tmp_path, family) is None
 
@@ -38,6 +39,7 @@ def test_a_model_with_a_weight_that_no_machine_could_hold_is_checked_all_the_sam
     assert check_full_size(tmp_path, family, **{size: 2**36}) is None
 
 
+@pytest.mark.slow
 def test_the_check_catches_shared_keys_that_get_no_gradient(tmp_path, monkeypatch):
     changes = {"num_hidden_layers": 35, "num_kv_shared_layers": 20}  # As deep as the smallest real one.
     check_full_size(tmp_path, "gemma4_text", **changes)

@@ -42,6 +42,7 @@ def assert_step_equals(stepper, rows, loss, gradients):
 
 @pytest.mark.parametrize("quant", ["none", "nf4", "int8"])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sampled
 def test_every_gradient_equals_stock_peft_in_every_layout(family, quant, device, tiny_model):
     recipe, rows = Recipe(rank=4, alpha=8, quant=quant), random_rows()
     stepper = build_stepper(tiny_model(family), recipe, device)
@@ -197,6 +198,7 @@ def test_updates_equal_torch_adamw_with_clipping(adapter_home, device, tiny_mode
 
 @pytest.mark.parametrize("prefix", [0, 3])
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family != "gemma2"])
+@pytest.mark.sampled
 def test_packed_rows_give_the_gradients_of_padded_ones_from_fewer_tokens(family, prefix, device, tiny_model):
     recipe, rows, seen = Recipe(rank=4, alpha=8), random_rows((7, 6, 4, 4), prefix=prefix), []
     stepper = build_stepper(tiny_model(family), recipe, device, packs_up_to=7)
