@@ -10,13 +10,13 @@ from typing import Any
 
 from lowmem_ui import checksums, folders, jobs
 from lowmem_ui.errors import InputError, NeedsConsent
-from lowmem_ui.models import downloads, formats, hub, hub_compat, outages, transfer
+from lowmem_ui.models import downloads, formats, hub, hub_compat, outages, refusals, transfer
 from lowmem_ui.models.headers import Span, read_header
+from lowmem_ui.models.refusals import INDEX
 
 CHAT_TEMPLATE = "chat_template.jinja"
 GENERATION_CONFIG = "generation_config.json"
 SYSTEM_PROMPT = "system_prompt.txt"  # Beside an adapter whose chats all had the same one.
-INDEX = "model.safetensors.index.json"
 _SAMPLE_BYTES = 1024
 
 
@@ -207,23 +207,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _require_trainable(name: str, folder: Path, files: list[str]) -> None:
-    has_weights = "model.safetensors" in files or INDEX in files
-    if not has_weights and any(file.lower().endswith(".gguf") for file in files):
+    if not refusals.has_safetensors(files) and any(file.lower().endswith(".gguf") for file in files):
         raise _gguf_refusal(name)
-    if not has_weights and "adapter_config.json" in files:
-        raise InputError(f"{name} is an adapter, not a model. Give the base model that its adapter_config.json names.")
-    if "config.json" not in files:
-        raise InputError(f"{name} has no config.json, so it is not a transformers model. Check the name or folder.")
-    config = read_json(folder / "config.json")
-    if config.get("quantization_config") and not formats.stated_format(config):
-        raise InputError(
-            f"{name} is quantised with {config['quantization_config']['quant_method'].upper()}, which cannot be "
-            "trained. Choose the original model, with quant nf4 if memory is short, or a bitsandbytes 4-bit copy."
-        )
-    if not has_weights and folder == Path(name):
-        raise _safetensors_refusal(name)
-    if not has_weights and any(file.endswith((".bin", ".pt", ".pth", ".onnx", ".h5")) for file in files):
-        raise _safetensors_refusal(name)
+    config = read_json(folder / "config.json") if "config.json" in files else None
+    refusals.require_trainable(name, folder, files, config)
 
 
 def _gguf_refusal(name: str) -> InputError:
@@ -231,10 +218,6 @@ def _gguf_refusal(name: str) -> InputError:
         f"{name} is a GGUF model, which can be run but not trained. "
         "Choose the original safetensors model; the GGUF's page names it as its base model."
     )
-
-
-def _safetensors_refusal(name: str) -> InputError:
-    return InputError(f"{name} has no model.safetensors. Choose a copy of the model in the safetensors format.")
 
 
 def _weight_files(folder: Path) -> list[Path]:

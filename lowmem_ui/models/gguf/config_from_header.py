@@ -6,7 +6,6 @@ export's check sees a different model.
 
 from typing import Any
 
-import numpy as np
 from transformers import AutoConfig
 
 from lowmem_ui.models.gguf.families import GGUF_ARCHITECTURES, assumed_query_scalar, yarn_scale
@@ -86,7 +85,7 @@ def _gemma4(header: Header, common: _Settings) -> _Settings:
     slides, widths = header["attention.sliding_window_pattern"], header["feed_forward_length"]
     key_heads = header["attention.head_count_kv"]
     sizes = [header["attention.key_length_swa" if each else "attention.key_length"] for each in slides]
-    factors = _floats(header, "rope_freqs.weight")
+    factors = header.floats("rope_freqs.weight")
     rope = {"rope_type": "proportional", "rope_theta": header.get("rope.freq_base", _USUAL_THETA)}
     rope["partial_rotary_factor"] = factors.count(1.0) / len(factors)
     first = slides.index(True)
@@ -163,10 +162,5 @@ def _rope(header: Header, head_size: int) -> _Settings:
         return rope if factor == 1 else rope | {"rope_type": "linear", "factor": factor}
     # LongRoPE is transformers' one way to state a factor for each frequency.
     for key, name in names.items():
-        rope[key] = [factor * each for each in (_floats(header, name) if has_factors else [1.0] * (size // 2))]
+        rope[key] = [factor * each for each in (header.floats(name) if has_factors else [1.0] * (size // 2))]
     return rope | stretched | {"rope_type": "longrope", "attention_factor": scale}
-
-
-def _floats(header: Header, name: str) -> list[float]:
-    entry = header.entry(name)
-    return list(map(float, np.fromfile(entry.path, np.float32, entry.shape[0], offset=entry.offset)))

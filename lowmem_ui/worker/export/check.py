@@ -20,7 +20,8 @@ from lowmem_ui.exports.request import CHECK, ExportRequest
 from lowmem_ui.exports.verdict import Predictions
 from lowmem_ui.failures import lacking_memory
 from lowmem_ui.models.base import find_base
-from lowmem_ui.models.gguf.header import BrokenFile
+from lowmem_ui.models.gguf import config_from_header
+from lowmem_ui.models.gguf.header import BrokenFile, Header
 from lowmem_ui.protocol import Notice, Result
 from lowmem_ui.runs.changes import KEY_PREFIX, read_changes
 from lowmem_ui.runs.trained import Trained
@@ -28,7 +29,8 @@ from lowmem_ui.settings.schema import Budget
 from lowmem_ui.worker import compat
 from lowmem_ui.worker.device import Device, open_device
 from lowmem_ui.worker.export.merged import Merged
-from lowmem_ui.worker.gguf.reading import read_model
+from lowmem_ui.worker.gguf import encoding
+from lowmem_ui.worker.gguf.reading import weights_of
 from lowmem_ui.worker.model.attaching import attach, config_of
 from lowmem_ui.worker.model.fitting import for_text
 from lowmem_ui.worker.model.passes import Passes
@@ -113,7 +115,8 @@ def _exported(request: ExportRequest, device: Device) -> FileModel:
         written = request.trained.model_copy(update={"adapter": request.folder})
         return _with_adapter(written, Merged.of(written, request.trained_quant), 1.0, device)
     if request.settings.to == "gguf":
-        return read_model(request.folder / request.gguf_name, device)
+        config = config_from_header.config_of(header := Header.of(request.folder / request.gguf_name))
+        return _model(config, weights_of(header, config, encoding.decode), device)
     return _model(read_config(request.folder), find_stored(find_base(str(request.folder)).tensors()), device)
 
 

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from lowmem_ui.models.base import INDEX, Base
+from lowmem_ui.models.base import Base
 from lowmem_ui.models.headers import ITEM_BYTES
 from lowmem_ui.models.layers import layer_matrices
+from lowmem_ui.models.refusals import INDEX
 from lowmem_ui.settings.schema import Quant
 from lowmem_ui.worker.export.merged import Merged, MergedWeight
 from lowmem_ui.worker.export.pipe import Pipe
