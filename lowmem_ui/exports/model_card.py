@@ -30,7 +30,7 @@ _USES = {
 def model_card(request: ExportRequest, check: Check) -> str:
     base, settings = request.trained.base, request.settings
     header = {
-        **({} if base.is_local else {"base_model": base.name}),
+        **({} if base.is_local else {"base_model": base.repository}),
         "library_name": _LIBRARIES.get(settings.to, "transformers"),
         "pipeline_tag": "text-generation",
         "tags": ["lora", "lowmem_ui"],

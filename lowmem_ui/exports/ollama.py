@@ -11,6 +11,7 @@ from anyascii import anyascii
 
 from lowmem_ui import remembered
 from lowmem_ui.errors import InputError, JobError, NeedsConsent
+from lowmem_ui.models.ollama.store import full_name
 from lowmem_ui.words import duration_in_words
 
 _ANSWER_SECONDS = 60  # On Windows and macOS the command may first have to start Ollama's app.
@@ -59,15 +60,15 @@ def add(folder: Path, name: str | None, source: str | None = None, *, overwrite:
     if result.returncode:
         cause = result.stderr.rpartition("Error: ")[2].strip()[-300:]
         raise JobError(f"Ollama did not take the model ({cause}). The export is safe in {folder}.")
-    remembered.write(f"ollama {_in_full(name)}", [source, _models().get(_in_full(name))])
+    remembered.write(f"ollama {full_name(name)}", [source, _models().get(full_name(name))])
     return name
 
 
 def _is_free(name: str, source: str | None, models: dict[str, str]) -> bool:
     """Whether a name is unused, or still holds the model that we added for the same run."""
-    model_id = models.get(_in_full(name))
+    model_id = models.get(full_name(name))
     return model_id is None or (
-        source is not None and remembered.read(f"ollama {_in_full(name)}") == [source, model_id]
+        source is not None and remembered.read(f"ollama {full_name(name)}") == [source, model_id]
     )
 
 
@@ -76,13 +77,7 @@ def _models() -> dict[str, str]:
     if (result := _run(["list"], _ANSWER_SECONDS)).returncode:
         raise InputError("Ollama is not running. Start its app, or run `ollama serve`, and try again.")
     rows = (line.split() for line in result.stdout.splitlines())
-    return {_in_full(row[0]): row[1] for row in rows if len(row) > 1 and row[:2] != ["NAME", "ID"]}
-
-
-def _in_full(name: str) -> str:
-    """Normalise a model's name as Ollama does: ignore case and the default registry, and default the tag to latest."""
-    name = name.lower().removeprefix("registry.ollama.ai/").removeprefix("library/")
-    return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+    return {full_name(row[0]): row[1] for row in rows if len(row) > 1 and row[:2] != ["NAME", "ID"]}
 
 
 def _run(arguments: list[str], seconds: float) -> subprocess.CompletedProcess[str]:

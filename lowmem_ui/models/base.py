@@ -1,30 +1,35 @@
-"""The base model: the frozen model that an adapter is trained against, found by Hub name or by folder."""
+"""The base model: the frozen model that an adapter is trained against, found by its name or its path."""
 
-import hashlib
-import json
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
 
 from lowmem_ui import checksums, folders, jobs
 from lowmem_ui.errors import InputError, NeedsConsent
-from lowmem_ui.models import downloads, formats, hub, hub_compat, outages, refusals, transfer
-from lowmem_ui.models.headers import Span, read_header
-from lowmem_ui.models.refusals import INDEX
+from lowmem_ui.models import downloads, hub, hub_compat, outages, refusals, transfer
+from lowmem_ui.models.files import ModelFiles, SafetensorsFiles
+from lowmem_ui.models.files import read_json as read_json
+from lowmem_ui.models.headers import Span
+from lowmem_ui.models.ollama import store as ollama
+
+if TYPE_CHECKING:
+    from lowmem_ui.models.gguf.base_files import GgufFiles
 
 CHAT_TEMPLATE = "chat_template.jinja"
 GENERATION_CONFIG = "generation_config.json"
 SYSTEM_PROMPT = "system_prompt.txt"  # Beside an adapter whose chats all had the same one.
-_SAMPLE_BYTES = 1024
 
 
 @dataclass(frozen=True)
 class Base:
     """Identifies a base model and gives access to its files.
 
-    `name` is a Hub name and `revision` its commit, or they are an absolute path and a fingerprint of the weights there.
+    `name` is a Hub name and `revision` its commit. Or it is an absolute path or `ollama:NAME:TAG`, and `revision` a
+    fingerprint of the weights there. The Hub name of a GGUF ends in a colon and the file's type or name.
     """
 
     name: str
@@ -33,41 +38,79 @@ class Base:
     checksums: dict[str, str] = field(default_factory=dict, compare=False)
 
     @property
+    def path(self) -> Path | None:
+        """The model's folder or file, if it is named by one. Both Windows and POSIX paths are recognised."""
+        return Path(self.name) if PureWindowsPath(self.name).anchor else None
+
+    @property
+    def ollama_name(self) -> str | None:
+        return self.name.removeprefix(ollama.PREFIX) if self.name.startswith(ollama.PREFIX) else None
+
+    @property
     def is_local(self) -> bool:
-        return bool(PureWindowsPath(self.name).anchor)  # This recognises both Windows and POSIX absolute paths.
+        return bool(self.path or self.ollama_name)
+
+    @property
+    def repository(self) -> str:
+        """The Hub's repository, for a model that is not local."""
+        return self.name.partition(":")[0]
 
     @property
     def public_name(self) -> str:
         """The name to put in files that may be shared. It leaves out where the user keeps their models."""
-        return Path(self.name).name if self.is_local else self.name
+        return self.path.name if self.path else self.name
+
+    @property
+    def is_gguf(self) -> bool:
+        return _is_gguf_file(self.path) if self.path else ":" in self.name
+
+    @property
+    def gguf(self) -> "GgufFiles":
+        """The files of a model that `is_gguf`."""
+        return self._files  # type: ignore[return-value]
+
+    @property
+    def is_gone(self) -> bool:
+        if self.ollama_name:
+            return self.ollama_name not in ollama.manifests()
+        return bool(self.path and not self.path.exists())
 
     @cached_property
-    def folder(self) -> Path:
-        """The folder with the config, the tokenizer and, after `download`, the weights. Changed files are refused."""
-        if not self.is_local:
-            folder = (
-                downloads.snapshot_of(self.name, self.revision) or hub.fetch_small_files(self.name, self.revision)[0]
-            )
-        elif not (folder := Path(self.name)).is_dir():
-            raise InputError(f"The model folder {self.name} is gone. Put it back, or name its new place with --base.")
-        if changed := self._changed_in(folder):
-            remedy = (
-                "Put it back as it was"
-                if self.is_local
-                else f"Delete {hub_compat.model_folder(folder)} to download it again"
-            )
+    def _files_as_they_are(self) -> ModelFiles:
+        if self.is_gone:
+            what = "Ollama's model" if self.ollama_name else "The model file" if self.is_gguf else "The model folder"
+            name = self.ollama_name or self.name
+            raise InputError(f"{what} {name} is gone. Put it back, or name its new place with --base.")
+        if self.is_gguf:
+            return _gguf_files(self.name, None if self.is_local else self.revision)
+        if self.path:
+            return SafetensorsFiles(self.path)
+        folder = downloads.snapshot_of(self.name, self.revision) or hub.fetch_small_files(self.name, self.revision)[0]
+        return SafetensorsFiles(folder, (self.name, self.revision))
+
+    @cached_property
+    def _files(self) -> ModelFiles:
+        """The model's files. Changed ones are refused."""
+        if changed := self._changes():
+            place = self.name if self.is_local else _cache_folder(self._files_as_they_are)
+            remedy = "Put it back as it was" if self.is_local else f"Delete {place} to download it again"
             raise NeedsConsent(
-                f"The base model in {folder} has changed since the run began: {changed}.",
+                f"The base model in {place} has changed since the run began: {changed}.",
                 f"{remedy}. "
                 "Or go on with it as it is now, by `lowmem resume --accept-changed-base`; for one chat or export, "
                 "name it with --base.",
                 "accept_changed_base",
             )
-        return folder
+        return self._files_as_they_are
+
+    @property
+    def folder(self) -> Path:
+        """The folder with the config and the tokenizer."""
+        return self._files.folder
 
     def pinned(self) -> "Base":
         """Return a copy that records the current checksums of the model's files."""
-        return replace(self, checksums=_checksums_in(self.folder))
+        return replace(self, checksums=self._files.checksums())
 
     @property
     def has_pinned_weights(self) -> bool:
@@ -90,7 +133,7 @@ class Base:
         """Describe how `other` differs, or return "" if it is the same model. This model's files need not exist."""
         if self.checksums and self.checksums == other.checksums:
             return ""
-        own, theirs = self.checksums, _checksums_in(other.folder) if self.checksums else {}
+        own, theirs = self.checksums, other._files.checksums() if self.checksums else {}
         if not self.is_local and self == other:
             own, theirs = _in_both(own, theirs)
         if _weights_among(own) and _weights_among(theirs):
@@ -101,18 +144,18 @@ class Base:
         small = [{name: each[name] for name in each.keys() - _weights_among(each)} for each in (own, theirs)]
         return _differences(*small) if has_same_weights else "the weights differ"
 
-    def _changed_in(self, folder: Path) -> str:
+    def _changes(self) -> str:
         if not self.checksums:
-            return "the weights differ" * (self.is_local and find_base(self.name) != self)
-        both = self.checksums, _checksums_in(folder)
+            return "the weights differ" * (self.is_local and self._files_as_they_are.fingerprint() != self.revision)
+        both = self.checksums, self._files_as_they_are.checksums()
         return _differences(*(both if self.is_local else _in_both(*both)))
 
     def fingerprint_here(self) -> str | None:
         """Return the fingerprint of the weights, or None if they are not on this machine."""
         if self.is_local:
             return self.revision
-        files = _weight_files(folder) if (folder := downloads.snapshot_of(self.name, self.revision)) else []
-        return _fingerprint(files) if files and all(map(Path.exists, files)) else None
+        is_known = self.is_gguf or downloads.snapshot_of(self.name, self.revision)
+        return self._files_as_they_are.fingerprint() if is_known else None
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -120,7 +163,7 @@ class Base:
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        return _weight_files(self.folder)
+        return self._files.weight_files
 
     def generation_settings(self) -> dict[str, Any]:
         path = self.folder / GENERATION_CONFIG
@@ -128,28 +171,19 @@ class Base:
 
     def tensors(self) -> dict[str, Span]:
         """Return the location of every tensor. Headers of files that are not downloaded yet are read from the Hub."""
-        spans: dict[str, Span] = {}
-        for path in self.weight_files:
-            spans |= self._header(path) if path.exists() else hub.remote_header(self.name, self.revision, path.name)
-        formats.require_decodable(spans)
-        return spans
-
-    @cached_property
-    def _header(self) -> Callable[[Path], dict[str, Span]]:
-        return cache(read_header)
+        return self._files.tensors()
 
     def read(self, span: Span) -> bytes:
         """Read a small span, such as a few rows of a tensor. It comes from the Hub if its file is not downloaded."""
-        return span.read() if span.path.is_absolute() else hub.remote_bytes(self.name, self.revision, span)
+        return span.read() if span.path.is_absolute() else hub.remote_bytes(self.repository, self.revision, span)
 
     def download_bytes(self) -> int:
         """Return the size of the weights that are not downloaded yet."""
-        missing = {path.name for path in self.weight_files if not path.exists()}
-        return sum(span.num_bytes for span in self.tensors().values() if span.path.name in missing)
+        return self._files.missing_bytes()
 
     def download(self, on_progress: Callable[[int, int], None]) -> None:
         if not self.is_local:
-            hub.download(self.name, self.revision, self.weight_files, on_progress)
+            hub.download(self.repository, self.revision, self.weight_files, on_progress)
             self.require_as_published()
 
     def require_as_published(self) -> None:
@@ -160,7 +194,7 @@ class Base:
             if checksum != published[path]:
                 raise InputError(
                     f"The download of {self.name} is damaged: {path.name} differs from what the Hub published. "
-                    f"Delete {hub_compat.model_folder(self.folder)}, and it is downloaded again."
+                    f"Delete {_cache_folder(self._files)}, and it is downloaded again."
                 )
 
     def download_in_job(self, notify: jobs.Notify) -> None:
@@ -173,7 +207,10 @@ class Base:
 
 def typed_name(model: str) -> str:
     """Return the model name or path in what a user typed, which may be a Hub link or in quotes."""
-    return model.strip().strip("\"'").removeprefix("https://huggingface.co/").rstrip("/").removesuffix("/tree/main")
+    name = re.sub(r"^(https://)?(huggingface|hf)\.co/", "", model.strip().strip("\"'")).rstrip("/")
+    if link := re.fullmatch(r"([\w.-]+/[\w.-]+)/(?:blob|resolve)/main/(.+\.gguf)(\?.*)?", name):
+        return f"{link[1]}:{unquote(link[2])}"
+    return re.sub(r"(?i)^ollama: *", ollama.PREFIX, name.removesuffix("/tree/main"))
 
 
 def find_base(model: str) -> Base:
@@ -182,59 +219,72 @@ def find_base(model: str) -> Base:
     if not name:
         raise InputError("No model was given. Give a Hub name such as Qwen/Qwen3-0.6B, or a folder.")
     path = folders.typed_path(name)
-    if name.lower().endswith(".gguf"):
-        raise _gguf_refusal(name)
-    if path.is_file():
-        raise InputError(f"{path} is a file. Give the folder that holds the model's config.json and its weights.")
-    if path.is_dir():
-        _require_trainable(str(path), path, [file.name for file in path.iterdir()])
-        return Base(str(path), _fingerprint(_weight_files(path)))
-    if Path(name).is_absolute():
-        raise InputError(f"The model folder {path} does not exist. Check the path, and that its drive is connected.")
+    if name.startswith(ollama.PREFIX):
+        return _find_gguf(name)
+    if path.exists() or Path(name).is_absolute():
+        return _find_on_disk(path)
+    if re.fullmatch(r"[\w.-]+/[\w.-]+:.+", name):
+        return _find_gguf(name)
+    if re.fullmatch(r"[\w.-]{2,}:[\w.-]+", name):  # It is spelled as Ollama lists it.
+        return _find_gguf(ollama.PREFIX + name)
+    if _is_gguf_file(path) and name.count("/") != 1:
+        return _find_on_disk(path)
     folder, files = hub.fetch_small_files(name)
+    if _has_only_ggufs(files):
+        return _find_gguf(f"{name}:")
     _require_trainable(name, folder, files)
     return Base(name, folder.name)
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON ({error}). Repair it or download it again.") from None
-    if not isinstance(content, dict):
-        raise InputError(f"{path} should hold a JSON object. Repair it or download it again.")
-    return content
+def _find_on_disk(path: Path) -> Base:
+    if _is_gguf_file(path):
+        return _find_gguf(str(path))
+    if path.is_file():
+        raise InputError(f"{path} is no GGUF. Give one, or the folder that holds a model's config.json and weights.")
+    if not path.is_dir():
+        raise InputError(f"The model folder {path} does not exist. Check the path, and that its drive is connected.")
+    files = [file.name for file in path.iterdir()]
+    if _has_only_ggufs(files):
+        from lowmem_ui.models.gguf.sources import models_among
+
+        if len(models := models_among(files) or [file for file in files if _is_gguf_file(path / file)]) > 1:
+            raise InputError(f"{path} holds several models. Give the path of one: {', '.join(models)}.")
+        return _find_gguf(str(path / models[0]))
+    _require_trainable(str(path), path, files)
+    return Base(str(path), SafetensorsFiles(path).fingerprint() or "")
+
+
+def _find_gguf(name: str) -> Base:
+    files = _gguf_files(name, None)
+    return Base(files.source.name, files.source.commit or files.fingerprint() or "")
+
+
+def _gguf_files(name: str, commit: str | None) -> "GgufFiles":
+    from lowmem_ui.models.gguf.base_files import GgufFiles  # It imports numpy, which a supervisor does without.
+
+    return GgufFiles(name, commit)
+
+
+def _is_gguf_file(path: Path) -> bool:
+    """Whether a path names a GGUF. Ollama's blobs and the Hub's have no suffix."""
+    return not path.is_dir() and (path.suffix.lower() == ".gguf" or (path.is_file() and not path.suffix))
+
+
+def _has_only_ggufs(files: list[str]) -> bool:
+    return not refusals.has_safetensors(files) and any(file.lower().endswith(".gguf") for file in files)
 
 
 def _require_trainable(name: str, folder: Path, files: list[str]) -> None:
-    if not refusals.has_safetensors(files) and any(file.lower().endswith(".gguf") for file in files):
-        raise _gguf_refusal(name)
     config = read_json(folder / "config.json") if "config.json" in files else None
     refusals.require_trainable(name, folder, files, config)
 
 
-def _gguf_refusal(name: str) -> InputError:
-    return InputError(
-        f"{name} is a GGUF model, which can be run but not trained. "
-        "Choose the original safetensors model; the GGUF's page names it as its base model."
-    )
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / "model.safetensors").exists() or not (folder / INDEX).exists():
-        return [folder / "model.safetensors"]
-    return [folder / Path(name).name for name in sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))]
-
-
-def _checksums_in(folder: Path) -> dict[str, str]:
-    """Return the checksum of each file that decides what the model computes or how it is prompted."""
-    small = (path for pattern in ("config.json", INDEX, *hub.COMPANION_PATTERNS) for path in folder.glob(pattern))
-    files = sorted(path for path in {*small, *_weight_files(folder)} if path.is_file())
-    return {path.relative_to(folder).as_posix(): checksum for path, checksum in checksums.of_files(files).items()}
+def _cache_folder(files: ModelFiles) -> Path:
+    return hub_compat.model_folder(hub_compat.snapshot_holding(files.weight_files[0]))
 
 
 def _weights_among(names: Iterable[str]) -> set[str]:
-    return {name for name in names if name.endswith(".safetensors")}
+    return {name for name in names if name.endswith((".safetensors", ".gguf"))}
 
 
 def _in_both(one: dict[str, str], other: dict[str, str]) -> tuple[dict[str, str], dict[str, str]]:
@@ -251,14 +301,3 @@ def _differences(before: dict[str, str], now: dict[str, str]) -> str:
     return ", ".join(changes[:4]) + f", and {len(changes) - 4} more" * (len(changes) > 4)
 
 
-def _fingerprint(files: list[Path]) -> str:
-    """Hash a small sample of every tensor. This identifies the weights quickly, and is the same for a copy of them."""
-    digest = hashlib.sha256()
-    for path in files:
-        if not path.exists():
-            raise InputError(f"{path} is missing, though the model's index lists it. Download the model again.")
-        with path.open("rb") as file:
-            for name, span in read_header(path).items():
-                file.seek(span.offset + span.num_bytes // 2)
-                digest.update(f"{name}{span.shape}".encode() + file.read(min(_SAMPLE_BYTES, span.num_bytes // 2)))
-    return digest.hexdigest()[:40]

@@ -42,7 +42,8 @@ def models() -> dict[str, Path]:
 
 def cache_of(name: str) -> Path:
     """Return the cache that holds the model's weights, or else the one that new downloads go to."""
-    holding = (cache for cache in _caches() if any(hub_compat.weight_files(cache, name)))
+    finders = (hub_compat.weight_files, hub_compat.gguf_files)
+    holding = (cache for cache in _caches() if any(any(find(cache, name)) for find in finders))
     return next(holding, None) or _require_drive(_caches()[0])
 
 

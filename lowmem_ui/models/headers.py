@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lowmem_ui.errors import InputError
@@ -38,7 +38,7 @@ class Span:
     def rows(self, start: int, stop: int) -> "Span":
         row_bytes = self.num_bytes // self.shape[0]
         num_rows = min(stop, self.shape[0]) - start
-        return Span(self.path, self.offset + start * row_bytes, self.dtype, (num_rows, *self.shape[1:]))
+        return replace(self, offset=self.offset + start * row_bytes, shape=(num_rows, *self.shape[1:]))
 
 
 def read_header(path: Path) -> dict[str, Span]:

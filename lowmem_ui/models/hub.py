@@ -19,7 +19,7 @@ from lowmem_ui import folders, proxies, system
 from lowmem_ui.errors import InputError
 from lowmem_ui.models import downloads, outages, transfer
 from lowmem_ui.models.headers import MAX_HEADER_BYTES, Span, parse_header
-from lowmem_ui.models.hub_compat import blob_of, disable_progress_bars, refuse_endless_redirects
+from lowmem_ui.models.hub_compat import blob_of, disable_progress_bars, name_in_repository, refuse_endless_redirects
 from lowmem_ui.models.outages import retry_through_outage
 
 _TIMEOUT_SECONDS = 15
@@ -107,8 +107,14 @@ def remote_header(name: str, revision: str, file: str) -> dict[str, Span]:
 
 
 def remote_bytes(name: str, revision: str, span: Span) -> bytes:
-    url = hf.hf_hub_url(name, span.path.name, revision=revision)
+    url = hf.hf_hub_url(name, span.path.as_posix(), revision=revision)
     return _ask(name, "model", partial(transfer.read_range, url, span.offset, span.num_bytes))
+
+
+def model_files(name: str, revision: str | None) -> tuple[str, dict[str, int]]:
+    """Return a model's commit, and the size of each of its files."""
+    info = _ask(name, "model", partial(_info, hf.model_info, name, revision))
+    return info.sha, {file.rfilename: file.size or 0 for file in info.siblings or []}
 
 
 def dataset_files(name: str) -> dict[str, int]:
@@ -156,7 +162,8 @@ def _info(call: Callable[..., Any], name: str, revision: str | None) -> Any:
 
 def download(name: str, revision: str, targets: list[Path], on_progress: Callable[[int, int], None]) -> None:
     """Fetch those of the weight files that are not in the Hub's cache yet."""
-    urls = {path: hf.hf_hub_url(name, path.name, revision=revision) for path in targets if not path.exists()}
+    missing = {path: name_in_repository(path) for path in targets if not path.exists()}
+    urls = {path: hf.hf_hub_url(name, file, revision=revision) for path, file in missing.items()}
     files = {path: _ask(name, "model", partial(transfer.describe, url)) for path, url in urls.items()}
     total_bytes, done_bytes = sum(size for size, _ in files.values()), 0
 
@@ -170,7 +177,7 @@ def download(name: str, revision: str, targets: list[Path], on_progress: Callabl
                 if size > hf.constants.MAX_HTTP_DOWNLOAD_SIZE:  # Served only over Xet.
                     cache = downloads.cache_of(name)
                     retry_through_outage(
-                        partial(hf.hf_hub_download, name, path.name, revision=revision, cache_dir=cache)
+                        partial(hf.hf_hub_download, name, missing[path], revision=revision, cache_dir=cache)
                     )
                 else:
                     transfer.fetch(urls[path], path, size, checksum, report)
@@ -212,9 +219,7 @@ def _explained(name: str, kind: str) -> Iterator[None]:
             code="needs_token",
         ) from None
     except hf_errors.HFValidationError:
-        is_ollamas = re.fullmatch(r"[\w./-]{2,}:[\w.-]+", name)
-        hint = "Ollama's models cannot be trained; give the original's Hub name." if is_ollamas else "Check it."
-        raise InputError(f"{name!r} is neither a folder nor a Hub name such as Qwen/Qwen3-0.6B. {hint}") from None
+        raise InputError(f"{name!r} is neither a folder nor a Hub name such as Qwen/Qwen3-0.6B. Check it.") from None
     except Exception as error:
         outage, response = outages.outage_of(error), outages.response_of(error)
         status = None if outage or response is None else response.status_code

@@ -18,7 +18,29 @@ __all__ = ["build_hf_headers", "disable_progress_bars", "hf_raise_for_status"]
 
 def weight_files(cache: Path, name: str | None = None) -> Iterator[Path]:
     """Return the weight files of every revision of one model, or of all models."""
-    return cache.glob(f"models--{glob.escape(name.replace('/', '--')) if name else '*'}/snapshots/*/model*.safetensors")
+    return cache.glob(f"{_folder_name(glob.escape(name) if name else '*')}/snapshots/*/model*.safetensors")
+
+
+def gguf_files(cache: Path, name: str | None = None) -> Iterator[Path]:
+    """Return the GGUF files of every revision of one model, or of all models."""
+    return cache.glob(f"{_folder_name(glob.escape(name) if name else '*')}/snapshots/*/**/*.gguf")
+
+
+def snapshot_in(cache: Path, name: str, revision: str) -> Path:
+    return cache / _folder_name(name) / "snapshots" / revision
+
+
+def _folder_name(name: str) -> str:
+    return f"models--{name.replace('/', '--')}"
+
+
+def snapshot_holding(path: Path) -> Path:
+    """The folder of the revision that a file belongs to. The file may lie in a folder within it."""
+    return next(folder for folder in path.parents if folder.parent.name == "snapshots")
+
+
+def name_in_repository(path: Path) -> str:
+    return path.relative_to(snapshot_holding(path)).as_posix()
 
 
 def model_folder(snapshot: Path) -> Path:

@@ -12,7 +12,7 @@ import huggingface_hub as hf
 
 from lowmem_ui import checksums, system
 from lowmem_ui.errors import InputError
-from lowmem_ui.models.hub_compat import blob_of, build_hf_headers, hf_raise_for_status, refuse_endless_redirects
+from lowmem_ui.models.hub_compat import blob_of, build_hf_headers, hf_raise_for_status, refuse_endless_redirects, snapshot_holding
 from lowmem_ui.models.outages import Intercepted, retry_through_outage
 from lowmem_ui.words import in_words
 
@@ -47,7 +47,7 @@ def fetch(url: str, path: Path, size: int, checksum: str, on_progress: Callable[
     _require_checksum(partial, checksum)
     # Like huggingface_hub, store the file under its checksum so that revisions share it, unless symlinks are
     # unavailable.
-    blob = blob_of(path.parent, checksum)
+    blob = blob_of(snapshot_holding(path), checksum)
     blob.parent.mkdir(exist_ok=True)
     try:
         link(blob, path)

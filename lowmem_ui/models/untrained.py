@@ -1,5 +1,6 @@
 """Detects tokens that a base model was never trained to output, which an adapter cannot teach it to write."""
 
+import gguf
 import numpy as np
 
 from lowmem_ui.models.base import Base
@@ -7,7 +8,7 @@ from lowmem_ui.models.headers import Span
 
 _NEIGHBOURS = 24
 _ALIKE = 0.02
-_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_TYPES = gguf.GGMLQuantizationType.__members__.keys() - {"I8", "I16", "I32", "I64", "F64"}  # They include the floats.
 
 
 def is_untrained(base: Base, token: int) -> bool:
@@ -27,5 +28,5 @@ def is_untrained(base: Base, token: int) -> bool:
 
 
 def _values(base: Base, span: Span) -> np.ndarray:
-    values = np.frombuffer(base.read(span), _TYPES[span.dtype]).reshape(span.shape)
-    return (values.astype("<u4") << 16).view("<f4") if span.dtype == "BF16" else values.astype("<f4")
+    content = np.frombuffer(base.read(span), np.uint8).reshape(span.shape[0], -1)
+    return np.asarray(gguf.dequantize(content, gguf.GGMLQuantizationType[span.dtype]))

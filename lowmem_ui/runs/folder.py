@@ -230,7 +230,7 @@ def local_bases(runs: list[RunFolder]) -> dict[RunFolder, Path]:
     bases: dict[RunFolder, Path] = {}
     for run in runs:
         with contextlib.suppress(InputError, OSError):
-            bases |= {run: Path(run.record.base.name)} if run.record.base.is_local else {}
+            bases |= {run: path} if (path := run.record.base.path) else {}
     return bases
 
 

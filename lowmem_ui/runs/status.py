@@ -113,7 +113,7 @@ def read_overview(run: RunFolder) -> Overview:
         return {
             "status": status,
             "is_downloading": status["is_live"] and history.is_downloading,
-            "is_model_gone": run.record.base.is_local and not Path(run.record.base.name).is_dir(),
+            "is_model_gone": run.record.base.is_gone,
             "curve": history.curve.points(),
             "memory": history.memory.points(),
             "saves": list(history.saves),

@@ -19,7 +19,12 @@ def stated_format(config: dict[str, Any]) -> WeightFormat | None:
 
 
 def stored_quantisation(config: dict[str, Any]) -> str | None:
-    return found.name if (found := stated_format(config)) else None
+    return found.name if (found := stated_format(config)) else "gguf" if is_from_gguf(config) else None
+
+
+def is_from_gguf(config: dict[str, Any]) -> bool:
+    """Whether this is the config that we made for a GGUF, where each tensor has a type of its own."""
+    return bool((config.get("quantization_config") or {}).get("quant_method") == "gguf")
 
 
 def format_of(key: str, tensors: dict[str, Span]) -> WeightFormat | None:

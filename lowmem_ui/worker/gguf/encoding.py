@@ -7,6 +7,7 @@ from gguf import GGMLQuantizationType as Type
 
 from lowmem_ui.settings.schema import GgufType
 from lowmem_ui.worker.gguf import kquants
+from lowmem_ui.worker.gguf.grids import FLOATS as FLOATS
 from lowmem_ui.worker.weights import files
 
 _MAIN_TYPES = {
@@ -19,7 +20,6 @@ _MAIN_TYPES = {
 }
 # The types to use instead when a row's length is not a multiple of a type's block size.
 _FALLBACKS = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
-FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 _K_QUANTS = {Type.Q4_K: kquants.q4_k, Type.Q5_K: kquants.q5_k, Type.Q6_K: kquants.q6_k}
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from lowmem_ui.plan.layout import Home, Layout
 from lowmem_ui.settings.schema import Quant
 from lowmem_ui.worker import compat
 from lowmem_ui.worker.device import DTYPES, Device
+from lowmem_ui.worker.gguf.stored import Packed
 from lowmem_ui.worker.model.frozen import FrozenWeight, Matrix, WeightContext
 from lowmem_ui.worker.model.skeleton import Skeleton, read_config
 from lowmem_ui.worker.weights.assembled import Joined, leaves
@@ -117,9 +119,10 @@ class StreamedModel(FileModel):
 
     def _sliced(self, head: Weight) -> Weight:
         """Split the head into slices that fit a layer's buffer, since it can be larger than many layers together."""
-        if not isinstance(head, Plain):
+        if not isinstance(head, Plain | Packed):
             return head
         span = head.spans["weight"]
         layer_bytes = max(bundle.num_bytes for bundle in self._layer_bundles)
         step = max(layer_bytes * span.shape[0] // span.num_bytes // 64, 1) * 64
-        return Joined.of([Plain.at(span.rows(start, start + step)) for start in range(0, span.shape[0], step)])
+        slices = (span.rows(start, start + step) for start in range(0, span.shape[0], step))
+        return Joined.of([replace(head, shape=(each.shape[0], head.shape[1]), spans={"weight": each}) for each in slices])

@@ -27,6 +27,7 @@ from lowmem_ui.models.layers import (
 )
 from lowmem_ui.settings.schema import Quant
 from lowmem_ui.words import counted
+from lowmem_ui.worker.gguf import grids
 from lowmem_ui.worker.weights import files
 from lowmem_ui.worker.weights.assembled import Experts
 from lowmem_ui.worker.weights.stored import Blocks, Plain, Transposed, Weight, find_stored
@@ -129,6 +130,11 @@ def damage_in_words(damaged: list[Path]) -> str:
 
 def as_trained(base: Base, quant: Quant) -> dict[str, Weight]:
     """Return the base's weights as a run with `quant` sees them. What the cache lacks is quantised as it is read."""
+    if base.is_gguf:
+        from lowmem_ui.worker.gguf.reading import weights_of
+        from lowmem_ui.worker.model.skeleton import read_config
+
+        return weights_of(base.gguf.header, read_config(base.folder), grids.decode)
     found: dict[str, Weight] = {}
     groups = _by_cache_file(base, quant)
     intact = _intact(groups)

@@ -1,0 +1,1 @@
+"""What Ollama keeps: its models, and their templates."""
