@@ -2,10 +2,12 @@
 
 import json
 
+import gguf
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from lowmem_ui.folders import SAMPLE_DATA
+from lowmem_ui.models.gguf.vocabulary import Vocabulary
 
 SIZE = 768
 AWKWARD = (
@@ -84,3 +86,19 @@ def _sentencepiece(adds_space):
     inner.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
     inner.add_special_tokens(_SPECIALS)
     return inner
+
+
+def vocabulary_file(path, tokenizer, architecture="llama", name="Tiny", **changes):
+    """Writes a GGUF with no tensors. `changes` replace values under tokenizer.ggml, and None removes one."""
+    writer = gguf.GGUFWriter(path, architecture)
+    Vocabulary(tokenizer, {}).describe(writer, len(tokenizer), name)
+    for key, value in changes.items():
+        key = key if "." in key else f"tokenizer.ggml.{key}"
+        writer.kv_data[0].pop(key, None)
+        if value is not None:
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return path
