@@ -19,11 +19,12 @@ from lowmem_ui.exports.pipeline import Exported, ExportPlan, OnProgress
 from lowmem_ui.exports.request import UploadRequest
 from lowmem_ui.exports.staging import ExportStaging
 from lowmem_ui.folders import PathLike
+from lowmem_ui.models.ollama.store import full_name
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.progress import Progress
 from lowmem_ui.runs.status import read_brief_status
 from lowmem_ui.runs.trained import Trained, find_trained
-from lowmem_ui.settings.schema import Export, parse
+from lowmem_ui.settings.schema import DEFAULT_GGUF_TYPE, Export, parse
 
 _NAME_A_REPO = "Name the repository to upload to, such as your-name/my-model."
 _NOT_SETTINGS = ("program", "base", "check", "overwrite", "push", "public", "token", "ollama")
@@ -150,14 +151,18 @@ class PreparedExport:
             public=bool(options.get("public")),
         )
         place = destination(self._program, parse(Export, given).to if "to" in given else None)
-        if "gguf_type" in given and place.to != "gguf":
-            raise InputError(
-                f"--gguf-type is for a GGUF, and this export is {place.to}. Give --to gguf, or leave it out."
-            )
         self.settings = parse(Export, {**given, "to": place.to})
+        for name in ("gguf_type", "importance"):
+            if getattr(self.settings, name) and place.to != "gguf":
+                flag = f"--{name.replace('_', '-')}"
+                raise InputError(
+                    f"{flag} is for a GGUF, and this export is {place.to}. Give --to gguf, or leave it out."
+                )
         self.trained, self.hint = find_trained(source, options.get("base")), place.hint
+        if place.to == "gguf" and not self.settings.gguf_type and not self.trained.base.is_gguf:
+            self.settings = self.settings.model_copy(update={"gguf_type": DEFAULT_GGUF_TYPE})
         self._has_own_folder = bool(out)
-        name = f"{self.trained.name}-{self.settings.gguf_type if place.to == 'gguf' else place.to}"
+        name = f"{self.trained.name}-{self.settings.gguf_type or place.to}"
         target = folders.typed_path(out) if out else folders.unused(place.parent, name)
         self.staging = ExportStaging(
             target, bool(options.get("overwrite")), out_of_sight=place.lists_everything and not out
@@ -203,6 +208,8 @@ class PreparedExport:
 
     def _require_ollama(self) -> None:
         if self._delivery.to_ollama:
+            if (name := self._options.get("ollama")) and full_name(name) == self.trained.base.ollama_name:
+                raise InputError(f"{name} is the model that was tuned, and the run needs it. Choose another name.")
             ollama_app.require_usable(
                 self._options.get("ollama"), self.trained.identity, overwrite=self.staging.overwrite
             )

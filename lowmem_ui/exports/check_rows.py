@@ -1,6 +1,8 @@
-"""The few examples by which an export is checked. This imports transformers, so only a job uses it."""
+"""The few examples by which an export is guided and checked. This imports transformers, so only a job uses it."""
 
-from itertools import islice
+import random
+from collections.abc import Iterable
+from itertools import accumulate, islice
 
 from lowmem_ui import folders
 from lowmem_ui.data.findings import Findings
@@ -16,20 +18,42 @@ from lowmem_ui.settings.schema import Recipe
 _NUM_CANDIDATES = 16
 _MOST_ANSWER_TOKENS = 128
 _MOST_PADDED_TOKENS = 512
+_MOST_OWN_ROWS, _OWN_TOKENS = 128, 2048
 
 
 def rows_to_check(trained: Trained) -> list[Row]:
     """Return rows from the run's training data, or else the sample data: enough for one short pass, at least one."""
-    rows = sorted(map(_shortened, _candidates(trained)), key=lambda row: len(row.input_ids))
-    return [row for count, row in enumerate(rows, 1) if count == 1 or count * len(row.input_ids) <= _MOST_PADDED_TOKENS]
+    return in_groups(_shortened(row) for row in _of_run(trained, TRAINING, _NUM_CANDIDATES) or _samples(trained))[0]
 
 
-def _candidates(trained: Trained) -> list[Row]:
-    if trained.run:
-        run = RunFolder(trained.run)
-        file = RowFile(run.data / TRAINING, run.record.recipe.objective.rows_each)
-        rows = list(file.stream(range(0, len(file), max(len(file) // _NUM_CANDIDATES, 1))))
-        return rows[:: file.rows_each]  # For preference pairs, take only the chosen answer.
+def own_rows(trained: Trained, file_name: str) -> list[Row]:
+    """Return about 2,000 tokens from all over one of the run's files of rows, or none if there is no run."""
+    rows = [_shortened(row) for row in _of_run(trained, file_name, _MOST_OWN_ROWS)]
+    random.Random(0).shuffle(rows)
+    tokens_before = accumulate((len(row.input_ids) for row in rows), initial=0)
+    return [row for row, count in zip(rows, tokens_before, strict=False) if count < _OWN_TOKENS]
+
+
+def in_groups(rows: Iterable[Row]) -> list[list[Row]]:
+    """Group rows of like length, the shortest first, so that each group makes one short pass."""
+    groups: list[list[Row]] = []
+    for row in sorted(rows, key=lambda row: len(row.input_ids)):
+        if not groups or (len(groups[-1]) + 1) * len(row.input_ids) > _MOST_PADDED_TOKENS:
+            groups.append([])
+        groups[-1].append(row)
+    return groups
+
+
+def _of_run(trained: Trained, file_name: str, count: int) -> list[Row]:
+    if not trained.run:
+        return []
+    run = RunFolder(trained.run)
+    file = RowFile(run.data / file_name, run.record.recipe.objective.rows_each)
+    rows = list(file.stream(range(0, len(file), max(len(file) // count, 1))))
+    return rows[:: file.rows_each]  # For preference pairs, take only the chosen answer.
+
+
+def _samples(trained: Trained) -> list[Row]:
     length = min(context_length(trained.base.config) or _MOST_PADDED_TOKENS, _MOST_PADDED_TOKENS)
     encoder = Encoder(tokenizer_of(trained), trained.generation_settings(), length, Findings())
     examples = islice(Examples([folders.SAMPLE_DATA], Recipe(), Findings()), _NUM_CANDIDATES)

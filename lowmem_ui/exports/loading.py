@@ -22,6 +22,9 @@ def how_to_load(request: ExportRequest) -> str:
     """Return loading instructions in Markdown. The export's files must have been written already."""
     if request.settings.to == "gguf":
         return _of_gguf(request)
+    if request.settings.to == "gguf-adapter":
+        command = f'llama-cli -m base.gguf --lora {request.gguf_name} -p "Hello" -n 40 --single-turn'
+        return f"In this folder, where `base.gguf` is a GGUF of the base model:\n\n```sh\n{command}\n```"
     if request.settings.to == "adapter":
         return "\n\n".join(
             [_python(request, ["peft", "transformers"], _of_adapter(request)), *_about_the_base(request)]
@@ -45,9 +48,11 @@ def _of_adapter(request: ExportRequest) -> list[str]:
     loader = "AutoModelForCausalLM"
     if has_several_parts(base.config):  # The adapter's names fit only one class, which its exported config names.
         loader = read_json(request.folder / ADAPTER_CONFIG)["auto_mapping"]["base_model_class"]
-    revision = "" if base.is_local else f', revision="{base.revision}"'
+    revision = "" if base.is_local or base.is_gguf else f', revision="{base.revision}"'
     lines = [
-        "base = peft.PeftConfig.from_pretrained(path).base_model_name_or_path",
+        'base = "the name or folder of the model that the GGUF was made from"'
+        if base.is_gguf
+        else "base = peft.PeftConfig.from_pretrained(path).base_model_name_or_path",
         f"model = transformers.{loader}.from_pretrained(base{revision})",
     ]
     changes = read_changes(request.folder).items()
@@ -58,7 +63,9 @@ def _of_adapter(request: ExportRequest) -> list[str]:
 
 def _about_the_base(request: ExportRequest) -> list[str]:
     remarks = []
-    if request.trained.base.is_local:
+    if request.trained.base.is_gguf:
+        remarks.append("It was trained on a GGUF, and fits that model's 16-bit original too.")
+    elif request.trained.base.is_local:
         remarks.append("The base is not from the Hub. On another machine, set `base` to the folder of your copy.")
     if request.trained.quant != "none":
         remarks.append(f"It was trained on the base in {request.trained.quant}, which a `quantization_config` matches.")

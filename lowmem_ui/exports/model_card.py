@@ -17,13 +17,14 @@ from lowmem_ui.runs.status import read_status
 
 CARD = "README.md"
 _PRIVATE = {"system_prompt", "speaker", "sample_prompts"}
-_LIBRARIES = {"adapter": "peft", "gguf": "gguf"}
+_LIBRARIES = {"adapter": "peft", "gguf": "gguf", "gguf-adapter": "gguf"}
 _USES = {
     "adapter": "A LoRA adapter for PEFT.",
     "merged": "The adapter is merged in.",
     "nf4": "The adapter is merged in, and the weights are in NF4, which takes bitsandbytes to load.",
     "int8": "The adapter is merged in, and the weights are in int8, which takes bitsandbytes to load.",
     "gguf": "A GGUF for Ollama, llama.cpp and LM Studio.",
+    "gguf-adapter": "A LoRA adapter for llama.cpp. Ollama and LM Studio take none.",
 }
 
 

@@ -3,14 +3,21 @@
 The Jinja template is rendered with marker characters in place of the messages, and the text between them is extracted.
 """
 
-from collections.abc import Callable, Mapping
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from jinja2 import TemplateError
 
+from lowmem_ui.models.base import CHAT_TEMPLATE
 from lowmem_ui.models.gguf.vocabulary import Vocabulary
+from lowmem_ui.models.ollama import prompting
+from lowmem_ui.models.ollama.store import OllamaModel
+from lowmem_ui.runs.trained import Trained
 
 MODELFILE = "Modelfile"
+_WORD = re.compile(r"[\w.-]+")
 _SYSTEM, _QUESTION, _ANSWER, _LAST = "\U0010fff0", "\U0010fff1", "\U0010fff2", "\U0010fff3"
 _PARAMETERS = {"temperature": "temperature", "top_k": "top_k", "top_p": "top_p", "repetition_penalty": "repeat_penalty"}
 # Go templates have no function to trim text, and no arithmetic: `len (slice . 1)` is the last index.
@@ -25,20 +32,58 @@ _TRIM = (
 def modelfile(
     gguf_name: str, vocabulary: Vocabulary, generation: Mapping[str, Any], on_note: Callable[[str], None]
 ) -> str:
+    lines = [f"FROM ./{gguf_name}", _template(vocabulary, on_note), *_stops(vocabulary.stop_tokens)]
+    # Unlike transformers, Ollama penalises repetition by default, which distorts a memorised answer.
+    settings = {"repetition_penalty": 1.0} | {name: value for name, value in generation.items() if value is not None}
+    lines += [f"PARAMETER {key} {float(settings[name]):g}" for name, key in _PARAMETERS.items() if name in settings]
+    return "\n".join(lines) + "\n"
+
+
+def modelfile_after(
+    source: OllamaModel, gguf_name: str, vocabulary: Vocabulary, trained: Trained, on_note: Callable[[str], None]
+) -> str:
+    """Write the Modelfile of a model that came from Ollama, with the system prompt and the parameters that it had.
+
+    It keeps its template too, which may know tools, if that prompts it as it was trained.
+    """
+    system = trained.system_prompt() or source.system_prompt
+    if source.system_prompt not in ("", system):
+        on_note("The run's chats all had a system prompt of their own, which replaces the one that the model had.")
+    system *= _can_quote(system)  # Otherwise our own template supplies it, as its default.
+    lines, theirs = [f"FROM ./{gguf_name}"], prompting.translated(source)
+    tried = {"Be brief.": "Be brief.", "": system}
+    if theirs and _can_quote(source.template) and prompting.prompts_alike(vocabulary.tokenizer, theirs, tried):
+        lines.append(f'TEMPLATE """{source.template}"""')
+    elif source.programs.get("renderer") and not (trained.adapter / CHAT_TEMPLATE).exists():
+        lines += [f"{key.upper()} {name}" for key, name in source.programs.items() if _WORD.fullmatch(name)]
+    else:
+        lines.append(_template(vocabulary, on_note))
+    lines += [f'SYSTEM """{system}"""'] * bool(system)
+    parameters = {"repeat_penalty": 1.0, **source.parameters}
+    lines += _stops([*(parameters.pop("stop", None) or []), *vocabulary.stop_tokens])
+    numbers = {key: value for key, value in parameters.items() if isinstance(value, int | float)}
+    lines += [f"PARAMETER {key} {json.dumps(value)}" for key, value in numbers.items() if _WORD.fullmatch(key)]
+    return "\n".join(lines) + "\n"
+
+
+def _can_quote(text: str) -> bool:
+    """Whether text can stand between triple quotes in a Modelfile, which has no way to escape them."""
+    return '"""' not in text and not text.startswith('"')
+
+
+def _stops(texts: Iterable[str]) -> list[str]:
+    quotes = {text: '"' if text.isprintable() and '"' not in text else '"""' for text in texts if _can_quote(text)}
+    return [f"PARAMETER stop {quote}{text}{quote}" for text, quote in quotes.items()]
+
+
+def _template(vocabulary: Vocabulary, on_note: Callable[[str], None]) -> str:
     template = "{{ .Prompt }}"  # A model with no chat template continues text.
     if vocabulary.tokenizer.chat_template:
         try:
             template = _go_template(vocabulary)
         except (TemplateError, ValueError):
             on_note("The chat template could not be put into Ollama's syntax. Write TEMPLATE in the Modelfile by hand.")
-    lines = [f"FROM ./{gguf_name}", f'TEMPLATE """{template}"""']
-    lines += [
-        f'PARAMETER stop "{token}"' for token in vocabulary.stop_tokens if token.isprintable() and '"' not in token
-    ]
-    # Unlike transformers, Ollama penalises repetition by default, which distorts a memorised answer.
-    settings = {"repetition_penalty": 1.0} | {name: value for name, value in generation.items() if value is not None}
-    lines += [f"PARAMETER {key} {float(settings[name]):g}" for name, key in _PARAMETERS.items() if name in settings]
-    return "\n".join(lines) + "\n"
+    return f'TEMPLATE """{template}"""'
 
 
 def _go_template(vocabulary: Vocabulary) -> str:

@@ -31,7 +31,7 @@ from lowmem_ui.runs.folder import RunFolder, all_runs, local_bases
 from lowmem_ui.runs.status import live_statuses
 from lowmem_ui.runs.trained import Trained
 from lowmem_ui.runs.worker_process import Stopped
-from lowmem_ui.settings.schema import Budget, Export
+from lowmem_ui.settings.schema import Budget, Export, GgufType
 from lowmem_ui.words import in_words
 
 ELSEWHERE = "exports-elsewhere"  # The list of exports that lie outside the exports folder.
@@ -74,9 +74,13 @@ def plan(trained: Trained, settings: Export, staging: ExportStaging) -> ExportPl
     """Return the export's folder, estimated size and device. Refuse an export that is known to fail."""
     staging.require_free()
     _require_safe_target(trained, staging.target.resolve())
-    base, target, is_adapter = trained.base, staging.target, settings.to == "adapter"
-    if settings.to == "gguf" and (obstacle := gguf_obstacle(base.config)):
+    base, target, is_adapter = trained.base, staging.target, settings.to.endswith("adapter")
+    if settings.to.startswith("gguf") and not base.is_gguf and (obstacle := gguf_obstacle(base.config)):
         raise InputError(obstacle)
+    if settings.gguf_type == "source" and not base.is_gguf:
+        raise InputError(f"{base.name} is no GGUF, so it has no types to keep. Choose another --gguf-type.")
+    if settings.importance == "on" and not trained.run:
+        raise InputError("--importance needs a run's examples, and this adapter lies in no run. Leave it out.")
     if settings.merge_into not in (None, stored := stored_quantisation(base.config)) and stored:
         raise InputError(f"{base.name} comes quantised. To merge into the original weights, name them with --base.")
     require_quantiser(settings.to, *([] if is_adapter else [settings.merge_into or trained.quant, stored]))
@@ -130,7 +134,7 @@ def export(
         with staging.filling(request.fingerprint()) as request.folder:
             if kept := staging.written_bytes():
                 notes.append(f"It went on from an interrupted export, which had written {in_words(kept)}.")
-            _write(request, staging, notes, on_progress)
+            request = request.with_gguf_type(_write(request, staging, notes, on_progress))
             difference = trained.base_difference()
             verdict = _check(request, difference, notes, on_progress) if check else not_checked("that was turned off")
             if verdict["verdict"] == "unchecked" and difference:
@@ -159,9 +163,11 @@ def push(request: UploadRequest, on_progress: OnProgress) -> str:
     return _followed(UPLOAD, request, [], on_progress)
 
 
-def _write(request: ExportRequest, staging: ExportStaging, notes: list[str], on_progress: OnProgress) -> None:
+def _write(
+    request: ExportRequest, staging: ExportStaging, notes: list[str], on_progress: OnProgress
+) -> GgufType | None:
     try:
-        _followed(WRITE, request, notes, on_progress)
+        return _followed(WRITE, request, notes, on_progress)
     except JobError as error:
         if not staging.written_bytes():
             raise
@@ -181,7 +187,7 @@ def _check(request: ExportRequest, base_difference: str, notes: list[str], on_pr
         return not_checked(f"the check {error.death.cause}{f' ({kind[0]})' if kind else ''}")
     except JobError:
         return not_checked("the check failed")
-    into_other_weights = request.settings.to != "adapter" and request.merged_quant != request.trained_quant
+    into_other_weights = not request.settings.to.endswith("adapter") and request.merged_quant != request.trained_quant
     return judge(predictions, request.settings, into_other_weights=into_other_weights, base_difference=base_difference)
 
 

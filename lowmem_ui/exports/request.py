@@ -12,7 +12,7 @@ from lowmem_ui.hardware.libraries import library_versions
 from lowmem_ui.jobs import Job
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from lowmem_ui.runs.trained import Trained
-from lowmem_ui.settings.schema import Export, Quant
+from lowmem_ui.settings.schema import DEFAULT_GGUF_TYPE, Export, GgufType, Quant
 
 
 class ExportRequest(BaseModel):
@@ -36,7 +36,18 @@ class ExportRequest(BaseModel):
     @property
     def gguf_name(self) -> str:
         stem = re.sub(r"[^A-Za-z0-9.]+", "-", self.name).strip("-.") or "model"
-        return f"{stem}-{self.settings.gguf_type.upper()}.gguf"
+        if self.settings.to == "gguf-adapter":
+            return f"{stem}-LoRA.gguf"
+        kind = self.trained.base.gguf.type_name if self.gguf_type == "source" else self.gguf_type.upper()
+        return f"{stem}-{kind}.gguf"
+
+    @property
+    def gguf_type(self) -> GgufType:
+        """The type that was named or chosen."""
+        return self.settings.gguf_type or DEFAULT_GGUF_TYPE
+
+    def with_gguf_type(self, gguf_type: GgufType | None) -> "ExportRequest":
+        return self.model_copy(update={"settings": self.settings.model_copy(update={"gguf_type": gguf_type})})
 
     def fingerprint(self) -> str:
         """Return a hash that is equal for two requests that write the same files."""
@@ -57,6 +68,7 @@ class UploadRequest(BaseModel):
     run: Path | None = None  # The background run, if any, through which the user can cancel.
 
 
-WRITE: Job[ExportRequest, None] = Job("lowmem_ui.worker.export.write", "The export", ExportRequest)
+# Its result is the type of the GGUF that it wrote, which it may have chosen.
+WRITE: Job[ExportRequest, GgufType | None] = Job("lowmem_ui.worker.export.write", "The export", ExportRequest)
 CHECK: Job[ExportRequest, dict[str, Predictions]] = Job("lowmem_ui.worker.export.check", "The check", ExportRequest)
 UPLOAD: Job[UploadRequest, str] = Job("lowmem_ui.exports.upload", "The upload", UploadRequest)

@@ -21,9 +21,10 @@ _MOST_NOISE = 0.05
 _SAME_AGREEMENT, _FOREIGN_AGREEMENT = 0.97, 0.5
 # For the verdict "close": the least agreement, and how far the loss may drift beyond 5% of its value.
 _FINE_FLOORS, _COARSE_FLOORS = (0.85, 0.03), (0.7, 0.2)
-_COARSE = ("nf4", "q4_k_m", "q5_k_m", "q6_k")
+_COARSE = ("nf4", "q4_k_m", "q5_k_m", "q6_k", "source")
 _NOT_ROUNDING = "The adapter is unharmed, so export it in another format, or as it is (--to adapter)."
 _BETTER = {
+    "source": "--gguf-type q8_0",
     "q4_k_m": "--gguf-type q6_k",
     "q5_k_m": "--gguf-type q8_0",
     "q6_k": "--gguf-type q8_0",
@@ -72,8 +73,13 @@ def judge(
     return check
 
 
+def gain_kept(predictions: Mapping[str, Predictions]) -> "Share | None":
+    """Return the share of the fall in loss from base to tuned that the export keeps, or None if there was no fall."""
+    return _Comparison(predictions).gain
+
+
 @dataclass(frozen=True)
-class _Share:
+class Share:
     """The fraction of the adapter's effect or gain that the export keeps, with its standard error."""
 
     value: float
@@ -105,12 +111,12 @@ class _Comparison:
         self.usual_noise = math.sqrt(fmean(squares[: len(squares) - len(squares) // 20]))
         error, gain = noise / math.sqrt(self.num_tokens), self.base_loss - self.tuned_loss
         self.has_effect = size > _LEAST_EFFECT
-        self.gain = _Share((self.base_loss - self.exported_loss) / gain, error / gain) if gain > _LEAST_GAIN else None
+        self.gain = Share((self.base_loss - self.exported_loss) / gain, error / gain) if gain > _LEAST_GAIN else None
         # Whether a wrong strength accounts for most of what sets the export apart from base + adapter.
         self.is_rescaled = not _WEAK <= multiple <= _STRONG and abs(multiple - 1) * size > noise
         is_plausible = error < _MOST_ERROR * size and abs(multiple) <= _ABSURD
         is_plain = self.is_rescaled and abs(multiple - 1) * size > _LEAST_GAIN
-        self.effect = _Share(multiple, error / size) if self.has_effect and (is_plausible or is_plain) else None
+        self.effect = Share(multiple, error / size) if self.has_effect and (is_plausible or is_plain) else None
 
     def finding(self, kind: str, *, into_other_weights: bool) -> tuple[Verdict, _Finding]:
         effect, gain = self.effect, self.gain
@@ -146,7 +152,7 @@ def _judged(
         return not_checked("the base or the adapter gives no finite loss")
     if not all(map(math.isfinite, exported)):
         return {"verdict": "lost", "text": "Warning: the export gives no finite loss. Its type overflows; use bf16."}
-    found, kind = _Comparison(predictions), settings.gguf_type if settings.to == "gguf" else settings.to
+    found, kind = _Comparison(predictions), (settings.to == "gguf" and settings.gguf_type) or settings.to
     verdict, finding = found.finding(kind, into_other_weights=into_other_weights)
     sentences = [
         _headline(verdict, finding, on_its_own_base),

@@ -133,7 +133,7 @@ class Base:
         """Describe how `other` differs, or return "" if it is the same model. This model's files need not exist."""
         if self.checksums and self.checksums == other.checksums:
             return ""
-        own, theirs = self.checksums, other._files.checksums() if self.checksums else {}
+        own, theirs = self.checksums, other.pinned().checksums if self.checksums else {}
         if not self.is_local and self == other:
             own, theirs = _in_both(own, theirs)
         if _weights_among(own) and _weights_among(theirs):
@@ -172,6 +172,13 @@ class Base:
     def tensors(self) -> dict[str, Span]:
         """Return the location of every tensor. Headers of files that are not downloaded yet are read from the Hub."""
         return self._files.tensors()
+
+    def float_type(self) -> str:
+        """Return the type in which decoded weights are written: that of the model's own floats."""
+        floats = [span for span in self.tensors().values() if span.is_float]
+        largest = max(floats, key=lambda span: span.num_bytes)
+        is_only_for_norms = self.is_gguf and largest.dtype == "F32" and len(floats) < len(self.tensors())
+        return "BF16" if is_only_for_norms else largest.dtype
 
     def read(self, span: Span) -> bytes:
         """Read a small span, such as a few rows of a tensor. It comes from the Hub if its file is not downloaded."""
@@ -299,5 +306,3 @@ def _differences(before: dict[str, str], now: dict[str, str]) -> str:
         f"{name} {'is new' if name not in before else 'differs' if name in now else 'is gone'}" for name in names
     ]
     return ", ".join(changes[:4]) + f", and {len(changes) - 4} more" * (len(changes) > 4)
-
-

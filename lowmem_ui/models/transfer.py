@@ -12,7 +12,13 @@ import huggingface_hub as hf
 
 from lowmem_ui import checksums, system
 from lowmem_ui.errors import InputError
-from lowmem_ui.models.hub_compat import blob_of, build_hf_headers, hf_raise_for_status, refuse_endless_redirects, snapshot_holding
+from lowmem_ui.models.hub_compat import (
+    blob_of,
+    build_hf_headers,
+    hf_raise_for_status,
+    refuse_endless_redirects,
+    snapshot_holding,
+)
 from lowmem_ui.models.outages import Intercepted, retry_through_outage
 from lowmem_ui.words import in_words
 

@@ -29,8 +29,9 @@ if TYPE_CHECKING:
     Method = str
 else:
     Method = Literal[*OBJECTIVES]
-Target = Literal["adapter", "merged", "nf4", "int8", "gguf"]
-GgufType = Literal["f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m"]
+Target = Literal["adapter", "merged", "nf4", "int8", "gguf", "gguf-adapter"]
+GgufType = Literal["f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "source"]
+DEFAULT_GGUF_TYPE: GgufType = "q8_0"
 
 
 _Tidy = BeforeValidator(spelling.tidied)
@@ -191,10 +192,18 @@ class Export(_Settings):
     to: Annotated[Target, _Tidy] = Field(
         "merged",
         description="adapter: the adapter alone. merged: the base with the adapter added in. "
-        "nf4, int8: the same in 4 or 8 bits, for transformers. gguf: one file for Ollama, LM Studio and llama.cpp.",
+        "nf4, int8: the same in 4 or 8 bits, for transformers. gguf: one file for Ollama, LM Studio and llama.cpp. "
+        "gguf-adapter: the adapter alone, for llama.cpp's --lora.",
     )
-    gguf_type: Annotated[GgufType, _Tidy] = Field(
-        "q8_0", description="From exact to small: f16, bf16, q8_0, q6_k, q5_k_m or q4_k_m."
+    gguf_type: Annotated[GgufType | None, _Tidy] = Field(
+        None,
+        description="From exact to small: f16, bf16, q8_0, q6_k, q5_k_m or q4_k_m; or source, the types of the GGUF "
+        "that was tuned. Auto: q8_0, or from a GGUF the smallest that keeps the tuning.",
+    )
+    importance: Annotated[Literal["on", "off"] | None, BeforeValidator(spelling.on_or_off)] = Field(
+        None,
+        description="on: q6_k and smaller types keep most exactly the weights that the run's examples use most. "
+        "Auto: on if the run's examples are there.",
     )
     strength: float = Field(1, ge=-4, le=4, description="Scales what the adapter changes: 0 is the base, 1 as trained.")
     merge_into: Annotated[Literal["original", "nf4", "int8"] | None, _Tidy] = Field(

@@ -123,8 +123,8 @@ def test_k_quants_have_llama_cpps_mix_and_its_error_within_a_hundredth(source, g
 def test_k_quants_take_flat_tiny_and_one_sided_blocks(kind, scale, shift, spread):
     rows = (spread * torch.randn(2, 512, generator=torch.Generator().manual_seed(0)) + shift) * scale
     kind = gguf.GGMLQuantizationType[kind]
-    content = torch.frombuffer(bytearray(encoding.encode(rows, kind)), dtype=torch.uint8)
-    assert (encoding.decode(content.view(2, -1), kind) - rows).norm() <= 0.1 * rows.norm() + 1e-6
+    content = encoding.encode(rows, kind)
+    assert (encoding.decode(content, kind) - rows).norm() <= 0.1 * rows.norm() + 1e-6
 
 
 @needs_llama_cpp

@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import json
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -28,7 +29,6 @@ from lowmem_ui.models.gguf.sources import Source, find_source
 from lowmem_ui.models.headers import Span
 
 TENSORS = "tensors.json"
-OLLAMA_TEMPLATE = "template.go"  # Present if the folder's chat template prompts as Ollama's does.
 
 
 class DescribeRequest(BaseModel):
@@ -68,6 +68,10 @@ class GgufFiles(ModelFiles):
             refusals.require_plausible(header)
         return header
 
+    @property
+    def type_name(self) -> str:
+        return type_name(self.header)
+
     @contextlib.contextmanager
     def explained(self) -> Iterator[None]:
         try:
@@ -86,7 +90,9 @@ class GgufFiles(ModelFiles):
             _ = self.header
             folder.parent.mkdir(parents=True, exist_ok=True)
             with system.scratch_folder(folder.parent) as scratch:
-                DESCRIBE.result(DescribeRequest(name=self.source.name, commit=self.source.commit, folder=scratch / "new"))
+                DESCRIBE.result(
+                    DescribeRequest(name=self.source.name, commit=self.source.commit, folder=scratch / "new")
+                )
                 if not (folder / TENSORS).exists():
                     system.remove_folder(folder)
                     with contextlib.suppress(OSError):  # Another process may just have described it too.
@@ -122,9 +128,22 @@ class GgufFiles(ModelFiles):
         for key, value in self.header.raw_values():
             digest.update(key.encode() + value)
         for name, entry in self.header.tensors.items():
-            sample = Span(entry.path, entry.offset + entry.num_bytes // 2, "U8", (min(SAMPLE_BYTES, entry.num_bytes // 2),))
+            sample = Span(
+                entry.path, entry.offset + entry.num_bytes // 2, "U8", (min(SAMPLE_BYTES, entry.num_bytes // 2),)
+            )
             digest.update(f"{name}{entry.shape}{entry.kind.name}".encode() + sample.read())
         return digest.hexdigest()[:40]
+
+
+def type_name(header: Header) -> str:
+    """Return the name of a file's mix of types, such as Q4_K_M, or else that of its commonest type."""
+    with contextlib.suppress(ValueError):
+        if (stated := gguf.LlamaFileType(header.values.get("general.file_type"))).name.startswith("MOSTLY_"):
+            return str(stated.name.removeprefix("MOSTLY_"))
+    sizes: Counter[str] = Counter()
+    for entry in header.tensors.values():
+        sizes[entry.kind.name] += entry.num_bytes
+    return sizes.most_common(1)[0][0]
 
 
 def _header(source: Source) -> Header:

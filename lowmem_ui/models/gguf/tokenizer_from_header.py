@@ -144,7 +144,9 @@ def _templates(header: Header) -> dict[str, str]:
 def _with_bos(tokenizer: Any, template: str) -> str:
     """Make a template begin with BOS. llama.cpp adds it to a chat, while we train on just what a template renders."""
     try:
-        chat = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], chat_template=template, tokenize=False)
+        chat = tokenizer.apply_chat_template(
+            [{"role": "user", "content": "Hi"}], chat_template=template, tokenize=False
+        )
     except Exception:  # A template is a program, and can fail as any can. Whoever uses it reports that.
         return template
     return template if chat.startswith(tokenizer.bos_token) else "{{ bos_token }}" + template

@@ -76,7 +76,9 @@ def _read(name: str, manifest: Path) -> OllamaModel:
         return next((path.read_bytes().decode() for path in reversed(blobs(kind))), "")
 
     if not blobs("model"):
-        raise InputError(f"Ollama's {name} has no GGUF on this machine: it runs in the cloud or in MLX. Choose another.")
+        raise InputError(
+            f"Ollama's {name} has no GGUF on this machine: it runs in the cloud or in MLX. Choose another."
+        )
     if blobs("adapter"):
         raise InputError(f"Ollama's {name} is a model with an adapter on top. Choose the model that it was made from.")
     config = json.loads(blob(content["config"]).read_bytes())

@@ -21,7 +21,14 @@ _KINDS: dict[str, Kind] = {
     "other_base": "warning",
     "lost": "problem",
 }
-_FORMATS = {"adapter": "Adapter", "merged": "Merged", "nf4": "Merged, NF4", "int8": "Merged, int8", "gguf": "GGUF"}
+_FORMATS = {
+    "adapter": "Adapter",
+    "merged": "Merged",
+    "nf4": "Merged, NF4",
+    "int8": "Merged, int8",
+    "gguf": "GGUF",
+    "gguf-adapter": "GGUF adapter",
+}
 
 
 def transcript(turns: list[dict[str, Any]]) -> str:

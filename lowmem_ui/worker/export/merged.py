@@ -18,7 +18,7 @@ from lowmem_ui.worker.export.pipe import Pipe
 from lowmem_ui.worker.export.rounding import ExactProduct, StochasticRounding, subtract
 from lowmem_ui.worker.weights import files
 from lowmem_ui.worker.weights.quantise import as_trained
-from lowmem_ui.worker.weights.stored import Plain, Transposed, Weight
+from lowmem_ui.worker.weights.stored import Blocks, Plain, Transposed, Weight
 
 _Result = TypeVar("_Result")
 
@@ -44,13 +44,13 @@ class MergedWeight:
     def blocks(
         self,
         pipe: Pipe,
-        encode: Callable[[torch.Tensor], _Result],
+        encode: Callable[[int, torch.Tensor], _Result],
         multiple: int = 1,
         *,
         outputs_first: bool = False,
         stored_as: torch.dtype | None = None,
     ) -> Iterator[_Result]:
-        """Yield `encode(block)` for each block of merged rows. `encode` is called on the pipe's device.
+        """Yield `encode(first_row, block)` for each block of merged rows. `encode` is called on the pipe's device.
 
         `stored_as` is the float type that `encode` will cast to, if any. Changed rows arrive already rounded to it.
         """
@@ -64,9 +64,30 @@ class MergedWeight:
             first, block = item[0], item[1].to(device)
             block = arithmetic.merged(first, block) if arithmetic else block
             block = rounding(block, first) if rounding else block
-            return encode(block.T.contiguous() if turn else block)
+            return encode(first, block.T.contiguous() if turn else block)
 
         return pipe.map(work, self.start.read_blocks(2**62 if turn else pipe.block_weights, multiple))
+
+
+@dataclass(frozen=True, eq=False)
+class Unrounded(Weight):
+    """A merged weight that a model can run on."""
+
+    merged: MergedWeight
+
+    def read_blocks(self, max_weights: int, multiple: int = 1) -> Blocks:
+        assert self.merged.change
+        arithmetic = _Arithmetic(self.merged, self.merged.change, max_weights)
+        blocks = self.merged.start.read_blocks(max_weights, multiple)
+        return ((first, arithmetic.merged(first, block)) for first, block in blocks)
+
+    def read_rows(self, rows: list[int]) -> torch.Tensor:
+        """Pick rows as the blocks pass, since an embedding can be too large to hold."""
+        wanted, result = torch.tensor(rows), torch.empty(len(rows), *self.shape[1:])
+        for first, block in self.read_blocks(2**20):
+            is_here = (first <= wanted) & (wanted < first + len(block))
+            result[is_here] = block[wanted[is_here] - first]
+        return result
 
 
 class _Arithmetic:
@@ -126,8 +147,7 @@ class Merged:
         base, tensors = trained.base, trained.base.tensors()
         changes, copies, tables = place_changes(base, read_changes(trained.adapter))
         turned = set(layer_matrices(tensors) if stores_inputs_first(base.config) else ())
-        floats = [span for span in tensors.values() if span.is_float]
-        float_type = max(floats, key=lambda span: span.num_bytes).dtype
+        float_type = base.float_type()
         originals, weights = as_trained(base, quant), {}
         for key, source in ({key: key for key in originals} | copies).items():
             original, change = originals[source], changes.get(key)

@@ -40,13 +40,17 @@ class Pipe:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
 
-    def _on_card(self, work: Callable[[_Item, torch.device], _Result], item: _Item) -> _Result:
+    def run(self, work: Callable[[Device], _Result]) -> _Result:
+        """Do work that needs the whole device, such as a pass through a model. It may be retried on the CPU."""
         try:
-            return work(item, self._device.torch_device)
+            return work(self._device)
         except RuntimeError as error:
             if lacking_memory(error) != "vram":
                 raise
         self._device.release_memory()
         self._device = Device()
         self._on_note("The card ran out of memory, so the export went on from that block on the CPU.")
-        return work(item, HOST)
+        return work(self._device)
+
+    def _on_card(self, work: Callable[[_Item, torch.device], _Result], item: _Item) -> _Result:
+        return self.run(lambda device: work(item, device.torch_device))

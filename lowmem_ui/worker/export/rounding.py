@@ -8,6 +8,7 @@ import torch
 # How many low mantissa bits of an fp32 each type lacks.
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 _FP32_DIGITS, _FP64_DIGITS = 24, 53
+_FRACTION_BITS = 14
 _LEAST_EXPONENT = -100  # Keeps a grid's step within fp32's normal range.
 
 
@@ -41,18 +42,35 @@ def subtract(block: torch.Tensor, amounts: torch.Tensor) -> torch.Tensor:
     return block.sub_(amounts.add_(0.0))
 
 
-class StochasticRounding:
-    """Rounds to a 16-bit type at random, favouring the nearer neighbour, so that an update survives on average.
+class Noise:
+    """A random number for each of a tensor's elements, which depends only on the tensor's name and the element's place.
 
-    Rounding to nearest would undo any update of less than half a step to a weight that started in that type. An
-    element's noise is a multiplicative hash: the top bits of its row's random number times its column's.
+    It is a multiplicative hash: the top bits of the row's random number times the column's.
     """
 
-    def __init__(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        self._dtype, self._num_bits = dtype, _DROPPED_BITS[dtype]
+    def __init__(self, name: str, shape: tuple[int, ...]) -> None:
         sizes = [shape[0], math.prod(shape[1:])]
         content = bytearray(hashlib.shake_128(name.encode()).digest(4 * sum(sizes)))
         self._rows, self._columns = (torch.frombuffer(content, dtype=torch.int32) | 1).split(sizes)
+
+    def bits(self, block: torch.Tensor, first_row: int, num_bits: int) -> torch.Tensor:
+        rows = self._rows[first_row : first_row + len(block)].to(block.device)
+        bits: torch.Tensor = (rows[:, None] * self._columns.to(block.device)).view(block.shape)
+        return bits.bitwise_right_shift_(32 - num_bits).bitwise_and_(2**num_bits - 1)
+
+    def fractions(self, block: torch.Tensor, first_row: int) -> torch.Tensor:
+        """Return numbers between 0 and 1, far enough from both that fp32's own error moves no weight off its grid."""
+        return self.bits(block, first_row, _FRACTION_BITS).float().add_(0.5).div_(2**_FRACTION_BITS)
+
+
+class StochasticRounding:
+    """Rounds to a 16-bit type at random, favouring the nearer neighbour, so that an update survives on average.
+
+    Rounding to nearest would undo any update of less than half a step to a weight that started in that type.
+    """
+
+    def __init__(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        self._dtype, self._num_bits, self._noise = dtype, _DROPPED_BITS[dtype], Noise(name, shape)
 
     @staticmethod
     def suits(dtype: torch.dtype | None) -> bool:
@@ -66,8 +84,6 @@ class StochasticRounding:
         return torch.where(block.isfinite(), self._rounded(block.clamp(-most, most), first_row), block.to(self._dtype))
 
     def _rounded(self, block: torch.Tensor, first_row: int) -> torch.Tensor:
-        rows = self._rows[first_row : first_row + len(block)].to(block.device)
-        bits: torch.Tensor = (rows[:, None] * self._columns.to(block.device)).view(block.shape)
-        bits.bitwise_right_shift_(32 - self._num_bits).bitwise_and_(2**self._num_bits - 1)
+        bits = self._noise.bits(block, first_row, self._num_bits)
         bits.add_(block.view(torch.int32)).bitwise_and_(-(2**self._num_bits))
         return bits.view(torch.float32).to(self._dtype)

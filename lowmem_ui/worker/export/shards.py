@@ -32,6 +32,8 @@ class _Group:
 def model_files(base: Base, merged: Merged, quant: Quant, shard_bytes: int, pipe: Pipe) -> dict[str, list[Piece]]:
     config = {name: value for name, value in base.config.items() if name != "quantization_config"}
     config |= merged.config_changes
+    if base.is_gguf:  # Otherwise transformers would go by the first tensor, which may be a norm in fp32.
+        config["dtype"] = str(files.TORCH_TYPES[base.float_type()]).removeprefix("torch.")
     if "text_config" in config:
         config["text_config"] = {**config["text_config"], **merged.config_changes}
     linears: set[str] = set()
@@ -46,7 +48,7 @@ def model_files(base: Base, merged: Merged, quant: Quant, shard_bytes: int, pipe
 
 def _in_floats(key: str, weight: MergedWeight, pipe: Pipe) -> _Group:
     contents, dtype = {key: (weight.dtype, weight.shape)}, files.TORCH_TYPES[weight.dtype]
-    chunks = partial(weight.blocks, pipe, lambda block: files.raw_bytes(block.to(dtype)), stored_as=dtype)
+    chunks = partial(weight.blocks, pipe, lambda _, block: files.raw_bytes(block.to(dtype)), stored_as=dtype)
     return _Group(contents, Piece(_size(contents), chunks))
 
 
@@ -55,7 +57,8 @@ def _quantised(key: str, weight: MergedWeight, quant: Quant, pipe: Pipe) -> _Gro
     matrix = QuantisedMatrix(key, shape, files.TORCH_TYPES[weight.dtype], quant)
 
     def chunks() -> Iterator[memoryview]:
-        return matrix.chunks(weight.blocks(pipe, partial(quantise_block, quant=quant), GROUP_SIZE, outputs_first=True))
+        blocks = weight.blocks(pipe, lambda _, block: quantise_block(block, quant), GROUP_SIZE, outputs_first=True)
+        return matrix.chunks(blocks)
 
     return _Group(matrix.contents(), Piece(_size(matrix.contents()), chunks))
 

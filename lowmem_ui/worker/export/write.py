@@ -15,7 +15,7 @@ from lowmem_ui.runs.changes import read_changes, unknown_options
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROGRESS
 from lowmem_ui.runs.renaming import AdapterFiles, needs_no_renaming
 from lowmem_ui.runs.trained import Trained
-from lowmem_ui.settings.schema import Budget
+from lowmem_ui.settings.schema import Budget, GgufType
 from lowmem_ui.worker.device import HOST, Device, open_device
 from lowmem_ui.worker.export.merged import Merged, place_changes
 from lowmem_ui.worker.export.pipe import Pipe
@@ -31,37 +31,41 @@ _UNKNOWN_OPTIONS = (
 )
 
 
-def write(request: ExportRequest, device: Device, send: jobs.Notify) -> None:
-    """Write the export into the request's folder, resuming from whatever is already there."""
+def write(request: ExportRequest, device: Device, send: jobs.Notify) -> GgufType | None:
+    """Write the export into the request's folder, resuming from whatever is already there. Returns a GGUF's type."""
     trained, settings = request.trained, request.settings
     changes = read_changes(trained.adapter)  # Read first, so that an unusable adapter is refused before any download.
     if unknown := unknown_options(read_json(trained.adapter / ADAPTER_CONFIG)):
         send(Notice(_UNKNOWN_OPTIONS.format(", ".join(unknown))))
     companions = {name: [_copy_of(path)] for name, path in trained.companions().items()}
-    watch = WeightWatch()
     if settings.to == "adapter":
         place_changes(trained.base, changes)
         contents = _adapter_files(request, all(change.is_linear for change in changes.values())) | companions
-    else:
-        trained.base.download_in_job(send)
-        watch.add(trained.base.weight_files)
-        on_rebuilding = jobs.progress(send, "Quantising")
-        if damaged := fill_cache(trained.base, request.merged_quant, HOST, on_rebuilding, only_damaged=True):
-            send(Notice(damage_in_words(damaged)))
-        watch.add(filter(Path.exists, cache_files(trained.base, request.merged_quant)))
-        merged = Merged.of(trained, request.merged_quant, settings.strength)
-        pipe = Pipe(device, lambda text: send(Notice(text)))
-        if settings.to == "gguf":
-            from lowmem_ui.worker.export.gguf_file import gguf_files
-
-            contents = gguf_files(request, merged, pipe, lambda text: send(Notice(text)))
-        else:
-            quant = "none" if settings.to == "merged" else settings.to
-            contents = model_files(trained.base, merged, quant, settings.shard_size, pipe) | companions
-    for name in contents:
-        (request.folder / name).parent.mkdir(exist_ok=True)
-    try:
         write_files(request.folder, contents, jobs.progress(send, "Writing"))
+        return None
+    if settings.to == "gguf-adapter":
+        from lowmem_ui.worker.export.gguf_adapter import adapter_file
+
+        write_files(request.folder, {request.gguf_name: adapter_file(request)}, jobs.progress(send, "Writing"))
+        return None
+    trained.base.download_in_job(send)
+    watch = WeightWatch()
+    watch.add(trained.base.weight_files)
+    on_rebuilding = jobs.progress(send, "Quantising")
+    if damaged := fill_cache(trained.base, request.merged_quant, HOST, on_rebuilding, only_damaged=True):
+        send(Notice(damage_in_words(damaged)))
+    watch.add(filter(Path.exists, cache_files(trained.base, request.merged_quant)))
+    merged = Merged.of(trained, request.merged_quant, settings.strength)
+    pipe = Pipe(device, lambda text: send(Notice(text)))
+    try:
+        if settings.to == "gguf":
+            from lowmem_ui.worker.export.gguf_export import GgufExport
+
+            return GgufExport(request, merged, pipe, send).write()
+        quant = "none" if settings.to == "merged" else settings.to
+        contents = model_files(trained.base, merged, quant, settings.shard_size, pipe) | companions
+        write_files(request.folder, contents, jobs.progress(send, "Writing"))
+        return None
     finally:
         _require_unchanged(watch, request.folder)
 
@@ -126,14 +130,14 @@ def _copy_of(path: Path) -> Piece:
     return Piece(path.stat().st_size, partial(system.read_chunks, path))
 
 
-def _job(request: ExportRequest, send: jobs.Send[None]) -> None:
+def _job(request: ExportRequest, send: jobs.Send[GgufType | None]) -> None:
     system.keep_freed_memory(2**25)
     with writer_lock(request.folder), system.staying_awake():
         device, warning = open_device(Budget(devices=request.device), cpu_if_full=True)
         if warning:
             send(Notice(warning))
-        write(request, device, send)
-    send(Result(None))
+        gguf_type = write(request, device, send)
+    send(Result(gguf_type))
 
 
 if __name__ == "__main__":

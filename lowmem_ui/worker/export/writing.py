@@ -27,6 +27,8 @@ class Piece:
 
 
 def write_files(folder: Path, files: Mapping[str, Sequence[Piece]], on_progress: Callable[[int, int], None]) -> None:
+    for name in files:
+        (folder / name).parent.mkdir(exist_ok=True)
     total = sum(piece.num_bytes for pieces in files.values() for piece in pieces)
     done = sum(_bytes_on_disk(folder / name) for name in files)
     require_room([(folder, total - done)])

@@ -8,7 +8,6 @@ from gguf import GGMLQuantizationType as Type
 from lowmem_ui.settings.schema import GgufType
 from lowmem_ui.worker.gguf import kquants
 from lowmem_ui.worker.gguf.grids import FLOATS as FLOATS
-from lowmem_ui.worker.weights import files
 
 _MAIN_TYPES = {
     "f16": Type.F16,
@@ -20,7 +19,7 @@ _MAIN_TYPES = {
 }
 # The types to use instead when a row's length is not a multiple of a type's block size.
 _FALLBACKS = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
-_K_QUANTS = {Type.Q4_K: kquants.q4_k, Type.Q5_K: kquants.q5_k, Type.Q6_K: kquants.q6_k}
+K_QUANTS = {Type.Q4_K: kquants.q4_k, Type.Q5_K: kquants.q5_k, Type.Q6_K: kquants.q6_k}
 
 
 def type_of(name: str, shape: tuple[int, ...], mix: GgufType, num_layers: int, *, is_head: bool) -> Type:
@@ -45,12 +44,15 @@ def size_of(shape: tuple[int, ...], kind: Type) -> int:
     return int(np.prod(gguf.quant_shape_to_byte_shape(shape, kind)))
 
 
-def encode(rows: torch.Tensor, kind: Type) -> memoryview:
+def encode(rows: torch.Tensor, kind: Type, importance: torch.Tensor | None = None) -> torch.Tensor:
+    """Return a row of bytes for each row. `importance` says for each column how much its error matters."""
     if kind in FLOATS:
-        return files.raw_bytes(rows.to(FLOATS[kind]))
-    if kind in _K_QUANTS:
-        return files.raw_bytes(_K_QUANTS[kind](rows))
-    return files.raw_bytes(torch.from_numpy(gguf.quantize(rows.float().cpu().numpy(), kind)))
+        content = rows.to(FLOATS[kind]).contiguous().view(torch.uint8)
+    elif kind in K_QUANTS:
+        content = K_QUANTS[kind](rows, None if importance is None else importance.to(rows.device).expand_as(rows))
+    else:
+        content = torch.from_numpy(gguf.quantize(rows.float().cpu().numpy(), kind))
+    return content.view(len(rows), -1)
 
 
 def decode(content: torch.Tensor, kind: Type) -> torch.Tensor:

@@ -80,7 +80,8 @@ class Grid:
         ladder = sorted({level: code for code, level in enumerate(self.levels)}.items())
         levels, codes = torch.tensor(ladder, dtype=torch.float32, device=wanted.device).T.contiguous()
         lower = torch.bucketize(wanted, levels[1:-1], right=True)
-        return codes.to(torch.uint8)[lower + (wanted > torch.lerp(levels[lower], levels[lower + 1], noise))]
+        is_upper = wanted > torch.lerp(levels[lower], levels[lower + 1], noise)
+        return codes.to(torch.uint8).index_select(0, lower + is_upper)
 
     def _levels_of(self, codes: Tensor) -> Tensor:
         if self.low.bits == 8:

@@ -9,20 +9,21 @@ import torch
 from torch import Tensor
 
 
-def q4_k(weights: Tensor) -> Tensor:
-    head, codes = _with_minimums(weights, top=15, stretches=[step / 10 for step in range(-10, 11)])
+def q4_k(weights: Tensor, importance: Tensor | None = None) -> Tensor:
+    head, codes = _with_minimums(weights, importance, top=15, stretches=[step / 10 for step in range(-10, 11)])
     return torch.cat([head, _packed(codes.view(-1, 4, 2, 32), bits=4)], 1)
 
 
-def q5_k(weights: Tensor) -> Tensor:
-    head, codes = _with_minimums(weights, top=31, stretches=[step / 10 for step in range(-5, 11)])
+def q5_k(weights: Tensor, importance: Tensor | None = None) -> Tensor:
+    head, codes = _with_minimums(weights, importance, top=31, stretches=[step / 10 for step in range(-5, 11)])
     high, low = (codes >> 4).view(-1, 1, 8, 32), (codes & 15).view(-1, 4, 2, 32)
     return torch.cat([head, _packed(high, bits=1), _packed(low, bits=4)], 1)
 
 
-def q6_k(weights: Tensor) -> Tensor:
+def q6_k(weights: Tensor, importance: Tensor | None = None) -> Tensor:
     blocks = weights.float().reshape(-1, 16, 16)
-    scales = _symmetric_scales(blocks.view(-1, 16).T.contiguous()).view(-1, 16)
+    scales = _symmetric_scales(_in_columns(blocks, 16), None if importance is None else _in_columns(importance, 16))
+    scales = scales.view(-1, 16)
     unit = _signed_peak(scales, 1) / -128
     steps = _ratio(scales, unit).round_().clamp_(max=127)
     unit = unit.half()
@@ -32,13 +33,27 @@ def q6_k(weights: Tensor) -> Tensor:
     return torch.cat([part.view(torch.uint8) for part in parts], 1)
 
 
-def _with_minimums(weights: Tensor, top: int, stretches: list[float]) -> tuple[Tensor, Tensor]:
+def _in_columns(values: Tensor, size: int) -> Tensor:
+    return values.reshape(-1, size).T.contiguous()
+
+
+def _with_minimums(
+    weights: Tensor, importance: Tensor | None, top: int, stretches: list[float]
+) -> tuple[Tensor, Tensor]:
     """Quantise for Q4_K or Q5_K: return each superblock's 16 bytes of scales and minimums, and its codes.
 
     The codes run from 0 to `top`, and a weight is scale x code - minimum.
     """
     blocks = weights.float().reshape(-1, 8, 32)
-    found = torch.stack(_scales_and_minimums(blocks.view(-1, 32).T.contiguous(), top, stretches)).view(2, -1, 8)
+    x = _in_columns(blocks, 32)
+    if importance is None:
+        importance = x.square().mean(0).sqrt() + x.abs()
+    else:
+        squares = blocks.square()
+        importance = _in_columns(
+            importance.reshape(blocks.shape) * (squares + 2 * squares.mean((1, 2), True)).sqrt(), 32
+        )
+    found = torch.stack(_scales_and_minimums(x, importance, top, stretches)).view(2, -1, 8)
     units = found.amax(2, keepdim=True) / 63
     steps = _ratio(found, units).round_().clamp_(0, 63)
     units = units.half()
@@ -53,12 +68,11 @@ def _with_minimums(weights: Tensor, top: int, stretches: list[float]) -> tuple[T
     return torch.cat([*units.view(torch.uint8), *shared, rest], 1), codes
 
 
-def _scales_and_minimums(x: Tensor, top: int, stretches: list[float]) -> tuple[Tensor, Tensor]:
+def _scales_and_minimums(x: Tensor, importance: Tensor, top: int, stretches: list[float]) -> tuple[Tensor, Tensor]:
     """Find each block's scale and minimum.
 
     Each try stretches the block's range over slightly more or less than the codes and fits a line; the best wins.
     """
-    importance = x.square().mean(0).sqrt() + x.abs()
     weighted = importance * x
     sum_w, sum_x = importance.sum(0), weighted.sum(0)
     codes, scratch = torch.empty_like(x), torch.empty_like(x)
@@ -88,11 +102,11 @@ def _scales_and_minimums(x: Tensor, top: int, stretches: list[float]) -> tuple[T
     return scale, -offset
 
 
-def _symmetric_scales(x: Tensor) -> Tensor:
+def _symmetric_scales(x: Tensor, importance: Tensor | None) -> Tensor:
     """Find each block's scale, by trying its largest weight at values near code -32 and keeping the best fit."""
     peak = _signed_peak(x, 0)
     x = _ratio(x, peak)  # Small weights would underflow in the powers below.
-    importance = x.square()
+    importance = x.square() if importance is None else importance
     weighted = importance * x
     codes, scratch = torch.empty_like(x), torch.empty_like(x)
     most = scale = torch.zeros_like(peak[0])

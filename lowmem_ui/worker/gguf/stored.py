@@ -1,7 +1,7 @@
 """A tensor in a GGUF file, as a frozen weight."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
@@ -52,10 +52,6 @@ class Packed(Stored):
         if self.form.row_order or self.form.head_rows > 1:
             return super().read_rows(rows)
         return self._decoded(files.read_rows(self.spans["weight"], rows))
-
-    def sliced(self, start: int, stop: int) -> "Packed":
-        span = self.spans["weight"].rows(start, stop)
-        return replace(self, shape=(span.shape[0], *self.shape[1:]), spans={"weight": span})
 
     def _decoded(self, content: torch.Tensor) -> torch.Tensor:
         return self.form.from_gguf(self.decode(content, self.kind).view(-1, *self.shape[1:]))

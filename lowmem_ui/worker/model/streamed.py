@@ -125,4 +125,6 @@ class StreamedModel(FileModel):
         layer_bytes = max(bundle.num_bytes for bundle in self._layer_bundles)
         step = max(layer_bytes * span.shape[0] // span.num_bytes // 64, 1) * 64
         slices = (span.rows(start, start + step) for start in range(0, span.shape[0], step))
-        return Joined.of([replace(head, shape=(each.shape[0], head.shape[1]), spans={"weight": each}) for each in slices])
+        return Joined.of(
+            [replace(head, shape=(each.shape[0], head.shape[1]), spans={"weight": each}) for each in slices]
+        )

@@ -68,12 +68,12 @@ class Stored(Weight):
         """Yield the weight in blocks of rows, from `parts` (its `spans`, already loaded) and on their device."""
 
     def read_blocks(self, max_weights: int, multiple: int = 1) -> Blocks:
-        parts = {name: _InFile(span) if name == "weight" else files.read(span) for name, span in self.spans.items()}
+        parts = {name: InFile(span) if name == "weight" else files.read(span) for name, span in self.spans.items()}
         return self.blocks(parts, max_weights, multiple)
 
 
 @dataclass(frozen=True)
-class _InFile:
+class InFile:
     span: Span
 
     def __getitem__(self, rows: slice) -> torch.Tensor:

@@ -1,0 +1,111 @@
+"""Builds a GGUF from the GGUF that was tuned. Its header and the tensors that the adapter leaves alone are copied."""
+
+import math
+import struct
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import gguf
+from gguf import GGUFValueType as ValueType
+
+from lowmem_ui.errors import InputError
+from lowmem_ui.models.gguf.families import GGUF_BITS
+from lowmem_ui.models.gguf.header import Entry, Header
+from lowmem_ui.models.gguf.tokenizer_from_header import stop_ids
+from lowmem_ui.models.headers import Span
+from lowmem_ui.models.tokenizer import turn_end
+from lowmem_ui.settings.schema import GgufType
+from lowmem_ui.worker.export.gguf_tensor import GgufTensor, Importance, padding
+from lowmem_ui.worker.export.merged import Merged
+from lowmem_ui.worker.export.pipe import Pipe
+from lowmem_ui.worker.export.writing import Piece
+from lowmem_ui.worker.gguf import encoding
+from lowmem_ui.worker.gguf.stored import Packed
+
+_CHUNK_BYTES = 2**22
+_OF_THE_OLD_FILE = ("split.", "general.alignment", "quantize.imatrix.")
+
+
+class Rewrite:
+    def __init__(self, header: Header, merged: Merged) -> None:
+        self._header = header
+        self._weights = {
+            each.original.form.name: each for each in merged.weights.values() if isinstance(each.original, Packed)
+        }
+        changed = [each for each in merged.weights.values() if each.change and each.strength]
+        if merged.config_changes or not all(isinstance(each.original, Packed) for each in changed):
+            raise InputError(
+                "This adapter changes the embedding, the head or the experts, which cannot be written back into its "
+                "GGUF. Name the 16-bit original with --base, or export --to merged."
+            )
+        self._changed = {name for name, each in self._weights.items() if each.change and each.strength}
+
+    def tensors(self, mix: GgufType, *, may_shrink_others: bool) -> dict[str, GgufTensor | Entry]:
+        """Return each tensor to encode, and the place of each one to copy.
+
+        With `may_shrink_others`, a mix that is smaller than the source's applies to unchanged matrices too.
+        """
+        header, result = self._header, dict[str, GgufTensor | Entry](self._header.tensors)
+        head = "output.weight" if "output.weight" in header.tensors else "token_embd.weight"
+        shrinks = may_shrink_others and mix != "source" and GGUF_BITS[mix][0] < self._bits_in_layers() - 1
+        for name, weight in self._weights.items():
+            entry, kind = header.tensors[name], header.tensors[name].kind
+            if mix != "source":
+                kind = encoding.type_of(name, entry.shape, mix, header["block_count"], is_head=name == head)
+            assert isinstance(weight.original, Packed)
+            tensor = GgufTensor({weight.key: weight}, weight.original.form, entry.shape, kind)
+            if name in self._changed or (shrinks and tensor.num_bytes < entry.num_bytes):
+                result[name] = tensor
+        return result
+
+    def _bits_in_layers(self) -> float:
+        entries = [entry for name, entry in self._header.tensors.items() if name.startswith("blk.")]
+        return 8 * sum(each.num_bytes for each in entries) / sum(math.prod(each.shape) for each in entries)
+
+    def pieces(
+        self, tensors: dict[str, GgufTensor | Entry], values: dict[str, int | str], pipe: Pipe, importance: Importance
+    ) -> list[Piece]:
+        """Return the file, with `values` in place of the header's own."""
+        kept = {key: raw for key, raw in self._header.raw_values() if not key.startswith(_OF_THE_OLD_FILE)}
+        kept |= {key: _value(value) for key, value in values.items()}
+        header = b"GGUF" + struct.pack("<IQQ", gguf.GGUF_VERSION, len(tensors), len(kept))
+        header += b"".join(_string(key) + raw for key, raw in kept.items())
+        pieces, places, offset = [], [], 0
+        for name, each in tensors.items():
+            sizes = each.shape[::-1]
+            places.append(_string(name) + struct.pack(f"<I{len(sizes)}QIQ", len(sizes), *sizes, each.kind, offset))
+            size = each.num_bytes + len(padding(each.num_bytes))
+            pieces.append(
+                Piece(size, partial(_copy, each)) if isinstance(each, Entry) else each.piece(pipe, importance)
+            )
+            offset += size
+        header += b"".join(places)
+        return [Piece.of(header + padding(len(header))), *pieces]
+
+    def changed_values(self, mix: GgufType, name: str, tokenizer: Any) -> dict[str, int | str]:
+        """Return the header's new values. general.name stays, since llama.cpp tokenises some models by it."""
+        values: dict[str, int | str] = {"general.finetune": name}
+        if mix != "source":
+            values["general.file_type"] = gguf.LlamaFileType[f"MOSTLY_{mix.upper()}"].value
+        if tokenizer.chat_template:
+            values["tokenizer.chat_template"] = tokenizer.get_chat_template()
+        if turn_end(tokenizer) not in stop_ids(self._header):
+            values["tokenizer.ggml.eot_token_id"] = turn_end(tokenizer)
+        return values
+
+
+def _copy(entry: Entry) -> Iterator[bytes]:
+    content = Span(entry.path, entry.offset, "U8", (entry.num_bytes,))
+    yield from (content.rows(start, start + _CHUNK_BYTES).read() for start in range(0, entry.num_bytes, _CHUNK_BYTES))
+    yield padding(entry.num_bytes)
+
+
+def _string(text: str) -> bytes:
+    return struct.pack("<Q", len(text.encode())) + text.encode()
+
+
+def _value(value: int | str) -> bytes:
+    if isinstance(value, str):
+        return struct.pack("<I", ValueType.STRING) + _string(value)
+    return struct.pack("<II", ValueType.UINT32, value)

@@ -1,0 +1,79 @@
+"""One tensor of a GGUF that is being written: merged weights, put into llama.cpp's form and type."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import gguf
+import torch
+
+from lowmem_ui.worker.export.merged import MergedWeight
+from lowmem_ui.worker.export.pipe import Pipe
+from lowmem_ui.worker.export.rounding import Noise
+from lowmem_ui.worker.export.writing import Piece
+from lowmem_ui.worker.gguf import encoding, grids
+from lowmem_ui.worker.gguf.forms import Form
+from lowmem_ui.worker.gguf.stored import Packed
+from lowmem_ui.worker.weights import files
+from lowmem_ui.worker.weights.stored import InFile
+
+# Gives the mean square of each input of the matrices, by key. It is asked for only when a K-quant is written.
+Importance = Callable[[], Mapping[str, torch.Tensor]]
+
+
+def padding(num_bytes: int) -> bytes:
+    return bytes(-num_bytes % gguf.GGUF_DEFAULT_ALIGNMENT)
+
+
+@dataclass(frozen=True)
+class GgufTensor:
+    weights: dict[str, MergedWeight]  # A single weight, or one for each of a layer's experts.
+    form: Form
+    shape: tuple[int, ...]
+    kind: Any
+
+    @property
+    def num_bytes(self) -> int:
+        return encoding.size_of(self.shape, self.kind)
+
+    def piece(self, pipe: Pipe, importance: Importance) -> Piece:
+        return Piece(self.num_bytes + len(padding(self.num_bytes)), partial(self._chunks, pipe, importance))
+
+    def _chunks(self, pipe: Pipe, importance: Importance) -> Iterator[bytes | memoryview]:
+        order = self.form.row_order
+        for key, weight in self.weights.items():
+            encode = self._encoder(weight, lambda key=key: importance().get(key))  # type: ignore[misc]
+            blocks = weight.blocks(pipe, encode, self.form.head_rows, stored_as=grids.FLOATS.get(self.kind))
+            # Rows are encoded independently, so they are reordered afterwards, when the matrix is at its smallest.
+            if order:
+                rows = torch.cat(list(blocks)).view(len(order), -1)
+                yield from (files.raw_bytes(rows[number]) for number in order)
+            else:
+                yield from map(files.raw_bytes, blocks)
+        yield padding(self.num_bytes)
+
+    def _encoder(
+        self, weight: MergedWeight, importance: Callable[[], torch.Tensor | None]
+    ) -> Callable[[int, torch.Tensor], torch.Tensor]:
+        """Return the function that encodes a block of the weight's rows.
+
+        Weights that came from a grid would fall back onto it if they were rounded to the nearest, and the update with
+        them. So a tensor that keeps its type keeps its scales, and its codes are rounded at random.
+        """
+        source = weight.start
+        if isinstance(source, Packed) and source.is_quantised and source.kind == self.kind:
+            noise = Noise(self.form.name, weight.shape)
+
+            def move(first: int, rows: torch.Tensor) -> torch.Tensor:
+                content = source.packed_rows(InFile(source.spans["weight"]), first, first + len(rows)).to(rows.device)
+                return grids.moved(content, self.kind, self._formed(rows), noise.fractions(rows, first)).cpu()
+
+            return move
+        squares = importance() if self.kind in encoding.K_QUANTS else None
+        if squares is not None and self.form.column_order:
+            squares = squares[list(self.form.column_order)]
+        return lambda _, rows: encoding.encode(self._formed(rows), self.kind, squares).cpu()
+
+    def _formed(self, rows: torch.Tensor) -> torch.Tensor:
+        return self.form.to_gguf(rows.flatten(0, 1) if rows.dim() > 2 else rows)
