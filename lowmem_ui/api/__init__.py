@@ -7,6 +7,7 @@ Only the names in `__all__` are public, and only from this module.
 from lowmem_ui.api.chatting import chat
 from lowmem_ui.api.choosing import presets, save_preset
 from lowmem_ui.api.exporting import export, push
+from lowmem_ui.api.installed import models
 from lowmem_ui.api.machine import doctor, gauge
 from lowmem_ui.api.preparing import plan, train
 from lowmem_ui.api.previewing import examples, find_rows, preview, sample_data
@@ -44,6 +45,7 @@ __all__ = [
     "gauge",
     "keep",
     "limit",
+    "models",
     "pause",
     "plan",
     "presets",

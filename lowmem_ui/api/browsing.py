@@ -19,6 +19,7 @@ Wanted = Literal["model", "adapter", "run", "data", "folder", "new-folder"]
 _MOST_ENTRIES = 1000
 _KINDS = {"run.json": "run", ADAPTER_CONFIG: "adapter", "config.json": "model"}  # By the file that marks each.
 _ACCEPTED = {"model": ["model"], "adapter": ["adapter", "run"], "run": ["run"]}
+_FILES = {"data": (*SUFFIXES, ".zip"), "model": (".gguf",)}
 _NEW_FOLDER = "lowmem"
 
 
@@ -69,7 +70,7 @@ def _entries(folder: Path, wanted: Wanted) -> Iterator[Entry]:
             # Where an adapter is wanted, a run is opened and not chosen, so that its checkpoints can be reached.
             is_choice = kind == wanted and wanted in _ACCEPTED
             yield Entry(name=path.name, path=str(path), kind=kind, is_choice=is_choice)
-        elif wanted == "data" and path.suffix.lower() in (*SUFFIXES, ".zip"):
+        elif path.suffix.lower() in _FILES.get(wanted, ()):
             yield Entry(name=path.name, path=str(path), kind="file", is_choice=True)
 
 

@@ -27,6 +27,7 @@ from lowmem_ui.api.housekeeping import (
     set_note,
     size_of_run,
 )
+from lowmem_ui.api.installed import InstalledModel, models
 from lowmem_ui.api.machine import gauge_beside
 from lowmem_ui.api.page_protocol import Glance, ListedModel
 from lowmem_ui.api.previewing import columns, speakers
@@ -49,6 +50,7 @@ from lowmem_ui.runs.storage import caches
 from lowmem_ui.settings import presets as preset_files
 from lowmem_ui.settings.presets import load as preset
 from lowmem_ui.settings.schema import Budget
+from lowmem_ui.words import in_words
 
 _LOG_BYTES = 6000
 
@@ -73,19 +75,28 @@ def goals() -> dict[str, str]:
     return {name: preset_files.description(path) for name, path in preset_files.paths().items()}
 
 
-def models() -> list[ListedModel]:
-    """Return the models in our catalogue, then any others that are downloaded."""
-    machine, downloaded = this_machine(Budget()), downloads.models()
-    listed = {
-        entry.name: ListedModel(
-            name=entry.name,
-            download_bytes=0 if entry.name in downloaded else entry.download_bytes,
-            notes=[catalogue.fit_in_words(entry, machine), entry.note],
-        )
+def model_choices() -> list[ListedModel]:
+    """Return the models on this machine, then the others of our catalogue."""
+    here = {each["name"]: [each["title"], *_facts_of(each)] for each in models()}
+    machine = this_machine(Budget())
+    suggested = {
+        entry.name: [
+            entry.name.partition("/")[2],
+            f"{in_words(entry.download_bytes)} download",
+            catalogue.fit_in_words(entry.facts, machine),
+            entry.note,
+        ]
         for entry in catalogue.ENTRIES
+        if entry.name not in here
     }
-    others = (ListedModel(name=name, download_bytes=0, notes=[]) for name in downloaded if name not in listed)
-    return [*listed.values(), *others]
+    return [ListedModel(name=name, label=" · ".join(parts)) for name, parts in (here | suggested).items()]
+
+
+def _facts_of(model: InstalledModel) -> list[str]:
+    place = f"in {model['place']}".replace("in Hub cache", "downloaded")
+    if not model["type"]:
+        return [place, "cannot be trained"]
+    return [place, f"{in_words(model['size_bytes'] or 0)} {model['type']}", model["note"]]
 
 
 def download_folder(folder: str | None = None) -> str:

@@ -67,6 +67,12 @@ def ui(
 
 
 @_training()
+def models(as_json: flags.Json = False) -> None:
+    """List the models that are already on this machine, and whether each fits."""
+    print(json.dumps(api.models()) if as_json else display.describe_models(api.models()))
+
+
+@_training()
 @with_settings(Recipe, Budget)
 def plan(
     model: flags.Model = None,

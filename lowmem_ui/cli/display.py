@@ -11,6 +11,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Table
 
 from lowmem_ui.api.chatting import Reply
+from lowmem_ui.api.installed import InstalledModel
 from lowmem_ui.data.preview import Preview, Stretch
 from lowmem_ui.data.row_index import FoundRows
 from lowmem_ui.exports.pipeline import Phase
@@ -153,6 +154,15 @@ def show_comparison(comparison: Comparison) -> None:
     for title, values in comparison_in_words(comparison).items():
         table.add_row(title, *(_CONTROL.sub("\ufffd", value) for value in values))
     Console(markup=False, highlight=False, emoji=False).print(table, "" if comparison["have_same_data"] else OTHER_DATA)
+
+
+def describe_models(models: list[InstalledModel]) -> str:
+    """Give each name a line of its own, since a long path must stay whole to be copied."""
+    lines = []
+    for model in models:
+        facts = [in_words(model["size_bytes"] or 0), model["type"]] if model["type"] else []
+        lines += [model["name"], f"    {', '.join([model['place'], *facts])}: {model['note']}"]
+    return "\n".join(lines) or "No model was found in Ollama, LM Studio, text-generation-webui or the Hub's cache."
 
 
 def describe_plan(plan: Plan) -> str:

@@ -10,7 +10,9 @@ from pydantic import BaseModel
 from lowmem_ui.settings import presets
 from lowmem_ui.settings.schema import BackupSettings, ChatSettings, Export
 
-Model = Annotated[str | None, typer.Option(help="A Hub name or a folder.")]
+Model = Annotated[
+    str | None, typer.Option(help="A Hub name, a folder, a .gguf file, ollama:NAME:TAG, or owner/repo:Q4_K_M.")
+]
 StartFrom = Annotated[str | None, typer.Option(help="A run, a checkpoint or a PEFT LoRA folder to train further.")]
 DATA_HELP = (
     "A file (JSON, a table, a document or a chat log), a folder, a zip, or a data set on the Hub. "

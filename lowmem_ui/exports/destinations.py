@@ -1,12 +1,11 @@
 """The programs that an export can be meant for: the format that each takes, and where it looks for it."""
 
-import json
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from lowmem_ui import folders, remembered
 from lowmem_ui.errors import InputError
+from lowmem_ui.models import lm_studio
 from lowmem_ui.settings.schema import Target
 
 PROGRAMS = {
@@ -39,7 +38,7 @@ def destination(program: str | None, to: Target | None) -> Destination:
         case "ollama":
             return Destination("gguf", folders.exports(), "Where Ollama is installed, run `ollama create NAME` in it.")
         case "lm-studio":
-            if models := _lm_studio_models():
+            if models := lm_studio.models_folder():
                 return Destination("gguf", models / "lowmem_ui", "It is under My Models in LM Studio.")
             return Destination("gguf", folders.exports(), "LM Studio was not found. Add the file with `lms import`.")
         case "textgen":
@@ -56,12 +55,3 @@ def _textgen(to: Target | None) -> Destination:
     if to == "adapter":
         return Destination(to, Path(host["loras"]), "On the Model tab, load its base and choose it as a LoRA.", True)
     return Destination(to, Path(host["models"]), "On the Model tab, refresh the list and choose it.", True)
-
-
-def _lm_studio_models() -> Path | None:
-    for home in (Path.home() / ".lmstudio", Path.home() / ".cache" / "lm-studio"):
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            return Path(json.loads((home / "settings.json").read_bytes())["downloadsFolder"])
-        if (home / "models").is_dir():
-            return home / "models"
-    return None

@@ -24,10 +24,6 @@ class Textgen:
         self.is_exposed = any(getattr(shared.args, flag, False) for flag in ("listen", "share", "multi_user"))
         self.runs_only_gguf = bool(getattr(shared.args, "portable", False)) or not importlib.util.find_spec("torch")
 
-    def models(self) -> list[str]:
-        folders = (config.parent for config in self.model_folder.glob("*/config.json"))
-        return sorted(str(folder) for folder in folders if any(folder.glob("*.safetensors")))
-
     def data_sets(self) -> list[str]:
         paths = self._data_folder.glob("[!.]*")
         return sorted(str(path) for path in paths if path.stem != "put-trainer-datasets-here")

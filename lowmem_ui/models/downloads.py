@@ -37,6 +37,8 @@ def models() -> dict[str, Path]:
             config = weights.with_name("config.json")
             if config.exists() and _WRITES_TEXT.search(config.read_bytes()):
                 found[hub_compat.model_name(weights.parent)] = hub_compat.model_folder(weights.parent)
+        for snapshot in map(hub_compat.snapshot_holding, hub_compat.gguf_files(cache)):
+            found[hub_compat.model_name(snapshot)] = hub_compat.model_folder(snapshot)
     return dict(sorted(found.items()))
 
 

@@ -41,7 +41,7 @@ def test_the_tab_trains_and_delivers_and_the_host_never_suffers(page, host_folde
         expect(page.get_by_text("The host has Big-Model.gguf loaded")).to_be_visible()
         press(page, "Unload it")
         expect(page.get_by_text("The host has Big-Model.gguf loaded")).to_be_hidden()
-        choose(page, "Choose a model", "tiny · in the host's folder")
+        choose(page, "Choose a model", "tiny · in text-generation-webui")
         choose(page, "The host's data sets", "sayings.json")
         expect(page.locator("#lowmem-preview")).to_contain_text("1,000 examples")
         expect(page.locator("#lowmem-plan")).to_contain_text("It fits")

@@ -32,7 +32,7 @@ def test_from_the_empty_page_to_a_downloaded_model(page, quick_app, tiny_model, 
         page.goto(url)
         expect(page.locator("#lowmem-gauge")).to_contain_text(re.compile(r"RAM.* free of .*Ours \d+ MB"))
         expect(page.locator("#lowmem-plan")).not_to_contain_text("Working")
-        fill(page, "Hub name or folder", tiny_model())
+        fill(page, "Name, folder or GGUF file", tiny_model())
         drop(page, write_data(tmp_path / "mine.json", 1000))
         expect(page.locator("#lowmem-preview")).to_contain_text("1,000 examples")
         page.get_by_role("button", name="Start", exact=True).dblclick()
@@ -46,7 +46,7 @@ def test_from_the_empty_page_to_a_downloaded_model(page, quick_app, tiny_model, 
         worker = api.status(run)["worker_pid"]
 
         page.reload()
-        expect(page.get_by_label("Hub name or folder")).to_have_value(str(tiny_model()))
+        expect(page.get_by_label("Name, folder or GGUF file")).to_have_value(str(tiny_model()))
         with contextlib.closing(page.context.browser.new_page()) as second:
             second.goto(url)
             expect(second.locator("#lowmem-unfinished")).to_contain_text("Waiting")
@@ -116,9 +116,9 @@ def test_each_refusal_is_shown_with_its_remedy_and_markup_stays_text(page, home,
         hub.models["some/gated"], hub.gated = tiny_model(), {"some/gated"}
         page.goto(url)
         expect(plan).to_contain_text("was not found")
-        fill(page, "Hub name or folder", f"{MARKUP}.gguf")
+        fill(page, "Name, folder or GGUF file", f"{MARKUP}.gguf")
         expect(plan).to_contain_text(f"{MARKUP}.gguf is a GGUF")
-        fill(page, "Hub name or folder", "some/gated")
+        fill(page, "Name, folder or GGUF file", "some/gated")
         expect(plan).to_contain_text("is gated")
         fill(page, "Hugging Face token", "hf_wrong")
         press(page, "Use this token")
@@ -195,7 +195,7 @@ def test_from_a_chat_history_to_the_best_step_and_a_second_try(page, quick_app, 
     with serving(HF_HUB_OFFLINE="1") as url:
         page.goto(url)
         expect(page.locator("#lowmem-plan")).not_to_contain_text("Working")
-        fill(page, "Hub name or folder", tiny_model())
+        fill(page, "Name, folder or GGUF file", tiny_model())
         get_a_good_model(page, tmp_path)
 
 

@@ -84,7 +84,7 @@ def test_no_plan_outlasts_the_form_that_it_was_for(app, hub, page, tiny_model):
         visit()
         unfold(page, "The same on the command line")
         expect(plan).to_contain_text(re.compile(r"Steps\s*32"))
-        type_in(page, "Hub name or folder", "some/slow")
+        type_in(page, "Name, folder or GGUF file", "some/slow")
         held.wait_for_request(page)
         pick_goal(page, "Quick test")
         expect(command).to_contain_text(re.compile("some/slow .* --preset quick-test"))
@@ -124,8 +124,8 @@ def test_data_is_added_to_and_browsed_for_and_what_was_chosen_for_it_stays(app, 
 
     with app() as visit:
         visit()
-        type_in(page, "Hub name or folder", tmp_path / "mistyped")
-        browse("Hub name or folder")
+        type_in(page, "Name, folder or GGUF file", tmp_path / "mistyped")
+        browse("Name, folder or GGUF file")
         dialog.get_by_role("button", name="my things").click()
         expect(dialog.locator("li")).to_have_text(["tinyModel"])
         page.keyboard.press("Enter")

@@ -11,6 +11,8 @@ from lowmem_ui.models.headers import Span
 
 FORMATS: dict[str, WeightFormat] = {each.name: each for each in (Int8(), FourBit())}
 
+GGUF_MARK = {"quantization_config": {"quant_method": "gguf"}}
+
 
 def stated_format(config: dict[str, Any]) -> WeightFormat | None:
     """The format that a model's config says its weights come in. None for floats, and for an unknown one."""
@@ -24,7 +26,7 @@ def stored_quantisation(config: dict[str, Any]) -> str | None:
 
 def is_from_gguf(config: dict[str, Any]) -> bool:
     """Whether this is the config that we made for a GGUF, where each tensor has a type of its own."""
-    return bool((config.get("quantization_config") or {}).get("quant_method") == "gguf")
+    return config.get("quantization_config") == GGUF_MARK["quantization_config"]
 
 
 def format_of(key: str, tensors: dict[str, Span]) -> WeightFormat | None:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import PurePath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import gradio as gr
 
@@ -14,12 +13,8 @@ from lowmem_ui.ui.drawing.html import heading, message
 from lowmem_ui.ui.train.form import FIRST_MODEL, Form
 from lowmem_ui.ui.train.inputs import FormInputs
 from lowmem_ui.ui.wiring import Page, Values
-from lowmem_ui.words import in_words
 
-if TYPE_CHECKING:
-    from lowmem_ui.api.page_protocol import ListedModel
-
-_OTHER = ("Another: type its name or folder below", "")
+_OTHER = ("Another: type its name or path below", "")
 
 
 class ModelStep:
@@ -28,7 +23,7 @@ class ModelStep:
         gr.HTML(heading("Model", 1))
         with gr.Group():
             self._list = gr.Dropdown([_OTHER], value="", label="Choose a model", filterable=False)
-            inputs.model = path_box(page, "model", "Hub name or folder", value=FIRST_MODEL)
+            inputs.model = path_box(page, "model", "Name, folder or GGUF file", value=FIRST_MODEL)
         with gr.Column(visible=False) as self.gate:
             self._token = gr.Textbox(
                 label="Hugging Face token",
@@ -44,10 +39,7 @@ class ModelStep:
         self.outputs = [self._list]
 
     def draw(self, form: Form) -> Values:
-        page = self._page
-        choices = [(_label(each), each["name"]) for each in page.api.models()]
-        of_host = page.host.models() if page.host else []
-        choices += [(f"{PurePath(path).name} · in the host's folder", path) for path in of_host]
+        choices = [(each["label"], each["name"]) for each in self._page.api.model_choices()]
         value = next((name for _, name in choices if name == form.model.strip()), "")
         return {self._list: gr.update(choices=[*choices, _OTHER], value=value)}
 
@@ -74,8 +66,3 @@ class ModelStep:
             page.on([self._log_in.click, self._token.submit], log_in, [self._token], [self._token], self._message).then,
             page.on([self._folder.blur, self._folder.submit], move_downloads, [self._folder], [], self._message).then,
         ]
-
-
-def _label(model: ListedModel) -> str:
-    size = f"{in_words(model['download_bytes'])} download" if model["download_bytes"] else "downloaded"
-    return " · ".join([model["name"].partition("/")[2] or model["name"], size, *model["notes"]])

@@ -7,6 +7,7 @@ from typing import Any
 from lowmem_ui import failures, jobs
 from lowmem_ui.data.tokens.adaptations import with_default_system
 from lowmem_ui.models.base import GENERATION_CONFIG
+from lowmem_ui.models.formats import GGUF_MARK
 from lowmem_ui.models.gguf.base_files import DESCRIBE, TENSORS, DescribeRequest, GgufFiles
 from lowmem_ui.models.gguf.config_from_header import config_of
 from lowmem_ui.models.gguf.header import BrokenFile
@@ -41,7 +42,7 @@ def describe(files: GgufFiles, folder: Path) -> None:
         tokenizer = _tokenizer(files)
         generation = _generation_settings(files, tokenizer)
     tokenizer.save_pretrained(folder)
-    settings = json.loads(config.to_json_string()) | {"quantization_config": {"quant_method": "gguf"}}
+    settings = json.loads(config.to_json_string()) | GGUF_MARK
     places = {name: _place(weight, files.weight_files) for name, weight in weights.items()}
     for name, content in {"config.json": settings, GENERATION_CONFIG: generation, TENSORS: places}.items():
         (folder / name).write_text(json.dumps(content, indent=None if name == TENSORS else 2), "utf-8")

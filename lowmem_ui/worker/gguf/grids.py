@@ -75,8 +75,8 @@ class Grid:
 
     def _codes_of(self, wanted: Tensor, noise: Tensor) -> Tensor:
         if isinstance(self.levels, range):
-            levels = (wanted - noise).ceil_().clamp_(min=self.levels.start).to(torch.int8)
-            return (levels if self.low.bits == 8 else levels - self.levels.start).view(torch.uint8)
+            steps: Tensor = (wanted - noise).ceil_().clamp_(min=self.levels.start).to(torch.int8)
+            return (steps if self.low.bits == 8 else steps.sub_(self.levels.start)).view(torch.uint8)
         ladder = sorted({level: code for code, level in enumerate(self.levels)}.items())
         levels, codes = torch.tensor(ladder, dtype=torch.float32, device=wanted.device).T.contiguous()
         lower = torch.bucketize(wanted, levels[1:-1], right=True)
