@@ -8,7 +8,8 @@ from tokenizers import Regex, pre_tokenizers
 _ENDINGS = r"(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
-# llama.cpp knows the case of ASCII letters only, and takes any other letter for either.
+# llama.cpp knows the case of ASCII letters only, and takes any other letter for either. Its older builds also
+# end a word at a combining mark, which neither its newer ones nor the models' own tokenizers do.
 _UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
 _WORDS = rf"{_ENDINGS}|{_LEAD}\p{{L}}+"
 _CASED_WORDS = rf"(?:{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*)"
@@ -34,7 +35,8 @@ _NAMED = {
     ("gpt-2", "phi-2", "olmo", "mpt"): Split((_GPT2,)),
     ("smollm", "refact", "starcoder", "command-r"): Split((r"\p{N}", _GPT2)),
     ("llama-bpe", "llama3", "llama-v3", "lfm2", "falcon3"): Split((_LLAMA3,), keeps_known_words=True, adds_bos=True),
-    ("dbrx", "smaug-bpe", "glm4", "chatglm-bpe"): Split((_LLAMA3,)),
+    ("dbrx", "smaug-bpe", "chatglm-bpe"): Split((_LLAMA3,)),
+    ("glm4",): Split((_LLAMA3,), keeps_known_words=True),
     ("qwen2", "deepseek-r1-qwen", "stablelm2"): Split((rf"{_WORDS}|\p{{N}}|{_MARKS}[\r\n]*|{_SPACES}",)),
     ("qwen35",): Split((_QWEN35,)),
     ("tekken",): Split((_TEKKEN,), keeps_known_words=True, adds_bos=True),

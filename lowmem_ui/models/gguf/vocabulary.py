@@ -10,27 +10,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from gguf import TokenType
-from tokenizers import Regex, pre_tokenizers
 
 from lowmem_ui.errors import InputError
+from lowmem_ui.models.gguf.splits import SPLITS
 from lowmem_ui.models.tokenizer import end_tokens, turn_end
 
-_ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_WORDS = rf"{_ENDINGS}|{_LEAD}\p{{L}}+"
-_CASED_WORDS = rf"{_LEAD}(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
-_MARKS, _SPACES = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-# llama.cpp's names for the ways to split text before merging.
-_SPLITS = {
-    "gpt-2": [_GPT2],
-    "smollm": [r"\p{N}", _GPT2],
-    "llama-bpe": [rf"{_WORDS}|\p{{N}}{{1,3}}|{_MARKS}[\r\n]*|{_SPACES}"],
-    "qwen2": [rf"{_WORDS}|\p{{N}}|{_MARKS}[\r\n]*|{_SPACES}"],
-    "qwen35": [rf"{_ENDINGS}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"],
-    "tekken": [rf"{_CASED_WORDS}|\p{{N}}|{_MARKS}[\r\n/]*|{_SPACES}"],
-    "gpt-4o": [rf"{_CASED_WORDS}{_ENDINGS}?|\p{{N}}{{1,3}}|{_MARKS}[\r\n/]*|{_SPACES}"],
-}
 _PROBE = "It's camelCase, I'LL pay $1234567 for 3.5!\n\n/a:\r\n  (naïve e\u0331) 模型です。 🙂\t x  \n"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _NEVER = -1e9  # The score of a piece that no merge makes.
@@ -54,12 +38,10 @@ def _split_name(tokenizer: Any) -> str | None:
     inner = tokenizer.backend_tokenizer
     if inner.pre_tokenizer is None or type(inner.model).__name__ != "BPE":
         return None
-    for name, patterns in _SPLITS.items():
-        steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
-        splitter = pre_tokenizers.Sequence([*steps, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
-        if splitter.pre_tokenize_str(_PROBE) == inner.pre_tokenizer.pre_tokenize_str(_PROBE):
-            return "dbrx" if name == "llama-bpe" and not inner.model.ignore_merges else name
-    return None
+    pieces = inner.pre_tokenizer.pre_tokenize_str(_PROBE)
+    alike = [name for name, split in SPLITS.items() if split.pre_tokenizer().pre_tokenize_str(_PROBE) == pieces]
+    # Where llama.cpp has a name for each, this one also agrees on whether a known word is taken whole.
+    return min(alike, key=lambda name: SPLITS[name].keeps_known_words != inner.model.ignore_merges, default=None)
 
 
 class Vocabulary:
@@ -102,8 +84,10 @@ class Vocabulary:
                 getattr(writer, f"add_{kind}_token_id")(number)
         writer.add_add_bos_token(self.adds_bos)
         writer.add_add_eos_token(False)
-        if tokenizer.chat_template:
-            writer.add_chat_template(tokenizer.get_chat_template())
+        if isinstance(templates := tokenizer.chat_template, dict):
+            writer.add_chat_template([{"name": key, "template": template} for key, template in templates.items()])
+        elif templates:
+            writer.add_chat_template(templates)
         writer.add_name(self._name(name, tokens))
 
     def _tokens(self, num_rows: int, is_sentencepiece: bool) -> tuple[list[str], list[int]]:
@@ -112,7 +96,7 @@ class Vocabulary:
         tokens, types = [], []
         for number in range(num_rows):
             token, kind = known.get(number, f"[PAD{number}]"), TokenType.NORMAL
-            if number not in known:
+            if token == f"[PAD{number}]" and number not in added:
                 kind = TokenType.UNUSED
             elif number in added:
                 kind = TokenType.CONTROL if added[number].special else TokenType.USER_DEFINED

@@ -1,1 +1,1 @@
-"""What Ollama keeps: its models, and their templates."""
+"""The models that Ollama keeps on this machine, and their templates."""
