@@ -22,6 +22,7 @@ from lowmem_ui.hardware.libraries import require_quantiser
 from lowmem_ui.hardware.readings import read_disk
 from lowmem_ui.models.formats import stored_quantisation
 from lowmem_ui.models.gguf.families import gguf_obstacle
+from lowmem_ui.models.lean_copy import LeanCopy
 from lowmem_ui.plan.devices import Choice, choose_device, require_devices
 from lowmem_ui.plan.exporting import estimated_bytes, require_room
 from lowmem_ui.privacy import redacted
@@ -85,8 +86,11 @@ def plan(trained: Trained, settings: Export, staging: ExportStaging) -> ExportPl
         raise InputError(f"{base.name} comes quantised. To merge into the original weights, name them with --base.")
     require_quantiser(settings.to, *([] if is_adapter else [settings.merge_into or trained.quant, stored]))
     size = (trained.adapter / ADAPTER_WEIGHTS).stat().st_size if is_adapter else estimated_bytes(base, settings)
-    download = 0 if is_adapter else base.download_bytes()
-    require_room([(target, max(size - staging.written_bytes(), 0)), (base.folder, download)])
+    quant = ExportRequest(trained=trained, settings=settings, name="", folder=target).merged_quant
+    lean = None if is_adapter else LeanCopy.if_needed(base, quant)
+    download = 0 if is_adapter else (lean or base).download_bytes()
+    fetched = (lean.folder, lean.disk_bytes()) if lean else (base.weight_files[0].parent, download)
+    require_room([(target, max(size - staging.written_bytes(), 0)), fetched])
     choice = _device(trained, settings)
     return {
         "folder": str(target),

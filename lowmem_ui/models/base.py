@@ -8,9 +8,9 @@ from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
-from lowmem_ui import checksums, folders, jobs
+from lowmem_ui import checksums, folders
 from lowmem_ui.errors import InputError, NeedsConsent
-from lowmem_ui.models import downloads, hub, hub_compat, outages, refusals, transfer
+from lowmem_ui.models import downloads, hub, hub_compat, refusals, transfer
 from lowmem_ui.models.files import ModelFiles, SafetensorsFiles
 from lowmem_ui.models.files import read_json as read_json
 from lowmem_ui.models.headers import Span
@@ -203,10 +203,6 @@ class Base:
                     f"The download of {self.name} is damaged: {path.name} differs from what the Hub published. "
                     f"Delete {_cache_folder(self._files)}, and it is downloaded again."
                 )
-
-    def download_in_job(self, notify: jobs.Notify) -> None:
-        with outages.transferring_in_job(notify):
-            self.download(jobs.progress(notify, "Downloading the base"))
 
     def quantised_folder(self, quant: str) -> Path:
         return folders.cache() / "quantised" / f"{Path(self.name).name}-{self.revision[:16]}-{quant}"

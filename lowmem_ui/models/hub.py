@@ -18,7 +18,14 @@ from lowmem_ui import folders, proxies, system
 from lowmem_ui.errors import InputError
 from lowmem_ui.models import downloads, outages, transfer
 from lowmem_ui.models.headers import MAX_HEADER_BYTES, Span, parse_header
-from lowmem_ui.models.hub_compat import blob_of, disable_progress_bars, name_in_repository, refuse_endless_redirects
+from lowmem_ui.models.hub_compat import (
+    blob_of,
+    disable_progress_bars,
+    model_folder,
+    name_in_repository,
+    refuse_endless_redirects,
+    snapshot_holding,
+)
 from lowmem_ui.models.outages import retry_through_outage
 
 _TIMEOUT_SECONDS = 15
@@ -94,7 +101,10 @@ def _link_unchanged_weights(snapshot: Path, files: Sequence[Any]) -> None:
 
 @functools.cache
 def remote_header(name: str, revision: str, file: str) -> dict[str, Span]:
-    """Read a weight file's header from the Hub, without downloading the file."""
+    """Read a weight file's header from the Hub, without downloading the file.
+
+    It is kept on disk, since a model that was quantised as it arrived must later open without a network.
+    """
 
     def read() -> bytes:
         url = hf.hf_hub_url(name, file, revision=revision)
@@ -102,7 +112,20 @@ def remote_header(name: str, revision: str, file: str) -> dict[str, Span]:
         length = min(int.from_bytes(opening[:8], "little"), MAX_HEADER_BYTES)
         return opening[8 : 8 + length] if length <= _USUAL_HEADER_BYTES else transfer.read_range(url, 8, length)
 
-    return parse_header(Path(file), _ask(name, "model", read))
+    return parse_header(Path(file), kept(f"{name}@{revision}/{file}", partial(_ask, name, "model", read)))
+
+
+def kept(subject: str, ask: Callable[[], bytes]) -> bytes:
+    """Return an answer about one commit, which never changes and so is asked for only once."""
+    path = folders.cache() / "hub-answers" / hashlib.sha256(subject.encode()).hexdigest()[:32]
+    with contextlib.suppress(OSError):
+        return path.read_bytes()
+    answer = ask()
+    with contextlib.suppress(OSError, ValueError):
+        json.loads(answer)  # One that was cut short is not kept.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        system.write_file(path, answer)
+    return answer
 
 
 def remote_bytes(name: str, revision: str, span: Span) -> bytes:
@@ -170,11 +193,12 @@ def download(name: str, revision: str, targets: list[Path], on_progress: Callabl
         on_progress(done_bytes + num_bytes, total_bytes)
 
     for path, (size, checksum) in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(path.with_name(f"{path.name}.lock")), _explained(name, "model"):
             if not path.exists():
                 transfer.require_room(path, total_bytes - done_bytes)
                 if size > hf.constants.MAX_HTTP_DOWNLOAD_SIZE:  # Served only over Xet.
-                    cache = downloads.cache_of(name)
+                    cache = model_folder(snapshot_holding(path)).parent
                     retry_through_outage(
                         partial(hf.hf_hub_download, name, missing[path], revision=revision, cache_dir=cache)
                     )

@@ -17,6 +17,7 @@ from lowmem_ui.hardware.readings import Memory, commit_warning, first_full_drive
 from lowmem_ui.models.base import Base
 from lowmem_ui.models.facts import read_facts
 from lowmem_ui.models.formats import stored_quantisation
+from lowmem_ui.models.lean_copy import LeanCopy
 from lowmem_ui.plan.batching import Batching
 from lowmem_ui.plan.devices import choose_device, common_compute, named_devices, require_devices
 from lowmem_ui.plan.estimate import (
@@ -35,6 +36,10 @@ from lowmem_ui.settings.schema import Budget, Recipe
 from lowmem_ui.words import in_words, rounded_up
 
 _SYSTEM_RAM_SHARE = 0.2  # The share of RAM assumed to be held by the system and a browser on a hypothetical machine.
+_LEAN = (
+    "The disk cannot hold the 16-bit model beside its quantised copy, so each file is quantised as it arrives and is "
+    "then deleted. Using the model with another quantisation would download it again."
+)
 
 
 class Plan(TypedDict):
@@ -170,12 +175,14 @@ def forecast(base: Base, recipe: Recipe, budget: Budget, machine: Machine, rows:
     others = (layout_for(workload, room_on_machine(budget, machine.ram, vram), budget) for vram in machine.other_vram)
     peaks = [peak(workload, each) for each in (shown, *others) if each]
     schedule = Schedule(recipe, len(rows.lengths))
-    writes = _writes(base, recipe, workload, schedule.total_steps, run_path)
+    lean = LeanCopy.if_needed(base, recipe.quant)
+    writes = [(lean.folder, lean.disk_bytes())] if lean else _model_writes(base, recipe, workload)
+    writes.append((run_path, _run_bytes(recipe, workload, schedule.total_steps)))
     writes.append(
         (folders.cache(), machine.num_ranks * stored_input_bytes(workload, shown) * (shown.inputs_home == "disk"))
     )
     if machine.is_real:
-        advice = advice or _disk_advice(writes)
+        advice = advice or _disk_advice(writes, may_quantise=recipe.quant == "none" and _could_arrive_quantised(base))
     return {
         "fits": not advice,
         "advice": advice,
@@ -184,12 +191,12 @@ def forecast(base: Base, recipe: Recipe, budget: Budget, machine: Machine, rows:
         "ram_bytes": max(each.ram_bytes for each in peaks),
         "vram_bytes": max(each.vram_bytes for each in peaks),
         "disk_bytes": sum(size for _, size in writes),
-        "download_bytes": writes[0][1],
+        "download_bytes": (lean or base).download_bytes(),
         "layers": {home: count for home, count in shown.split().items()},  # noqa: C416 (widens the keys' type)
         "total_steps": schedule.total_steps,
         "total_tokens": round(schedule.num_epochs * int(np.sum(rows.lengths))),
         "seconds": None,
-        "warnings": list(machine.warnings),
+        "warnings": [*machine.warnings, *[_LEAN] * bool(lean and lean.download_bytes())],
         "thinking": None,
     }
 
@@ -241,23 +248,28 @@ def _advice(workload_with: Callable[..., Workload], base: Base, recipe: Recipe, 
     )
 
 
-def _writes(base: Base, recipe: Recipe, workload: Workload, total_steps: int, run_path: Path) -> list[tuple[Path, int]]:
-    """Return the folder and size of everything that the run has still to write, starting with the download."""
+def _model_writes(base: Base, recipe: Recipe, workload: Workload) -> list[tuple[Path, int]]:
+    """Return the folder and size of what is still to be downloaded, and of what is still to be quantised."""
     cache, quantised = base.quantised_folder(recipe.quant), 0
     if recipe.quant != "none" and not stored_quantisation(base.config):
         done = sum(path.stat().st_size for path in cache.glob("*.safetensors"))
         quantised = max(workload.facts.num_layers * workload.facts.layer_bytes - done, 0)
+    return [(base.weight_files[0].parent, base.download_bytes()), (cache, quantised)]
+
+
+def _run_bytes(recipe: Recipe, workload: Workload, total_steps: int) -> int:
     # Allow for two checkpoints and a third being written. Also allow for three adapters, each a third of a checkpoint's
     # size: the final one, the best so far, and a better one being written.
     num_adapters = 3 + (total_steps // recipe.keep_every if recipe.keep_every else 0)
-    return [
-        (base.folder, base.download_bytes()),
-        (cache, quantised),
-        (run_path, 3 * workload.state_bytes + num_adapters * workload.state_bytes // 3),
-    ]
+    return 3 * workload.state_bytes + num_adapters * workload.state_bytes // 3
 
 
-def _disk_advice(writes: list[tuple[Path, int]]) -> str:
+def _could_arrive_quantised(base: Base) -> bool:
+    return bool(base.download_bytes()) and not stored_quantisation(base.config) and can_quantise()
+
+
+def _disk_advice(writes: list[tuple[Path, int]], *, may_quantise: bool) -> str:
     if full := first_full_drive(writes, "this run"):
-        return f"{full} Free some space, or move downloads with HF_HOME and runs with LOWMEM_HOME."
+        leaner = " With --quant nf4 the model takes a third of the room." * may_quantise
+        return f"{full} Free some space, or move downloads with HF_HOME and runs with LOWMEM_HOME.{leaner}"
     return ""

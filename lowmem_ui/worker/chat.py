@@ -33,6 +33,7 @@ from lowmem_ui.worker.model.attaching import attach, config_of
 from lowmem_ui.worker.model.fitting import for_chat
 from lowmem_ui.worker.model.streamed import StreamedModel
 from lowmem_ui.worker.weights import files
+from lowmem_ui.worker.weights.fetching import fetch_in_job
 
 
 class Chat:
@@ -60,7 +61,7 @@ class Chat:
         self._sides = list(adapters)
         self._end_tokens = end_tokens(self._tokenizer, trained.generation_settings())
         self._rank = min(sum(read_json(each.adapter / ADAPTER_CONFIG).get("r", 16) for each in adapters.values()), 1024)
-        trained.base.download_in_job(send)
+        fetch_in_job(trained.base, trained.quant, device.torch_device, send)
         # fp16 is only safe for a model that has been seen to stay within its range.
         self._compute = "fp32" if device.best_compute == "fp16" != trained.compute else device.best_compute
         self._model = StreamedModel(

@@ -16,11 +16,10 @@ from lowmem_ui import api
 from lowmem_ui.data.sources import find_files
 from lowmem_ui.exports import upload
 from lowmem_ui.exports.request import UploadRequest
-from lowmem_ui.models import hub as client
 from lowmem_ui.models import outages
 from lowmem_ui.models.base import find_base
 from tests.support.exports import export, our_adapter
-from tests.support.hub import HANG_UP, Hub
+from tests.support.hub import HANG_UP, in_this_process
 from tests.support.runs import notes_of, work, write_data
 from tests.support.socks import socks_proxy
 
@@ -51,20 +50,9 @@ def clock(monkeypatch):
 
 @pytest.fixture
 def hub(clock, tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")})
-    with Hub().serving() as server:
+    with in_this_process(monkeypatch, tmp_path) as server:
         server.models[NAME] = tiny_model()
-        monkeypatch.setattr(hf.constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(hf.hf_api.api, "endpoint", server.url)
-        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(hf.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(hf.constants, "HF_HUB_CACHE", str(tmp_path / "hf"))
-        monkeypatch.setattr(hf.constants, "HF_HUB_DISABLE_XET", True)  # The stand-in serves plain HTTP.
-        os.environ["LOWMEM_HOME"] = str(tmp_path / "home")
-        client.remote_header.cache_clear()
-        hf.close_session()
         yield server
-        hf.close_session()
 
 
 def download(reasons=None):

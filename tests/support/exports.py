@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from lowmem_ui import api, jobs
-from lowmem_ui.exports.request import WRITE
+from lowmem_ui.exports.request import CHECK, WRITE
 from lowmem_ui.models.base import find_base
 from lowmem_ui.runs.progress import Progress
 from lowmem_ui.settings.schema import Recipe
@@ -26,7 +26,12 @@ INPUT_IDS = torch.arange(3, 43).view(2, 20)
 
 
 def export(source, out, *, on=None, check=False, **options):
-    with mock.patch.object(jobs.Job, "result", lambda job, request, notify: _job(job, request, notify, on or Device())):
+    real = jobs.Job.result
+
+    def result_of(job, request, *notify):
+        return _job(job, request, *notify, on or Device()) if job in (WRITE, CHECK) else real(job, request, *notify)
+
+    with mock.patch.object(jobs.Job, "result", result_of):
         result = api.export(source, out, check=check, **options)
     return result if check else Path(result["folder"])
 

@@ -4,10 +4,15 @@ import base64
 import contextlib
 import hashlib
 import json
+import os
 import re
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub as hf
+
+from lowmem_ui.models import hub
 
 COMMIT = "c" * 40
 HANG_UP = "hang up"
@@ -42,6 +47,24 @@ class Hub(ThreadingHTTPServer):
             yield held
         finally:
             held.release()
+
+
+@contextlib.contextmanager
+def in_this_process(monkeypatch, tmp_path):
+    """Serve a Hub that this process talks to, with an empty cache and home."""
+    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")})
+    with Hub().serving() as server:
+        monkeypatch.setattr(hf.constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(hf.hf_api.api, "endpoint", server.url)
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(hf.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(hf.constants, "HF_HUB_CACHE", str(tmp_path / "hf"))
+        monkeypatch.setattr(hf.constants, "HF_HUB_DISABLE_XET", True)  # The stand-in serves plain HTTP.
+        os.environ["LOWMEM_HOME"] = str(tmp_path / "home")
+        hub.remote_header.cache_clear()
+        hf.close_session()
+        yield server
+        hf.close_session()
 
 
 class _Held:

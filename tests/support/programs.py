@@ -28,10 +28,10 @@ def llama_tokens(path, text, *flags):
     return json.loads(run("llama-tokenize", "-m", path, "-f", prompt, "--ids", "--no-escape", "--log-disable", *flags))
 
 
-def llama_logits(path, text):
+def llama_logits(path, text, *flags):
     """The ids that llama.cpp makes of `text`, and its logits after the last."""
     out = path.with_name("logits")
-    options = ["--no-warmup", "-t", 1, "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
+    options = ["--no-warmup", "-t", 1, "-fa", "off", "-ctk", "f32", "-ctv", "f32", *flags]
     run("llama-debug", "-m", path, "-p", text, "--save-logits", "--logits-output-dir", out, *options)
     ids = np.fromfile(out / f"llamacpp-{path.stem}-tokens.bin", np.int32)
     return torch.from_numpy(ids).long(), torch.from_numpy(np.fromfile(out / f"llamacpp-{path.stem}.bin", np.float32))

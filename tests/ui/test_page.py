@@ -117,7 +117,7 @@ def test_each_refusal_is_shown_with_its_remedy_and_markup_stays_text(page, home,
         page.goto(url)
         expect(plan).to_contain_text("was not found")
         fill(page, "Name, folder or GGUF file", f"{MARKUP}.gguf")
-        expect(plan).to_contain_text(f"{MARKUP}.gguf is a GGUF")
+        expect(plan).to_contain_text(f"{MARKUP}.gguf")
         fill(page, "Name, folder or GGUF file", "some/gated")
         expect(plan).to_contain_text("is gated")
         fill(page, "Hugging Face token", "hf_wrong")

@@ -1,7 +1,5 @@
 """Finds the files of a GGUF model by its name: a path, `ollama:NAME:TAG`, or `owner/repo:TYPE` on the Hub."""
 
-import contextlib
-import hashlib
 import io
 import json
 import os
@@ -11,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from lowmem_ui import folders, system
 from lowmem_ui.errors import InputError
 from lowmem_ui.models import downloads, hub, hub_compat
 from lowmem_ui.models.headers import Span
@@ -106,18 +103,13 @@ def _matching(tag: str, models: list[str]) -> list[str]:
 
 
 def _listing(repo: str, commit: str | None) -> tuple[str, dict[str, int]]:
-    def kept(commit: str) -> Path:
-        return folders.cache() / "listings" / f"{hashlib.sha256(f'{repo}@{commit}'.encode()).hexdigest()[:32]}.json"
-
-    with contextlib.suppress(OSError, ValueError):
-        if commit:
-            return commit, json.loads(kept(commit).read_bytes())
-    commit, sizes = hub.model_files(repo, commit)
-    sizes = {file: size for file, size in sizes.items() if ".." not in Path(file).parts and not Path(file).anchor}
-    with contextlib.suppress(OSError):
-        kept(commit).parent.mkdir(parents=True, exist_ok=True)
-        system.write_file(kept(commit), json.dumps(sizes).encode())
-    return commit, sizes
+    newest, listed = (commit, None) if commit else hub.model_files(repo, None)
+    sizes = json.loads(
+        hub.kept(f"{repo}@{newest}", lambda: json.dumps(listed or hub.model_files(repo, newest)[1]).encode())
+    )
+    return newest, {
+        file: size for file, size in sizes.items() if ".." not in Path(file).parts and not Path(file).anchor
+    }
 
 
 class _OnTheHub(io.RawIOBase):

@@ -15,6 +15,7 @@ from lowmem_ui.exports.verdict import Predictions
 from lowmem_ui.failures import lacking_memory
 from lowmem_ui.models.base import find_base
 from lowmem_ui.models.gguf.header import BrokenFile
+from lowmem_ui.models.lean_copy import download_bytes
 from lowmem_ui.protocol import Notice, Result
 from lowmem_ui.settings.schema import Budget
 from lowmem_ui.worker.device import Device, open_device
@@ -29,7 +30,7 @@ from lowmem_ui.worker.weights.stored import find_stored
 def measure(request: ExportRequest, device: Device, on_progress: Callable[[int, int], None]) -> dict[str, Predictions]:
     """Return the predictions of the "tuned", "base" and "exported" models on the same examples."""
     trained, rows = request.trained, rows_to_check(request.trained)
-    if trained.base.download_bytes():
+    if download_bytes(trained.base, request.trained_quant):
         raise InputError("the base model is not on this machine")
     merged = Merged.of(trained, request.trained_quant)
     models: dict[str, Callable[[], FileModel]] = {

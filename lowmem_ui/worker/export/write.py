@@ -22,6 +22,7 @@ from lowmem_ui.worker.export.pipe import Pipe
 from lowmem_ui.worker.export.shards import model_files
 from lowmem_ui.worker.export.writing import Piece, write_files
 from lowmem_ui.worker.weights import files
+from lowmem_ui.worker.weights.fetching import fetch_in_job
 from lowmem_ui.worker.weights.quantise import cache_files, damage_in_words, fill_cache
 from lowmem_ui.worker.weights.watch import WeightsChanged, WeightWatch
 
@@ -48,7 +49,7 @@ def write(request: ExportRequest, device: Device, send: jobs.Notify) -> GgufType
 
         write_files(request.folder, {request.gguf_name: adapter_file(request)}, jobs.progress(send, "Writing"))
         return None
-    trained.base.download_in_job(send)
+    fetch_in_job(trained.base, request.merged_quant, HOST, send)
     watch = WeightWatch()
     watch.add(trained.base.weight_files)
     on_rebuilding = jobs.progress(send, "Quantising")

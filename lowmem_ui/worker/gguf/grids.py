@@ -81,7 +81,7 @@ class Grid:
         levels, codes = torch.tensor(ladder, dtype=torch.float32, device=wanted.device).T.contiguous()
         lower = torch.bucketize(wanted, levels[1:-1], right=True)
         is_upper = wanted > torch.lerp(levels[lower], levels[lower + 1], noise)
-        return codes.to(torch.uint8).index_select(0, lower + is_upper)
+        return torch.index_select(codes.to(torch.uint8), 0, lower + is_upper)
 
     def _levels_of(self, codes: Tensor) -> Tensor:
         if self.low.bits == 8:

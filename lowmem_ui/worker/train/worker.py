@@ -8,6 +8,7 @@ from dataclasses import replace
 from lowmem_ui.errors import JobError
 from lowmem_ui.failures import lacking_memory
 from lowmem_ui.models import outages
+from lowmem_ui.models.lean_copy import download_bytes
 from lowmem_ui.protocol import Notice
 from lowmem_ui.runs.events import ActivityChanged, DeviceChosen
 from lowmem_ui.runs.supervisor import OUT_OF_MEMORY_EXIT, RESTART_EXIT
@@ -19,6 +20,7 @@ from lowmem_ui.worker.train.finite import OverflowsFp16
 from lowmem_ui.worker.train.loop import Training
 from lowmem_ui.worker.train.rank_group import GlooRankGroup, RankGroup, RankLost
 from lowmem_ui.worker.train.start import find_start, progress_reporter
+from lowmem_ui.worker.weights.fetching import fetch
 from lowmem_ui.worker.weights.watch import WeightsChanged
 
 _FULL_CARD_PAUSE_SECONDS = 10
@@ -50,7 +52,7 @@ def work_on(context: WorkerContext, device: Device, ranks: RankGroup | None = No
     group, report = ranks or RankGroup(), context.report
 
     def download_and_train() -> None:
-        _download(context)
+        _download(context, device)
         with contextlib.suppress(OverflowsFp16):
             return _train(context, device, group, avoid_fp16=False)
         report(Notice("This model overflows in fp16. The run goes on in fp32, which is slower but safe."))
@@ -70,7 +72,7 @@ def work_on(context: WorkerContext, device: Device, ranks: RankGroup | None = No
         return RESTART_EXIT
 
 
-def _download(context: WorkerContext) -> None:
+def _download(context: WorkerContext, device: Device) -> None:
     base, report, waiting_for = context.run.record.base, context.report, ""
 
     def on_wait(reason: str) -> None:
@@ -88,9 +90,10 @@ def _download(context: WorkerContext) -> None:
         report_progress(done, total)
 
     with outages.transferring(on_wait):
-        title = f"Downloading {in_words(base.download_bytes())}"
+        quant = context.run.record.recipe.quant
+        title = f"Downloading {in_words(download_bytes(base, quant))}"
         report_progress = progress_reporter(report, context.check_requests, title, is_downloading=True)
-        base.download(on_progress)
+        fetch(base, quant, device.torch_device, on_progress)
 
 
 def _train(context: WorkerContext, device: Device, ranks: RankGroup, *, avoid_fp16: bool) -> None:

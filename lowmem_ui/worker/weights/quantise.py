@@ -1,6 +1,5 @@
 """Quantise weights block by block, into bitsandbytes' own checkpoint format."""
 
-import contextlib
 import hashlib
 import json
 import math
@@ -17,7 +16,7 @@ import torch
 from lowmem_ui import checksums, system
 from lowmem_ui.models.base import Base
 from lowmem_ui.models.formats import bnb_4bit, bnb_int8, stored_quantisation
-from lowmem_ui.models.headers import read_header
+from lowmem_ui.models.headers import Span, read_header
 from lowmem_ui.models.layers import (
     experts_in,
     holds_experts,
@@ -25,6 +24,7 @@ from lowmem_ui.models.layers import (
     stores_inputs_first,
     without_expert_number,
 )
+from lowmem_ui.models.lean_copy import LeanCopy, intact
 from lowmem_ui.settings.schema import Quant
 from lowmem_ui.words import counted
 from lowmem_ui.worker.gguf import grids
@@ -107,20 +107,21 @@ def fill_cache(
     interrupted pass resumes where it stopped.
     """
     groups = _by_cache_file(base, quant)
-    intact = _intact(groups)
-    damaged = [path for path in groups if path not in intact and (path.exists() or _of_format_1(path).exists())]
+    whole = intact(list(groups))
+    damaged = [path for path in groups if path not in whole and (path.exists() or _of_format_1(path).exists())]
     for done, (path, group) in enumerate(groups.items()):
-        if path in damaged or not (only_damaged or path in intact):
+        if path in damaged or not (only_damaged or path in whole):
             on_progress(done, len(groups))
             path.parent.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(path.parent / "writing.lock"):  # Another rank may be at the same file.
-                if not _intact([path]):
-                    _write(path, group, quant, device)
+                if not intact([path]):
+                    system.remove_file(_of_format_1(path))
+                    write_quantised(path, group, quant, device, {})
     return damaged
 
 
 def cache_files(base: Base, quant: Quant) -> list[Path]:
-    return list(_by_cache_file(base, quant))
+    return copy.files() if (copy := LeanCopy.if_needed(base, quant)) else list(_by_cache_file(base, quant))
 
 
 def damage_in_words(damaged: list[Path]) -> str:
@@ -137,10 +138,12 @@ def as_trained(base: Base, quant: Quant) -> dict[str, Weight]:
         return weights_of(base.gguf.header, read_config(base.folder), grids.decode)
     found: dict[str, Weight] = {}
     groups = _by_cache_file(base, quant)
-    intact = _intact(groups)
+    whole = intact(list(groups))
+    for path in copy.files() if (copy := LeanCopy.if_needed(base, quant)) else []:
+        found |= find_stored(read_header(path))
     for path, group in groups.items():
         unwritten = {key: _RoundTrip(weight.shape, weight, quant) for key, (weight, _) in group.items()}
-        found |= find_stored(read_header(path)) if path in intact else unwritten
+        found |= find_stored(read_header(path)) if path in whole else unwritten
     weights: dict[str, Weight] = {}
     for key, stored in find_stored(base.tensors()).items():
         if _expert_key(key, 0) in found:
@@ -155,32 +158,24 @@ def _by_cache_file(base: Base, quant: Quant) -> dict[Path, _Group]:
 
     The files are named after the checksum of the weights that they come from, so changed weights get new ones.
     """
-    if quant == "none" or stored_quantisation(base.config):
+    if quant == "none" or stored_quantisation(base.config) or LeanCopy.if_needed(base, quant):
         return {}
     groups: dict[Path, _Group] = defaultdict(dict)
     tensors, folder = base.tensors(), base.quantised_folder(quant)
     originals = checksums.of_files(path for path in base.weight_files if path.exists())
     source = hashlib.sha256("".join(originals.values()).encode()).hexdigest()[:8]
     for key in layer_matrices(tensors):
-        span = tensors[key]
-        spans = {key: span}
-        if holds_experts(span.shape):
-            spans = {_expert_key(key, number): each for number, each in enumerate(experts_in(span))}
-        for name, each in spans.items():
-            weight = Transposed.of(Plain.at(each)) if stores_inputs_first(base.config) else Plain.at(each)
-            groups[folder / f"{without_expert_number(key)}.{source}.safetensors"][name] = (
-                weight,
-                files.TORCH_TYPES[span.dtype],
-            )
+        groups[folder / f"{without_expert_number(key)}.{source}.safetensors"] |= matrices_in(base, key, tensors)
     return groups
 
 
-def _intact(paths: Iterable[Path]) -> set[Path]:
-    stated: dict[Path, bytes] = {}
-    for path in paths:
-        with contextlib.suppress(OSError):
-            stated |= {path: path.with_suffix(".sha256").read_bytes()} if path.exists() else {}
-    return {path for path, checksum in checksums.of_files(stated).items() if checksum.encode() == stated[path]}
+def matrices_in(base: Base, key: str, tensors: dict[str, Span]) -> _Group:
+    """Return the matrices that one tensor holds, as outputs x inputs: itself, or one for each expert."""
+    spans = {key: tensors[key]}
+    if holds_experts(tensors[key].shape):
+        spans = {_expert_key(key, number): each for number, each in enumerate(experts_in(tensors[key]))}
+    oriented: Callable[[Weight], Weight] = Transposed.of if stores_inputs_first(base.config) else lambda weight: weight
+    return {name: (oriented(Plain.at(span)), files.TORCH_TYPES[span.dtype]) for name, span in spans.items()}
 
 
 def _of_format_1(path: Path) -> Path:
@@ -192,17 +187,28 @@ def _expert_key(key: str, number: int) -> str:
     return f"{key.removesuffix('.weight')}.expert_{number}.weight"
 
 
-def _write(path: Path, group: _Group, quant: Quant, device: torch.device) -> None:
+def write_quantised(
+    path: Path,
+    group: _Group,
+    quant: Quant,
+    device: torch.device,
+    others: dict[str, Span],
+    on_matrix: Callable[[], None] = lambda: None,
+) -> None:
+    """Write a file of quantised matrices and of `others` as they are, with its checksum beside it."""
     matrices = [QuantisedMatrix(key, weight.shape, dtype, quant) for key, (weight, dtype) in group.items()]
 
     def chunks() -> Iterator[bytes | memoryview]:
-        yield files.header_bytes({key: entry for each in matrices for key, entry in each.contents().items()})
+        contents = {key: entry for each in matrices for key, entry in each.contents().items()}
+        yield files.header_bytes(contents | {key: (span.dtype, span.shape) for key, span in others.items()})
         for matrix in matrices:
+            on_matrix()
             blocks = group[matrix.key][0].read_blocks(_BLOCK_WEIGHTS, GROUP_SIZE)
             yield from matrix.chunks(quantise_block(block.to(device), quant) for _, block in blocks)
+        for span in others.values():
+            yield from (files.raw_bytes(block) for _, block in Plain.at(span).read_blocks(_BLOCK_WEIGHTS))
 
     digest = hashlib.sha256()
-    system.remove_file(_of_format_1(path))
     with system.replacing(path) as file:
         for chunk in chunks():
             digest.update(chunk)
