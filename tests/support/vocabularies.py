@@ -1,6 +1,7 @@
 """Small tokenizers with real merges, of both kinds that GGUF knows, trained on the spot."""
 
 import json
+import random
 
 import gguf
 import transformers
@@ -27,12 +28,15 @@ _TEKKEN = (
 )
 _QWEN = _LLAMA3.replace("{1,3}", "")
 _QWEN35 = _QWEN.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+_ENDING = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_GPT4O = _TEKKEN.replace(r"{M}]+|", rf"{{M}}]+{_ENDING}|").replace(r"{M}]*|\p{N}", rf"{{M}}]*{_ENDING}|\p{{N}}{{1,3}}")
 _PATTERNS = {
     "llama3": _LLAMA3,
     "whole-words": _LLAMA3,
     "qwen": _QWEN,
     "qwen3.5": _QWEN35,
     "tekken": _TEKKEN,
+    "gpt-4o": _GPT4O,
     "unknown": r"\w+|\W",
 }
 KINDS = [
@@ -46,6 +50,19 @@ KINDS = [
     "sentencepiece",
     "sentencepiece-unspaced",
 ]
+_PIECES = [
+    *" \t\n'.,/$<>`_▁aI1²٣—“", "  ", " " * 17, " " * 40, "\n\n", "\n" * 35, "\r\n", "'s", "'LL", "...", "+=", "23",
+    "4567890", "the", "ing", "captain", "camelCase", "HTTPServer", "éCole", "Привет", "МИР", "模型", "です",
+    "🙂", "👍🏽", "\u200d",
+]  # fmt: skip
+MARKED = ["e\u0301", "नमस्ते", "สวัสดี"]
+WIDE_SPACES = ["\u00a0", "\u3000", "\x85"]
+
+
+def awkward_text(*more, seed=0):
+    """A long jumble of the pieces of text at whose edges tokenizers disagree, and of `more`."""
+    pieces = [*_PIECES, *more, *AWKWARD.replace("नमस्ते", "").split(" ")]
+    return "".join(random.Random(seed).choices(pieces, k=4000))
 
 
 def trained_tokenizer(kind, template=None):

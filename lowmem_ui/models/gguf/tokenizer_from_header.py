@@ -11,6 +11,7 @@ from lowmem_ui.models.gguf.header import BrokenFile, Header
 from lowmem_ui.models.gguf.special_tokens import ends, matched_whole, per_token, stated_id, token_numbers
 from lowmem_ui.models.gguf.splits import SPLITS
 
+_Pair = tuple[str, str]
 _TEMPLATE = "tokenizer.chat_template"
 _UNSTRIPPED_IN_PHI3 = ("<unk>", "<s>", "<|endoftext|>")
 # Beside a Qwen's config, AutoTokenizer ignores the saved class and rebuilds the splitting, unless there is an auto_map.
@@ -27,22 +28,26 @@ def tokenizer_of(header: Header, template: str | None = None) -> PreTrainedToken
     """Rebuild the file's tokenizer. `template` replaces its chat templates, as that of an Ollama manifest does."""
     numbers = token_numbers(header)
     whole = matched_whole(header, numbers)
-    inner, adds_bos = _merger(header, numbers, whole)
+    # transformers copies the tokenizer that it is given, so it gets an empty one, which is filled in afterwards.
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer(models.BPE()),
+        clean_up_tokenization_spaces=False,
+        **(_KEEP_CLASS if header.architecture.startswith("qwen") else {}),
+    )
+    inner = tokenizer.backend_tokenizer
+    adds_bos = _set_merging(inner, header, numbers, whole)
+    roles = _roles(header, numbers, whole, adds_bos)
     strips = re.search("phi-?3", str(header.values.get("general.name")).lower()) is not None
     inner.add_tokens([
         AddedToken(token, special=is_control, normalized=False, rstrip=strips and token not in _UNSTRIPPED_IN_PHI3)
-        for token, is_control in whole.items()
+        for token, is_control in (whole | dict.fromkeys(roles.values(), True)).items()
     ])  # fmt: skip
-    roles = _roles(header, numbers, whole, adds_bos)
+    for name, token in roles.items():
+        setattr(tokenizer, name, token)
     if adds_bos:
         # The token goes by another name here, since a piece of this template cannot hold a space or a colon.
         bos = {"id": "bos", "ids": [numbers[roles["bos_token"]]], "tokens": [roles["bos_token"]]}
         inner.post_processor = processors.TemplateProcessing("bos $A", "bos $A $B", special_tokens=[bos])
-    del numbers  # transformers copies the tokenizer, which is when memory peaks.
-    keep_class = _KEEP_CLASS if header.architecture.startswith("qwen") else {}
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=inner, clean_up_tokenization_spaces=False, **roles, **keep_class
-    )
     templates = {"default": template} if template else _templates(header)
     if adds_bos:
         templates = {name: _with_bos(tokenizer, each) for name, each in templates.items()}
@@ -50,38 +55,37 @@ def tokenizer_of(header: Header, template: str | None = None) -> PreTrainedToken
     return tokenizer
 
 
-def _merger(header: Header, numbers: dict[str, int], whole: Mapping[str, bool]) -> tuple[Tokenizer, bool]:
-    """Return the tokenizer of ordinary text, and whether a text begins with BOS."""
+def _set_merging(inner: Tokenizer, header: Header, numbers: dict[str, int], whole: Mapping[str, bool]) -> bool:
+    """Tell `inner` how to encode and decode ordinary text. Return whether a text begins with BOS."""
     model, pre = header.values.get("tokenizer.ggml.model"), header.values.get("tokenizer.ggml.pre") or "default"
     stated_bos = header.values.get("tokenizer.ggml.add_bos_token")
     if model == "llama":
         adds_space = bool(header.values.get("tokenizer.ggml.add_space_prefix", True))
-        inner = _of_characters(numbers, _merges_by_score(header, numbers, whole), adds_space)
-        return inner, stated_bos is None or bool(stated_bos)
+        _merge_characters(inner, numbers, _merges_by_score(header, numbers, whole), adds_space)
+        return stated_bos is None or bool(stated_bos)
     if model == "gemma4" or (model, pre) == ("gpt2", "gemma4"):
-        inner = _of_characters(numbers, _listed_merges(header, numbers), adds_space=False)
+        _merge_characters(inner, numbers, _listed_merges(header, numbers), adds_space=False)
         inner.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
-        return inner, True  # llama.cpp overrules the file, since early conversions had this wrong.
+        return True  # llama.cpp overrules the file, since early conversions had this wrong.
     if model != "gpt2":
         raise BrokenFile(f"its vocabulary is of a kind that is not known here ({model})")
     if (split := SPLITS.get(str(pre))) is None:
         raise BrokenFile(f"its vocabulary splits text in a way that is not known here ({pre})")
-    inner = Tokenizer(models.BPE(numbers, _listed_merges(header, numbers), ignore_merges=split.keeps_known_words))
+    inner.model = models.BPE(numbers, _listed_merges(header, numbers), ignore_merges=split.keeps_known_words)
     inner.pre_tokenizer, inner.decoder = split.pre_tokenizer(), decoders.ByteLevel()
-    return inner, split.adds_bos if stated_bos is None else bool(stated_bos)
+    return split.adds_bos if stated_bos is None else bool(stated_bos)
 
 
-def _of_characters(numbers: dict[str, int], merges: list[tuple[str, str]], adds_space: bool) -> Tokenizer:
-    """Return a tokenizer that merges characters, with ▁ for a space and bytes for a character that it lacks."""
-    inner = Tokenizer(models.BPE(numbers, merges, byte_fallback=True))
+def _merge_characters(inner: Tokenizer, numbers: dict[str, int], merges: list[_Pair], adds_space: bool) -> None:
+    """Make `inner` merge characters, with ▁ for a space and bytes for a character that it lacks."""
+    inner.model = models.BPE(numbers, merges, byte_fallback=True)
     # Each stretch between special tokens is normalised apart, so each gets the space, as in llama.cpp.
     inner.normalizer = normalizers.Sequence([normalizers.Prepend("▁")] * adds_space + [normalizers.Replace(" ", "▁")])
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     inner.decoder = decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * adds_space)
-    return inner
 
 
-def _listed_merges(header: Header, numbers: Mapping[str, int]) -> list[tuple[str, str]]:
+def _listed_merges(header: Header, numbers: Mapping[str, int]) -> list[_Pair]:
     """Return the file's merges. Of one that is listed twice, llama.cpp takes the first rank."""
     if "tokenizer.ggml.merges" not in header.values:
         raise BrokenFile("its vocabulary lacks its merges")
@@ -94,14 +98,14 @@ def _listed_merges(header: Header, numbers: Mapping[str, int]) -> list[tuple[str
     return merges
 
 
-def _merges_by_score(header: Header, numbers: Mapping[str, int], whole: Mapping[str, bool]) -> list[tuple[str, str]]:
+def _merges_by_score(header: Header, numbers: Mapping[str, int], whole: Mapping[str, bool]) -> list[_Pair]:
     """Return every way to join two tokens into a third, the best-scoring first, which is how SentencePiece merges.
 
     Among equal scores it takes the leftmost pair. Ranking longer left parts first does the same in a run of spaces.
     """
     tokens, scores = list(numbers), per_token(header, "scores", len(numbers), 0.0)
 
-    def halves(token: str) -> Iterator[tuple[str, str]]:
+    def halves(token: str) -> Iterator[_Pair]:
         for at in range(1, len(token)):
             if (left := numbers.get(token[:at])) is not None and (right := numbers.get(token[at:])) is not None:
                 yield tokens[left], tokens[right]
