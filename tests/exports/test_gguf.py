@@ -1,9 +1,11 @@
 """GGUF exports, judged by the real llama.cpp and the real Ollama."""
 
+import dataclasses
 import json
 import shutil
 
 import gguf
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -12,11 +14,18 @@ from hypothesis import strategies as st
 
 from lowmem_ui import api
 from lowmem_ui.exports.ollama import add as add_to_ollama
+from lowmem_ui.models.gguf.config_from_header import config_of
+from lowmem_ui.models.gguf.header import BrokenFile, Header
+from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.gguf import encoding
+from lowmem_ui.worker.gguf.reading import weights_of
+from lowmem_ui.worker.model.streamed import FileModel
+from lowmem_ui.worker.weights.assembled import leaves
+from lowmem_ui.worker.weights.stored import Stored
 from tests.support import programs, stock, vocabularies
 from tests.support.commands import lowmem
-from tests.support.exports import export, foreign_adapter, our_adapter
-from tests.support.models import LARGE_GEMMA4, save_model
+from tests.support.exports import INPUT_IDS, export, foreign_adapter, logits, our_adapter
+from tests.support.models import LARGE_GEMMA4, save_model, tiny_config
 from tests.support.programs import needs_llama_cpp, needs_ollama
 from tests.support.runs import prepare_run, work, write_data
 from tests.support.templates import STYLES
@@ -30,6 +39,11 @@ LONG = {**ROPE, "rope_type": "longrope", "long_factor": FACTORS, "short_factor":
 GEMMA3 = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
     "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+}
+GRANITE = {"embedding_multiplier": 3, "logits_scaling": 2.0, "residual_multiplier": 0.6, "attention_multiplier": 0.4}
+OLMO3 = {
+    "full_attention": {**ROPE, "rope_type": "yarn", "factor": 8.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
 }
 MODELS = {
     "llama": ("llama", {"attention_bias": True}),
@@ -47,6 +61,21 @@ MODELS = {
     "qwen3.5 moe": ("qwen3_5_moe_text", {}),
     "gemma4": ("gemma4_text", {}),
     "gemma4 moe": ("gemma4_text", LARGE_GEMMA4),
+    "smollm3": ("smollm3", {}),
+    "ministral3": ("ministral3", {}),
+    "mixtral moe": ("mixtral", {}),
+    "qwen2 moe": ("qwen2_moe", {}),
+    "gpt-oss moe": ("gpt_oss", {}),
+    "granite": ("granite", {**GRANITE, "attention_bias": True, "mlp_bias": True}),
+    "granite moe": ("granitemoe", GRANITE),
+    "olmo": ("olmo", {"clip_qkv": 1.0}),
+    "olmo2": ("olmo2", {"tie_word_embeddings": True}),
+    "olmo3": ("olmo3", {"rope_parameters": OLMO3}),
+    "olmoe": ("olmoe", {"num_key_value_heads": 4}),
+    "glm4": ("glm4", {}),
+    "glm4 moe": ("glm4_moe", {"attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 2.5}),
+    "lfm2": ("lfm2", {}),
+    "lfm2 moe": ("lfm2_moe", {}),
 }
 
 
@@ -61,9 +90,22 @@ def distance_in_llama_cpp(path, tuned):
         return stock.distance(theirs, tuned(ids[None]).logits[0, -1])
 
 
+def read_back(path, decode=encoding.decode):
+    """The model in a GGUF, built from its config as that is after being saved and loaded."""
+    config = config_of(header := Header.of(path))
+    config.save_pretrained(path.parent / "config")
+    loaded = transformers.AutoConfig.from_pretrained(path.parent / "config")
+    assert type(loaded) is type(config)
+    assert loaded.to_dict() | {"_name_or_path": ""} == config.to_dict()
+    model, weights = FileModel(loaded, Device(), torch.float32), weights_of(header, loaded, decode)
+    embedding, head = model.skeleton.embedding_and_head_names
+    model.install({head: weights[embedding]} | weights)
+    return model.module
+
+
 @needs_llama_cpp
 @pytest.mark.parametrize("case", MODELS)
-def test_llama_cpp_predicts_as_peft_does(case, tmp_path):
+def test_llama_cpp_and_our_reader_predict_as_peft_does(case, tmp_path):
     family, changes = MODELS[case]
     base = save_model(tmp_path / "base", family, vocabulary="qwen", **changes)
     targets = {"target_modules": r".*_attn\.\w*proj\w*"} if "moe" in case else {}
@@ -71,6 +113,236 @@ def test_llama_cpp_predicts_as_peft_does(case, tmp_path):
     path = gguf_of(tmp_path / "adapter", tmp_path / "out")
     assert distance_in_llama_cpp(path, tuned) < (0.01 if "3.5" in case else 0.005)  # A recurrence adds up rounding.
     assert distance_in_llama_cpp(path, stock.load_base(base)) > 0.05
+    # The median is taken because rounding may send the odd token to another expert.
+    ours, exact = (logits(model).flatten(0, 1) for model in (read_back(path), tuned))
+    assert np.median([stock.distance(*pair) for pair in zip(ours, exact, strict=True)]) < 0.005
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("text_family", ["mistral", "ministral3"])
+def test_llama_cpp_runs_the_text_model_of_mistral_3(text_family, tmp_path, monkeypatch):
+    monkeypatch.setattr(stock, "load_base", transformers.AutoModelForImageTextToText.from_pretrained)
+    text = tiny_config(text_family, vocab_size=vocabularies.SIZE, sliding_window=None).to_dict()
+    tower = {"model_type": "pixtral", "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    config = transformers.AutoConfig.for_model(
+        "mistral3", text_config=text, vision_config=tower, tie_word_embeddings=text_family == "ministral3"
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(base := tmp_path / "base")
+    vocabularies.trained_tokenizer("tekken", STYLES["gemma"]).save_pretrained(base)
+    tuned = foreign_adapter(base, tmp_path / "adapter", target_modules=r".*language_model.*_proj")
+    path = gguf_of(tmp_path / "adapter", tmp_path / "out")
+    assert distance_in_llama_cpp(path, tuned) < 0.005
+    assert stock.distance(logits(read_back(path)), logits(tuned)) < 0.005
+
+
+def plain_gguf(folder, case):
+    family, changes = MODELS[case]
+    base = save_model(folder / "base", family, vocabulary="qwen", **changes)
+    return gguf_of(our_adapter(base, folder / "adapter"), folder / "out")
+
+
+@needs_llama_cpp
+def test_gpt_oss_multiplies_one_packed_expert_at_a_time_as_llama_cpp_does(tmp_path):
+    programs.run("llama-quantize", plain_gguf(tmp_path, "gpt-oss moe"), path := tmp_path / "packed.gguf", "MXFP4_MOE")
+    sizes = []
+
+    def decode(content, kind):
+        rows = encoding.decode(content, kind)
+        sizes.extend([rows.numel()] * (kind == gguf.GGMLQuantizationType.MXFP4))
+        return rows
+
+    model = read_back(path, decode)
+    assert distance_in_llama_cpp(path, model) < 0.05  # llama.cpp rounds what it multiplies with quantised weights.
+    weights = weights_of(Header.of(path), model.config, encoding.decode)
+    assert all(isinstance(piece, Stored) for weight in weights.values() for piece in leaves(weight))
+    whole = transformers.AutoModelForCausalLM.from_config(model.config).eval()
+    whole.load_state_dict({name: weight.read_whole() for name, weight in weights.items()})
+    gradients = []
+    for each in (model, whole):
+        inputs = whole.get_input_embeddings()(INPUT_IDS).detach().requires_grad_()
+        each(inputs_embeds=inputs, labels=INPUT_IDS).loss.backward()
+        gradients.append(inputs.grad)
+    assert stock.distance(*gradients) < 1e-4
+    assert max(sizes) == model.config.hidden_size * model.config.intermediate_size
+
+
+@dataclasses.dataclass
+class Contents:
+    """An unquantised GGUF, to be respelled as another writer would have it. Keys lack the architecture's prefix."""
+
+    architecture: str
+    values: dict
+    tensors: dict
+
+    @classmethod
+    def of(cls, path):
+        header = Header.of(path)
+        prefix = f"{header.architecture}."
+        own = {key.removeprefix(prefix): value for key, value in header.values.items() if key.startswith(prefix)}
+        return cls(header.architecture, own, {each.name: np.array(each.data) for each in gguf.GGUFReader(path).tensors})
+
+    def write(self, path):
+        writer = gguf.GGUFWriter(path, self.architecture)
+        writer.add_token_list(["a"] * (vocabularies.SIZE + 1))
+        for key, value in self.values.items():
+            writer.add_key_value(f"{self.architecture}.{key}", value, gguf.GGUFValueType.get_type(value))
+        for name, tensor in self.tensors.items():
+            writer.add_tensor(name, tensor)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return path
+
+    def rename(self, old, new):
+        assert any(old in name for name in self.tensors)
+        self.tensors = {name.replace(old, new): tensor for name, tensor in self.tensors.items()}
+
+    def fuse(self, parts, fused, join=np.concatenate):
+        names = [name for name in self.tensors if f".{parts[0]}." in name]
+        assert names
+        for name in names:
+            pieces = [self.tensors.pop(name.replace(parts[0], part)) for part in parts]
+            self.tensors[name.replace(parts[0], fused)] = join(pieces)
+
+    def drop(self, *keys):
+        for key in keys:
+            del self.values[key]
+
+
+def as_ollamas_gpt_oss(file):
+    file.architecture = "gptoss"
+    file.drop("rope.scaling.type", "expert_feed_forward_length", "attention.sliding_window_pattern")
+    file.rename("attn_output", "attn_out")
+    file.rename("attn_sinks.weight", "attn_sinks")
+    file.rename("post_attention_norm", "ffn_norm")
+
+
+def as_ollamas_fused_gpt_oss(file):
+    def alternating(pieces):
+        return np.stack(pieces, 2).reshape(len(pieces[0]), -1, *pieces[0].shape[2:])
+
+    as_ollamas_gpt_oss(file)
+    file.fuse(["attn_q", "attn_k", "attn_v"], "attn_qkv")
+    file.fuse(["ffn_gate_exps", "ffn_up_exps"], "ffn_gate_up_exps", alternating)
+
+
+def as_ollamas_mistral_3(file):
+    file.values["rope.scaling_beta"] = file.values.pop("attention.temperature_scale")
+    file.values["rope.scaling.mscale_all_dim"] = file.values.pop("rope.scaling.yarn_log_multiplier")
+    file.values |= {"rope.scaling.beta_fast": 32.0, "vision.block_count": 1}
+    file.tensors |= dict.fromkeys(["v.blk.0.attn_q.weight", "mm.linear_1.weight"], np.ones((4, 4), np.float32))
+
+
+def as_ollamas_gemma_3(file):
+    file.values["rope.local.freq_base"] = file.values.pop("rope.freq_base_swa")
+    file.values |= {"context_length": 131072, "attention.sliding_window_pattern": [True, False, True]}
+    file.drop("rope.freq_base", "rope.scaling.type", "rope.scaling.factor", "attention.layer_norm_rms_epsilon")
+
+
+def as_ollamas_qwen_3_5(file):
+    file.values |= {"attention.head_count_kv": [0, 2, 0], "feed_forward_length": 0}
+    file.rename("ssm_dt.bias", "ssm_dt")
+    file.tensors["mtp.fc.weight"] = np.ones((4, 4), np.float32)
+
+
+def as_ollamas_olmo_3(file):
+    file.architecture = "olmo3"
+    file.values["attention.sliding_window_pattern"] = [True, True, True, False]
+
+
+def as_ollamas_lfm2(file):
+    file.values["feed_forward_length"] = 130
+    file.rename("token_embd_norm", "output_norm")
+
+
+def with_fewest_keys_and_fused_attention(file):
+    file.drop("attention.key_length", "attention.value_length", "rope.dimension_count", "rope.freq_base", "vocab_size")
+    file.values |= {"rope.scaling.type": "none", "rope.scaling.factor": 4.0, "expert_count": 0}
+    file.fuse(["attn_q", "attn_k", "attn_v"], "attn_qkv")
+
+
+def with_attention_apart(file):
+    for name in [name for name in file.tensors if "attn_qkv" in name]:
+        pieces = np.split(file.tensors.pop(name), [64, 96])
+        file.tensors |= {name.replace("qkv", part): piece for part, piece in zip("qkv", pieces, strict=True)}
+
+
+def with_fused_experts(file):
+    file.fuse(["ffn_gate_exps", "ffn_up_exps"], "ffn_gate_up_exps", lambda pieces: np.concatenate(pieces, 1))
+
+
+def with_a_flat_shared_gate(file):
+    file.tensors |= {name: tensor[0] for name, tensor in file.tensors.items() if "ffn_gate_inp_shexp" in name}
+
+
+def with_a_repeated_table(file):
+    file.tensors["output.weight"] = file.tensors["token_embd.weight"]
+
+
+def with_a_drafting_layer(file):
+    file.values |= {"block_count": 4, "nextn_predict_layers": 1}
+    file.tensors |= {name.replace("blk.2.", "blk.3."): tensor for name, tensor in file.tensors.items()}
+    file.tensors["blk.3.nextn.enorm.weight"] = np.ones(64, np.float32)
+
+
+def with_unused_keys_and_one_count(file):
+    file.values["attention.head_count_kv"] = 2
+    file.tensors["blk.3.attn_k.weight"] = file.tensors["blk.1.attn_k.weight"]
+
+
+@pytest.mark.parametrize(
+    ("case", "respell"),
+    [
+        ("gpt-oss moe", as_ollamas_gpt_oss),
+        ("gpt-oss moe", as_ollamas_fused_gpt_oss),
+        ("ministral3", as_ollamas_mistral_3),
+        ("gemma3", as_ollamas_gemma_3),
+        ("qwen3.5 moe", as_ollamas_qwen_3_5),
+        ("olmo3", as_ollamas_olmo_3),
+        ("lfm2", as_ollamas_lfm2),
+        ("llama", with_fewest_keys_and_fused_attention),
+        ("phi3", with_attention_apart),
+        ("mixtral moe", with_fused_experts),
+        ("qwen2 moe", with_a_flat_shared_gate),
+        ("qwen2", with_a_repeated_table),
+        ("gemma2", with_a_repeated_table),
+        ("glm4 moe", with_a_drafting_layer),
+        ("gemma4", with_unused_keys_and_one_count),
+    ],
+)
+def test_another_writers_spelling_is_read_as_the_same_model(case, respell, tmp_path):
+    respell(file := Contents.of(path := plain_gguf(tmp_path, case)))
+    assert stock.distance(logits(read_back(file.write(tmp_path / "theirs.gguf"))), logits(read_back(path))) < 1e-5
+
+
+@pytest.fixture(scope="module")
+def llama_gguf(tmp_path_factory):
+    return plain_gguf(tmp_path_factory.mktemp("llama"), "llama")
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"architecture": "gemma3n"}, r"no known architecture \(gemma3n\)"),
+        ({"block_count": 2**31 - 1}, "2,147,483,647 layers"),
+        ({"block_count": 2}, "no place for blk.2"),
+        ({"block_count": 4}, "lacks the tensor blk.3"),
+        ({"block_count": "three"}, "cannot be built"),
+        ({"embedding_length": 2**30}, "token_embd.weight is not of the size"),
+        ({"attention.key_length": 2**30}, "heads of size"),
+        ({"attention.head_count_kv": [2, 1, 2]}, "head_count_kv differs from layer to layer"),
+        ({"feed_forward_length": 64}, "ffn_gate.weight is not of the size"),
+        ({"rope.dimension_count": 8}, "turns 8 of each head's 16"),
+        ({"architecture": "granite", "logit_scale": 1.0, "rope.scaling.finetuned": False}, "finetuned = False"),
+    ],
+)
+def test_a_file_that_describes_no_model_of_ours_is_refused_with_the_cause(changes, cause, llama_gguf, tmp_path):
+    file = Contents.of(llama_gguf)
+    file.architecture, file.values = changes.get("architecture", "llama"), file.values | changes
+    with pytest.raises(BrokenFile, match=cause):
+        read_back(file.write(tmp_path / "theirs.gguf"))
 
 
 @needs_llama_cpp
@@ -148,7 +420,7 @@ def test_a_tokenizer_larger_than_the_embedding_is_cut_to_it(tmp_path):
     assert distance_in_llama_cpp(gguf_of(tmp_path / "adapter", tmp_path / "out"), tuned) < 0.005
 
 
-@pytest.mark.parametrize("case", ["llama", "qwen2", "gemma2", "gemma3", "qwen3 moe", "qwen3.5 moe", "gemma4"])
+@pytest.mark.parametrize("case", MODELS)
 @pytest.mark.sampled
 def test_a_gguf_is_read_back_by_the_check(case, tmp_path):
     family, changes = MODELS[case]

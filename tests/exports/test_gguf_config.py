@@ -1,5 +1,6 @@
 """Each of a config's keys is written into a GGUF, known to be harmless, or refused."""
 
+import dataclasses
 import inspect
 import json
 import re
@@ -10,18 +11,18 @@ import transformers
 
 from lowmem_ui import api
 from lowmem_ui.models.gguf import families
-from lowmem_ui.models.gguf.families import gguf_obstacle
+from lowmem_ui.models.gguf.families import FAMILIES, gguf_obstacle
 from lowmem_ui.models.gguf.header import BrokenFile, Header
 from lowmem_ui.worker.export import gguf_file
 from lowmem_ui.worker.gguf import hyperparameters
 from lowmem_ui.worker.model.skeleton import Skeleton
-from tests.exports.test_gguf import FACTORS, GEMMA3, LLAMA3, LONG, ROPE, distance_in_llama_cpp
+from tests.exports.test_gguf import FACTORS, GEMMA3, LLAMA3, LONG, OLMO3, ROPE, distance_in_llama_cpp
 from tests.support.exports import export, foreign_adapter, our_adapter, vision_model
 from tests.support.models import LARGE_GEMMA4, save_model, tiny_config
 from tests.support.programs import needs_llama_cpp
 from tests.support.runs import write_data
 
-TEXT_FAMILIES = [name for name in families.GGUF_ARCHITECTURES if f"{name}_text" not in families.GGUF_ARCHITECTURES]
+TEXT_FAMILIES = [name for name, family in FAMILIES.items() if not family.text_families]
 LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}
 WINDOW = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
 
@@ -79,6 +80,20 @@ STATED = {
     "gemma3 with caps": ("gemma3_text", {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0}),
     "gemma4 with no cap": ("gemma4_text", {**LARGE_GEMMA4, "final_logit_softcapping": None}),
     "ministral": ("ministral", {"head_dim": 16, "sliding_window": 200}),
+    "yarn on smollm3": ("smollm3", yarn(attention_factor=1.7)),
+    "betas on ministral3": ("ministral3", yarn(beta_fast=2.0, beta_slow=0.1, llama_4_scaling_beta=0.5)),
+    "scaled yarn on ministral3": ("ministral3", yarn(llama_4_scaling_beta=0.5)),
+    "scaled yarn on olmo3": ("olmo3", rope(OLMO3, full_attention=yarn(attention_factor=1.7)["rope_parameters"])),
+    "another period on olmo3": ("olmo3", {"layer_types": ["sliding_attention", "full_attention"] * 2}),
+    "another period on gpt-oss": ("gpt_oss", {"layer_types": ["sliding_attention"] * 2 + ["full_attention"]}),
+    "llama 3 on granite": ("granite", rope(LLAMA3)),
+    "biases on granite moe": ("granitemoe", {"attention_bias": True, "tie_word_embeddings": True}),
+    "tied qwen2 moe": ("qwen2_moe", {"tie_word_embeddings": True, "qkv_bias": False}),
+    "whole heads on glm4": ("glm4", {**rope(LINEAR, partial_rotary_factor=1.0), "attention_bias": False}),
+    "groups of experts": (
+        "glm4_moe",
+        {"n_routed_experts": 8, "n_group": 2, "norm_topk_prob": False, "n_shared_experts": 2},
+    ),
     "unread by llama": ("llama", {"partial_rotary_factor": 0.5, "rope_interleaved": True, "unsloth_fixed": True}),
     "unread by qwen2": ("qwen2", {"sliding_window": 8, "use_sliding_window": False, "attention_bias": True}),
     "unread by gemma2": ("gemma2", {"hidden_act": "relu"}),
@@ -114,6 +129,14 @@ def test_llama_cpp_and_the_check_both_find_the_model_that_the_config_describes(c
         ("gemma3_text", of_full_layers(yarn(attention_factor=2.0)), "attention_factor"),
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4_text", {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        ("smollm3", {"no_rope_layer_interval": 2}, "no_rope_layers"),
+        ("gpt_oss", {"swiglu_limit": 5.0}, "swiglu_limit"),
+        ("gpt_oss", yarn(beta_fast=2.0), "beta_fast"),
+        ("olmo3", rope(GEMMA3), "rope_theta = 300.0 in its sliding layers"),
+        ("olmoe", {}, "num_key_value_heads"),
+        ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
+        ("lfm2", {"conv_bias": True}, "conv_bias"),
+        ("qwen2_moe", {"norm_topk_prob": True}, "norm_topk_prob"),
         ("qwen2", {"head_dim": 32}, "head_dim"),
         ("qwen2", rope(LLAMA3), "rope_type = llama3"),
         ("qwen2", yarn(truncate=False), "truncate"),
@@ -194,12 +217,13 @@ def test_every_key_that_the_installed_transformers_declares_or_reads_is_accounte
     source = "".join(map(inspect.getsource, kinds))
     read = set(re.findall(r"""config(?:\.|, ")([a-z]\w+)\b(?!\()""", source)) - {"kv_sharing_modes"}  # A property.
     assert "hidden_size" in read
-    assert read <= families.WRITTEN | families.FIXED | families.HARMLESS
+    assert read <= FAMILIES[family].config_keys
     assert not hyperparameters.unknown_keys(config)
 
 
 def test_a_key_that_a_newer_transformers_adds_is_refused_unless_it_has_its_default(monkeypatch):
-    monkeypatch.setattr(families, "WRITTEN", families.WRITTEN - {"mlp_bias"})
+    rules = tuple(rule for rule in FAMILIES["llama"].rules if "mlp_bias" not in rule.config_keys)
+    monkeypatch.setitem(FAMILIES, "llama", dataclasses.replace(FAMILIES["llama"], rules=rules))
     hyperparameters.require_statable(tiny_config("llama"))
     with pytest.raises(api.InputError, match="mlp_bias = True"):
         hyperparameters.require_statable(tiny_config("llama", mlp_bias=True))
@@ -210,6 +234,9 @@ def test_a_key_that_a_newer_transformers_adds_is_refused_unless_it_has_its_defau
     [
         ("mistral", {}, 8),
         ("mistral", {"sliding_window": 256}, None),
+        ("mixtral", {"sliding_window": 8}, 8),
+        ("smollm3", {"sliding_window": 8}, None),
+        ("smollm3", {"sliding_window": 8, "use_sliding_window": True}, 8),
         ("phi3", {"sliding_window": 8}, 8),
         ("qwen2", WINDOW, 8),
         ("qwen2", {**WINDOW, "max_window_layers": 3}, None),
@@ -219,7 +246,7 @@ def test_a_key_that_a_newer_transformers_adds_is_refused_unless_it_has_its_defau
     ],
 )
 def test_the_windows_that_llama_cpp_ignores_are_known(family, changes, window):
-    assert families.ignored_window(tiny_config(family, **changes).to_dict()) == window
+    assert FAMILIES[family].ignored_window(tiny_config(family, **changes).to_dict()) == window
 
 
 @pytest.mark.parametrize(("window", "is_same"), [(250, True), pytest.param(8, False, marks=pytest.mark.slow)])
@@ -231,25 +258,38 @@ def test_an_ignored_window_cuts_the_context_and_the_check_tells_if_examples_are_
     assert result["check"]["text"].startswith("Checked") == is_same
 
 
+def test_gpt_oss_as_published_is_exported_with_a_note_on_its_rope(tmp_path):
+    adapter_on(tmp_path, "gpt_oss", {"rope_parameters": None, "max_position_embeddings": 131072, "head_dim": 64})
+    result, _ = checked_gguf(tmp_path)
+    assert any("rounds this family's RoPE" in note for note in result["notes"])
+    assert result["check"]["verdict"] == "same", result["check"]
+
+
 @pytest.mark.parametrize(
     ("family", "changes", "dropped"),
     [
-        ("llama", rope(LINEAR), "add_rope_scaling_factor"),
-        ("llama", {}, "add_layer_norm_rms_eps"),
+        ("llama", rope(LINEAR), "rope.scaling.factor"),
+        ("llama", {}, "layer_norm_rms_epsilon"),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
-                ("llama", {}, "add_head_count_kv"),
-                ("llama", rope(LINEAR), "add_rope_freq_base"),
-                ("qwen3", yarn(attention_factor=1.7), "add_rope_scaling_attn_factors"),
-                ("gemma2", {}, "add_sliding_window"),
-                ("gemma3_text", rope(GEMMA3), "add_rope_freq_base_swa"),
+                ("llama", {}, "head_count_kv"),
+                ("llama", rope(LINEAR), "rope.freq_base"),
+                ("qwen3", yarn(attention_factor=1.7), "rope.scaling.attn_factor"),
+                ("gemma2", {}, "sliding_window"),
+                ("gemma3_text", rope(GEMMA3), "rope.freq_base_swa"),
             ]
         ),
     ],
 )
 def test_a_key_that_was_dropped_from_the_header_gives_a_bad_verdict(family, changes, dropped, tmp_path, monkeypatch):
-    monkeypatch.setattr(gguf.GGUFWriter, dropped, lambda *_: None)
+    add = gguf.GGUFWriter.add_key_value
+
+    def add_others(writer, key, *value, **options):
+        if not key.endswith(f".{dropped}"):
+            add(writer, key, *value, **options)
+
+    monkeypatch.setattr(gguf.GGUFWriter, "add_key_value", add_others)
     adapter_on(tmp_path, family, changes)
     check = checked_gguf(tmp_path)[0]["check"]
     assert check["verdict"] in ("weakened", "lost")

@@ -1,5 +1,7 @@
 """Tiny random models and a tokenizer, made on the spot and saved as real ones are."""
 
+import copy
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -43,7 +45,28 @@ _LINEAR_ATTENTION = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+_YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
+_CONVOLUTIONS = {"layer_types": ["conv", "full_attention", "conv"]}
 _NEWER = {
+    "smollm3": {"num_hidden_layers": 5},
+    "ministral3": {
+        "head_dim": 32,
+        "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5},
+    },
+    "qwen2_moe": {**_EXPERTS, "shared_expert_intermediate_size": 64},
+    "gpt_oss": {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "head_dim": 32,
+        "sliding_window": 8,
+        "rope_parameters": _YARN,
+    },
+    "granitemoe": {"num_local_experts": 4},
+    "olmo3": {"num_hidden_layers": 4, "sliding_window": 8},
+    "glm4": {"head_dim": 16},
+    "glm4_moe": {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 32},
+    "lfm2": {**_CONVOLUTIONS, "intermediate_size": 130, "block_multiple_of": 32},
+    "lfm2_moe": {**_CONVOLUTIONS, **_EXPERTS, "num_dense_layers": 1},
     "qwen3_moe": {**_EXPERTS, "norm_topk_prob": True, "head_dim": 32},
     "mixtral": {"num_local_experts": 4},
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
@@ -75,7 +98,7 @@ LARGE_GEMMA4 = {
 
 
 def tiny_config(family, **changes):
-    sizes = {**_SIZES, **(FAMILIES | _NEWER).get(family, {}), **changes}
+    sizes = copy.deepcopy({**_SIZES, **(FAMILIES | _NEWER).get(family, {}), **changes})
     if family == "gemma4_text":
         sizes["vocab_size_per_layer_input"] = sizes["vocab_size"]
     if family == "gpt2":
@@ -92,8 +115,8 @@ def save_model(
         changes = {"vocab_size": vocabularies.SIZE, **changes}
     model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **changes))
     with torch.no_grad():  # Norms of one and biases of zero would hide their being left out.
-        for weight in model.state_dict().values():
-            if weight.dim() == 1:
+        for name, weight in model.state_dict().items():
+            if weight.dim() == 1 or name.endswith("_proj_bias"):
                 weight += 0.1 * torch.randn_like(weight)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     (vocabularies.trained_tokenizer(vocabulary, template) if vocabulary else byte_tokenizer(template)).save_pretrained(

@@ -20,7 +20,7 @@ from lowmem_ui.worker.compat import (
     tree_map_only,
 )
 from lowmem_ui.worker.model.shortcut import Shortcut
-from lowmem_ui.worker.weights.assembled import Experts, Joined
+from lowmem_ui.worker.weights.assembled import Experts, Interleaved, Joined
 from lowmem_ui.worker.weights.homes import Bundle, Homes
 from lowmem_ui.worker.weights.stored import Blocks, Stored, Weight
 
@@ -63,13 +63,20 @@ class Matrix:
         context, first_row = self.context, 0
         max_weights = max_weights or context.block_weights
         for piece in self.stored.pieces if isinstance(self.stored, Joined) else [self.stored]:
-            if isinstance(piece, Stored) and piece in context.bundles:
-                blocks = piece.blocks(context.homes.parts(context.bundles[piece], piece), max_weights)
-            else:
-                blocks = piece.read_blocks(max_weights)
-            for start, block in blocks:
+            for start, block in self._blocks_of(piece, max_weights):
                 yield first_row + start, context.converted(block)
             first_row += piece.shape[0]
+
+    def _blocks_of(self, piece: Weight, max_weights: int) -> Blocks:
+        if isinstance(piece, Interleaved):
+            return piece.woven(self._blocks_of, max_weights)
+        if isinstance(piece, Stored) and piece in self.context.bundles:
+            return piece.blocks(self.context.homes.parts(self.context.bundles[piece], piece), max_weights)
+        return piece.read_blocks(max_weights)
+
+    @property
+    def turns_experts(self) -> bool:
+        return isinstance(self.stored, Experts) and self.stored.is_turned
 
     @cached_property
     def experts(self) -> list["Matrix"]:
@@ -104,7 +111,7 @@ class Matrix:
 
     def whole(self) -> torch.Tensor:
         if self.experts:
-            return torch.stack([expert.whole() for expert in self.experts])
+            return torch.stack([expert.whole().T if self.turns_experts else expert.whole() for expert in self.experts])
         return torch.cat([block.clone() for _, block in self.blocks()])
 
 
@@ -192,7 +199,7 @@ def _item(weight: torch.Tensor, index: Any) -> Any:
     is_number = isinstance(index, int) or (isinstance(index, torch.Tensor) and index.dim() == 0)
     if not isinstance(weight, FrozenWeight) or not is_number or not weight.matrix.experts:
         return NotImplemented
-    return FrozenWeight(weight.matrix.experts[int(index)])
+    return FrozenWeight(weight.matrix.experts[int(index)], weight.matrix.turns_experts)
 
 
 def _turned(weight: FrozenWeight) -> Any:

@@ -1,6 +1,6 @@
 """Weights that a model sees as one tensor, but that are stored as several."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -36,16 +36,43 @@ class Joined(_Assembled):
         return torch.cat([piece.read_whole() for piece in self.pieces])
 
 
+@dataclass(frozen=True, eq=False)
+class Interleaved(_Assembled):
+    """A weight whose rows (axis 0) or columns (axis 1) are taken from each of its equally large pieces in turn."""
+
+    axis: int
+
+    @classmethod
+    def of(cls, pieces: Sequence[Weight], axis: int = 0) -> Weight:
+        shape = tuple(size * len(pieces) if place == axis else size for place, size in enumerate(pieces[0].shape))
+        return cls(shape, pieces, axis) if len(pieces) > 1 else pieces[0]
+
+    def read_blocks(self, max_weights: int, multiple: int = 1) -> Blocks:
+        return self.woven(lambda piece, most: piece.read_blocks(most, multiple), max_weights)
+
+    def woven(self, blocks_of: Callable[[Weight, int], Blocks], max_weights: int) -> Blocks:
+        """Yield its blocks, from a function that yields a piece's blocks of a given size."""
+        count, axis = len(self.pieces), self.axis
+        for parts in zip(*(blocks_of(piece, max_weights // count) for piece in self.pieces), strict=True):
+            start = parts[0][0] * (1 if axis else count)
+            yield start, torch.stack([block for _, block in parts], axis + 1).flatten(axis, axis + 1)
+
+
+@dataclass(frozen=True, eq=False)
 class Experts(_Assembled):
     """A stack of matrices, one for each of a layer's experts."""
 
+    is_turned: bool = False  # Whether the model sees the transpose of each piece.
+
     @classmethod
-    def of(cls, pieces: Sequence[Weight]) -> "Experts":
-        return cls((len(pieces), *pieces[0].shape), pieces)
+    def of(cls, pieces: Sequence[Weight], *, is_turned: bool = False) -> "Experts":
+        shape = pieces[0].shape[::-1] if is_turned else pieces[0].shape
+        return cls((len(pieces), *shape), pieces, is_turned)
 
     def read_blocks(self, max_weights: int, multiple: int = 1) -> Blocks:
         for start, stop in self._row_ranges(max_weights, multiple):
-            yield start, torch.stack([piece.read_whole() for piece in self.pieces[start:stop]])
+            matrices = (piece.read_whole() for piece in self.pieces[start:stop])
+            yield start, torch.stack([matrix.T if self.is_turned else matrix for matrix in matrices])
 
 
 def with_experts_apart(weight: Weight) -> Weight:
