@@ -197,9 +197,12 @@ def _bmm(left: torch.Tensor, weight: torch.Tensor) -> Any:
 
 def _item(weight: torch.Tensor, index: Any) -> Any:
     is_number = isinstance(index, int) or (isinstance(index, torch.Tensor) and index.dim() == 0)
-    if not isinstance(weight, FrozenWeight) or not is_number or not weight.matrix.experts:
+    if not isinstance(weight, FrozenWeight) or not is_number or weight.transposed:
         return NotImplemented
-    return FrozenWeight(weight.matrix.experts[int(index)], weight.matrix.turns_experts)
+    if weight.matrix.experts:
+        return FrozenWeight(weight.matrix.experts[int(index)], weight.matrix.turns_experts)
+    row = range(weight.shape[0])[int(index)]  # gpt-oss keeps its experts' biases as the rows of one matrix.
+    return next(block[row - start].clone() for start, block in weight.matrix.blocks() if row < start + len(block))
 
 
 def _turned(weight: FrozenWeight) -> Any:
