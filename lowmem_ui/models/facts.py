@@ -123,7 +123,7 @@ def read_facts(
     ]
     if not layers or not tables:
         raise InputError("This model has no stack of layers and embeddings. Choose a text-generation model.")
-    table = max(tables, key=lambda span: (span.shape[1] > 1, span.shape[0], -span.num_bytes))
+    table = max(tables, key=lambda span: (span.shape[1] > 1, span.shape[0], span.is_float, -span.num_bytes))
     vocab_size, hidden_size = table.shape
     stated = formats.stated_format(config)
     weight_format = stated or formats.FORMATS.get(quant)
@@ -207,7 +207,8 @@ def _adapted_width(layers: list[dict[str, Span]], hidden_size: int, modules: str
 
 def _shape(key: str, layer: dict[str, Span], hidden_size: int) -> _Shape:
     if (count := formats.num_weights(key, layer)) != math.prod(layer[key].shape):
-        return count // hidden_size, hidden_size  # The header hides a packed matrix's shape, but one side is known.
+        # The header hides a packed matrix's shape, but one side is known.
+        return count // math.prod(layer[key].shape[:-2]) // hidden_size, hidden_size
     rows, columns = layer[key].shape[-2:]
     return rows, columns
 

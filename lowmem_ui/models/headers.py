@@ -8,7 +8,7 @@ from pathlib import Path
 from lowmem_ui.errors import InputError
 
 ITEM_BYTES = {"F64": 8, "I64": 8, "F32": 4, "I32": 4, "F16": 2, "BF16": 2, "I16": 2, "I8": 1, "U8": 1, "BOOL": 1}
-ITEM_BYTES |= {"F8_E4M3": 1, "F8_E5M2": 1}
+ITEM_BYTES |= {"F8_E4M3": 1, "F8_E5M2": 1, "F8_E8M0": 1}
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 

@@ -58,16 +58,18 @@ def test_a_new_objective_trains_and_its_metric_is_shown(extended, tiny_model, tm
 
 @pytest.mark.slow
 def test_a_new_weight_format_trains_and_merges_as_its_decoded_weights_do(extended, tiny_model, tmp_path):
-    lowmem = extended("models/formats", "fp8", "Fp8")
+    lowmem = extended("models/formats", "offset_bytes", "OffsetBytes")
     packed, plain = (shutil.copytree(tiny_model(), tmp_path / name) for name in ("packed", "plain"))
-    in_fp8, decoded = (load_file(tiny_model() / "model.safetensors") for _ in range(2))
+    in_bytes, decoded = (load_file(tiny_model() / "model.safetensors") for _ in range(2))
     for key in [key for key in decoded if key.endswith("_proj.weight")]:
-        in_fp8[f"{key}_scale"] = scales = decoded[key].abs().amax(1, keepdim=True) / 448
-        in_fp8[key] = (decoded[key] / scales).to(torch.float8_e4m3fn)
-        decoded[key] = in_fp8[key].float() * scales
-    for folder, tensors in ((packed, in_fp8), (plain, decoded)):
+        in_bytes[f"{key}_least"] = least = decoded[key].amin(1, keepdim=True)
+        in_bytes[f"{key}_step"] = step = (decoded[key].amax(1, keepdim=True) - least) / 255
+        in_bytes[key] = ((decoded[key] - least) / step).round().to(torch.uint8)
+        decoded[key] = in_bytes[key].float() * step + least
+    for folder, tensors in ((packed, in_bytes), (plain, decoded)):
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    config = json.loads((packed / "config.json").read_bytes()) | {"quantization_config": {"quant_method": "fbgemm_fp8"}}
+    config = json.loads((packed / "config.json").read_bytes())
+    config["quantization_config"] = {"quant_method": "offset_bytes"}
     (packed / "config.json").write_text(json.dumps(config), encoding="utf-8")
     with pytest.raises(api.InputError, match="cannot be trained"):
         api.plan(packed, write_data(tmp_path / "data.json"))

@@ -6,10 +6,12 @@ from typing import Any
 from lowmem_ui.errors import InputError
 from lowmem_ui.models.formats.bnb_4bit import FourBit
 from lowmem_ui.models.formats.bnb_int8 import Int8
+from lowmem_ui.models.formats.fp8 import Fp8
+from lowmem_ui.models.formats.mxfp4 import Mxfp4
 from lowmem_ui.models.formats.weight_format import WeightFormat
 from lowmem_ui.models.headers import Span
 
-FORMATS: dict[str, WeightFormat] = {each.name: each for each in (Int8(), FourBit())}
+FORMATS: dict[str, WeightFormat] = {each.name: each for each in (Int8(), FourBit(), Fp8(), Mxfp4())}
 
 GGUF_MARK = {"quantization_config": {"quant_method": "gguf"}}
 
@@ -17,7 +19,9 @@ GGUF_MARK = {"quantization_config": {"quant_method": "gguf"}}
 def stated_format(config: dict[str, Any]) -> WeightFormat | None:
     """The format that a model's config says its weights come in. None for floats, and for an unknown one."""
     options = config.get("quantization_config")
-    return next((each for each in FORMATS.values() if options and each.is_stated_by(options)), None)
+    if not options or not isinstance(options, dict):
+        return None
+    return next((each for each in FORMATS.values() if each.is_stated_by(options)), None)
 
 
 def stored_quantisation(config: dict[str, Any]) -> str | None:
@@ -44,7 +48,15 @@ def num_weights(key: str, tensors: dict[str, Span]) -> int:
     return found.num_weights(tensors[key]) if found else math.prod(tensors[key].shape)
 
 
-def require_decodable(tensors: dict[str, Span]) -> None:
+def arranged(tensors: dict[str, Span], config: dict[str, Any]) -> dict[str, Span]:
+    """Return a checkpoint's tensors with each weight under the key that it would have as floats."""
+    if found := stated_format(config):
+        tensors = found.arranged(tensors, config["quantization_config"])
+    _require_decodable(tensors)
+    return tensors
+
+
+def _require_decodable(tensors: dict[str, Span]) -> None:
     """Refuse 8-bit floats that belong to no known format, since they are meaningless without their scales."""
     for key, span in tensors.items():
         if span.dtype.startswith("F8") and not is_companion(key) and not format_of(key, tensors):

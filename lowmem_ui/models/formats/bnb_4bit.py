@@ -21,7 +21,9 @@ class FourBit(WeightFormat):
     companion_marks = (".weight.",)
 
     def is_stated_by(self, quantization_config: dict[str, Any]) -> bool:
-        is_own = quantization_config.get("quant_method", "bitsandbytes") == "bitsandbytes"
+        # Its oldest configs name no method, and nor do MLX's.
+        method = quantization_config.get("quant_method")
+        is_own = method == "bitsandbytes" if method else bool(quantization_config.get("load_in_4bit"))
         return is_own and not quantization_config.get("load_in_8bit")
 
     def holds(self, key: str, tensors: dict[str, Span]) -> bool:

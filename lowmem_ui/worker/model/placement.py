@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from lowmem_ui.errors import InputError
+from lowmem_ui.models.formats import is_companion
 from lowmem_ui.worker.compat import LoadingRules
 from lowmem_ui.worker.weights.assembled import Experts, Joined, with_experts_apart
-from lowmem_ui.worker.weights.stored import Weight
+from lowmem_ui.worker.weights.stored import EncodedStack, Weight
 
 # The conversions that can be done without reading the weights, as lists of (operation name, dimension).
 _JOINING = [("Concatenate", 0)]
@@ -30,7 +31,7 @@ class Placement:
         rules = LoadingRules(model, state)
         found: dict[str, str] = {}
         sources: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-        for key in keys:
+        for key in (key for key in keys if not is_companion(key)):
             name, pattern = rules.target_of(key)
             if pattern is not None and name in state:
                 sources[name][pattern].append(key)
@@ -55,7 +56,7 @@ class Placement:
             return Joined.of([by_key[key] for key in keys])
 
         return {
-            **{name: with_experts_apart(by_key[key]) for name, key in self.keys.items()},
+            **{name: _apart(by_key[key]) for name, key in self.keys.items()},
             **{name: joined(keys) for name, keys in self.joined.items()},
             **{name: Experts.of([joined(keys) for keys in experts]) for name, experts in self.stacked.items()},
         }
@@ -75,6 +76,10 @@ class Placement:
             self.joined[name] = [key for keys in parts for key in keys]
         else:
             self.stacked[name] = [list(keys) for keys in zip(*parts, strict=True)]
+
+
+def _apart(weight: Weight) -> Weight:
+    return Experts.of(weight.experts) if isinstance(weight, EncodedStack) else with_experts_apart(weight)
 
 
 def _lacking(what: str) -> InputError:

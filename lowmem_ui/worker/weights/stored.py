@@ -68,8 +68,10 @@ class Stored(Weight):
         """Yield the weight in blocks of rows, from `parts` (its `spans`, already loaded) and on their device."""
 
     def read_blocks(self, max_weights: int, multiple: int = 1) -> Blocks:
-        parts = {name: InFile(span) if name == "weight" else files.read(span) for name, span in self.spans.items()}
-        return self.blocks(parts, max_weights, multiple)
+        return self.blocks(self._parts_in_file(), max_weights, multiple)
+
+    def _parts_in_file(self) -> Parts:
+        return {name: InFile(span) if name == "weight" else files.read(span) for name, span in self.spans.items()}
 
 
 @dataclass(frozen=True)
@@ -115,11 +117,37 @@ class Encoded(Stored):
         # `zip` would keep each block alive while the next is decoded.
         return ((start, next(decoded)) for start, _ in ranges)
 
+    def read_rows(self, rows: list[int]) -> torch.Tensor:
+        """Decode only these rows and their groups, since an embedding is looked up at every step."""
+        size = self.encoding.row_multiple
+        ranges = [(start, min(start + size, self.shape[0])) for start in (row - row % size for row in rows)]
+        groups = self.encoding.decode(self._parts_in_file(), ranges)
+        return torch.stack([group[row % size] for row, group in zip(rows, groups, strict=True)])
 
-def find_stored(tensors: dict[str, Span]) -> dict[str, Stored]:
+
+@dataclass(frozen=True, eq=False)
+class EncodedStack(Weight):
+    """A layer's experts, stored as one quantised tensor and decoded one at a time."""
+
+    experts: list[Encoded]
+
+    is_quantised = True
+
+    def read_blocks(self, max_weights: int, multiple: int = 1) -> Blocks:
+        for start, stop in self._row_ranges(max_weights, multiple):
+            yield start, torch.stack([expert.read_whole() for expert in self.experts[start:stop]])
+
+
+def find_stored(tensors: dict[str, Span]) -> dict[str, Weight]:
     """Return a checkpoint's weights by key, each grouped with its quantisation tensors, such as scales."""
-    found: dict[str, Stored] = {}
+    found: dict[str, Weight] = {}
     for key in (key for key in tensors if not formats.is_companion(key)):
         encoding = weight_format.encoding(key, tensors) if (weight_format := formats.format_of(key, tensors)) else None
-        found[key] = Encoded(encoding.shape, encoding.spans, encoding) if encoding else Plain.at(tensors[key])
+        if encoding is None:
+            found[key] = Plain.at(tensors[key])
+        elif len(encoding.shape) == 3:
+            experts = [Encoded(each.shape, each.spans, each) for each in encoding.experts()]
+            found[key] = EncodedStack(encoding.shape, experts)
+        else:
+            found[key] = Encoded(encoding.shape, encoding.spans, encoding)
     return found
