@@ -75,8 +75,7 @@ class SafetensorsFiles(ModelFiles):
                 spans |= hub.remote_header(*self._on_the_hub, path.name)
             else:
                 spans |= self._header(_existing(path))
-        formats.require_decodable(spans)
-        return spans
+        return formats.arranged(spans, read_json(self._folder / "config.json"))
 
     def missing_bytes(self) -> int:
         return sum(span.num_bytes for span in self.tensors().values() if not span.path.is_absolute())
