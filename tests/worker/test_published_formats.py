@@ -43,6 +43,10 @@ def no_whole_copies(monkeypatch):
     monkeypatch.setattr(Matrix, "whole", lambda self: pytest.fail("A whole weight was copied."))
 
 
+def layouts_slow_except(quick):
+    return [name if name == quick else pytest.param(name, marks=pytest.mark.slow) for name in LAYOUTS]
+
+
 def assert_trains_as_stock(packed, plain, device):
     recipe, rows = Recipe(rank=4, alpha=8), random_rows()
     stepper = build_stepper(packed, recipe, device)
@@ -60,6 +64,7 @@ def assert_trains_as_stock(packed, plain, device):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.sampled
 def test_each_layout_decodes_to_the_last_bit(layout, published):
     packed, plain = published(layout)
     found, expected = find_stored(find_base(str(packed)).tensors()), load_file(plain / "model.safetensors")
@@ -77,6 +82,7 @@ def test_every_finite_e4m3_code_decodes_as_torch_converts_it():
 
 # On a CPU its loader cannot decode ragged blocks or FBGEMM's files, and it drops the scales of stacked experts.
 @pytest.mark.parametrize("layout", ["mxfp4", "blocks", "ue8m0", "ue8m0 bytes", "tensor", "experts apart"])
+@pytest.mark.sampled
 def test_transformers_own_loader_decodes_the_same_weights(layout, published):
     packed, plain = published(layout)
     kind = transformers.Mxfp4Config if layout == "mxfp4" else transformers.FineGrainedFP8Config
@@ -86,8 +92,7 @@ def test_transformers_own_loader_decodes_the_same_weights(layout, published):
         assert torch.equal(theirs[name].float(), weight), name
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.sampled
+@pytest.mark.parametrize("layout", layouts_slow_except("ragged"))
 def test_every_gradient_equals_stock_peft_in_every_home(layout, published, device, no_whole_copies):
     if LAYOUTS[layout][0] == "llama4_text" and device.torch_device.type == "sim":
         pytest.skip("The simulated card gets Llama 4's gradients wrong even in floats.")
@@ -106,12 +111,12 @@ def test_experts_stay_packed_on_the_card(layout, published, simulated_card):
     assert held[1] - held[0] == pytest.approx(sizes[1] - sizes[0], rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_quantised_embedding_and_head_train_too(published, no_whole_copies):
     assert_trains_as_stock(*published("ragged", also=("model.embed_tokens.weight", "lm_head.weight")), Device())
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.sampled
+@pytest.mark.parametrize("layout", layouts_slow_except("mxfp4"))
 def test_it_trains_chats_and_merges_without_bitsandbytes(layout, published, tmp_path, monkeypatch, no_whole_copies):
     (packed, plain), replies, hello = published(layout), [], [{"role": "user", "content": "Hi"}]
     request = {"messages": hello, "max_tokens": 6, "temperature": 0, "with_base": False, "strength": 1}
