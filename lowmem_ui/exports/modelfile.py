@@ -13,6 +13,7 @@ from jinja2 import TemplateError
 from lowmem_ui.models.base import CHAT_TEMPLATE
 from lowmem_ui.models.gguf.vocabulary import Vocabulary
 from lowmem_ui.models.ollama import prompting
+from lowmem_ui.models.ollama.go_template import TRIM
 from lowmem_ui.models.ollama.store import OllamaModel
 from lowmem_ui.runs.trained import Trained
 
@@ -20,13 +21,6 @@ MODELFILE = "Modelfile"
 _WORD = re.compile(r"[\w.-]+")
 _SYSTEM, _QUESTION, _ANSWER, _LAST = "\U0010fff0", "\U0010fff1", "\U0010fff2", "\U0010fff3"
 _PARAMETERS = {"temperature": "temperature", "top_k": "top_k", "top_p": "top_p", "repetition_penalty": "repeat_penalty"}
-# Go templates have no function to trim text, and no arithmetic: `len (slice . 1)` is the last index.
-_TRIM = (
-    '{{ define "trim" }}{{ if . }}{{ $last := len (slice . 1) }}'
-    '{{ if le (index . 0) 32 }}{{ template "trim" (slice . 1) }}'
-    '{{ else if le (index . $last) 32 }}{{ template "trim" (slice . 0 $last) }}'
-    "{{ else }}{{ . }}{{ end }}{{ end }}{{ end }}"
-)
 
 
 def modelfile(
@@ -122,7 +116,7 @@ def _go_template(vocabulary: Vocabulary) -> str:
         f'{{{{ else if eq .Role "assistant" }}}}{words(".Content", _ANSWER)}'
         f"{{{{ if not $last }}}}{_literal(after_answer)}{{{{ end }}}}{{{{ end }}}}{{{{ end }}}}"
     )
-    return _TRIM + body if 'template "trim"' in body else body
+    return TRIM + body if 'template "trim"' in body else body
 
 
 def _between(text: str, *marks: str) -> list[str]:

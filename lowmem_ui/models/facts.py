@@ -19,6 +19,7 @@ from lowmem_ui.models.layers import (
 from lowmem_ui.settings.schema import Quant
 
 _Shape = tuple[int, int]
+_UNPACKING_BYTES = 2  # A GGUF's codes and scales, taken out of their blocks.
 # These activations are written out in Python, so autograd keeps their intermediate results too.
 _SPELLED_OUT_ACTIVATIONS = ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_python")
 
@@ -34,6 +35,8 @@ class ModelFacts:
     head_bytes: int
     float_type: str  # The type of the unquantised weights: fp32, bf16 or fp16.
     decoded_type: str | None  # What quantised weights decode to, if there are any.
+    unpacking_bytes: int  # What decoding briefly holds for each weight, besides its result.
+    is_head_quantised: bool
     matrices: tuple[_Shape, ...]  # The shapes of one layer's matrices, apart from its experts'.
     expert_matrices: tuple[_Shape, ...]  # The shapes of one expert's matrices.
     experts_per_token: int
@@ -124,6 +127,8 @@ def read_facts(
     if not layers or not tables:
         raise InputError("This model has no stack of layers and embeddings. Choose a text-generation model.")
     table = max(tables, key=lambda span: (span.shape[1] > 1, span.shape[0], span.is_float, -span.num_bytes))
+    if is_gguf := formats.is_from_gguf(config):  # Its head is often in a wider type than its embedding.
+        table = max((span for span in tables if span.shape == table.shape), key=lambda span: span.num_bytes)
     vocab_size, hidden_size = table.shape
     stated = formats.stated_format(config)
     weight_format = stated or formats.FORMATS.get(quant)
@@ -139,6 +144,8 @@ def read_facts(
     float_type = {"BF16": "bf16", "F16": "fp16"}.get(table.dtype, "fp32")
     top_k = _first(text, "num_experts_per_tok", "top_k_experts", "experts_per_token", "moe_topk", "moe_k") or 2
     shared_keys = 8 * num_key_heads * head_size * bool(text.get("num_kv_shared_layers"))
+    decoded_type = (weight_format.decoded_type or float_type) if weight_format else None
+    is_packed = is_gguf and not all(span.is_float for span in layer.values())
     return ModelFacts(
         num_layers=len(layers),
         hidden_size=hidden_size,
@@ -146,7 +153,9 @@ def read_facts(
         layer_bytes=_stored_bytes(layer, to_quantise),
         head_bytes=table.num_bytes,
         float_type=float_type,
-        decoded_type=(weight_format.decoded_type or float_type) if weight_format else None,
+        decoded_type="fp32" if is_packed else decoded_type,
+        unpacking_bytes=_UNPACKING_BYTES if is_packed else weight_format.unpacking_bytes if weight_format else 0,
+        is_head_quantised=is_gguf and not table.is_float,
         matrices=tuple(matrices.values()),
         expert_matrices=tuple(expert_matrices.values()),
         experts_per_token=top_k * bool(expert_matrices),

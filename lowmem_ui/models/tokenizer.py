@@ -5,19 +5,24 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from lowmem_ui import failures, system
 from lowmem_ui.errors import InputError
 from lowmem_ui.models.base import read_json
+from lowmem_ui.models.formats import is_from_gguf
 
 MARK = "\U0010fffd"  # A private-use character that stands in for a message's text in a rendered chat.
 
 
 def load_tokenizer(folder: Path, name: Path | None = None) -> Any:
     name = name or folder
+    # For some families AutoTokenizer rebuilds the splitting, which for a GGUF must stay llama.cpp's.
+    is_rebuilt = (config := folder / "config.json").exists() and is_from_gguf(read_json(config))
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = (PreTrainedTokenizerFast if is_rebuilt else AutoTokenizer).from_pretrained(
+            folder, trust_remote_code=False
+        )
     except Exception as error:  # Each tokenizer class fails in a way of its own.
         if failures.is_broken_library(error) or failures.lacking_memory(error):
             raise  # The model is not to blame, and the job's caller names the real cause.

@@ -222,7 +222,7 @@ def _head_bytes(workload: Workload, layout: Layout) -> int:
     slice_rows = facts.layer_bytes * facts.vocab_size // facts.head_bytes
     rows = min(slice_rows, facts.vocab_size, layout.block_weights // facts.hidden_size, layout.logit_block // at_once)
     logit_bytes = (20 if size == 4 else 12) if facts.changes_logits else (4 if size == 4 else 8)
-    block = _decoded_bytes(workload, rows * facts.hidden_size, quantised=False)
+    block = _decoded_bytes(workload, rows * facts.hidden_size, facts.is_head_quantised)
     scoring = block + max(block * (rows < facts.vocab_size), at_once * (rows * logit_bytes + facts.hidden_size * size))
     tallies = layout.wave_tokens * facts.hidden_size * (2 * size + 4 + (size < 4) * 4)
     norm_gradient = layout.micro_batch_tokens * facts.hidden_size * 12
@@ -231,7 +231,7 @@ def _head_bytes(workload: Workload, layout: Layout) -> int:
 
 def _decoded_bytes(workload: Workload, num_weights: int, quantised: bool) -> int:
     decoded_type = workload.facts.decoded_type if quantised else workload.facts.float_type
-    own_bytes = quantised * (4 if decoded_type == "fp32" else 2)
+    own_bytes = quantised * ((4 if decoded_type == "fp32" else 2) + workload.facts.unpacking_bytes)
     return num_weights * (own_bytes + (decoded_type != workload.compute) * workload.value_bytes)
 
 

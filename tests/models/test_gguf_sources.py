@@ -76,7 +76,7 @@ def test_a_split_model_is_found_by_any_part_by_its_folder_and_on_the_hub(model, 
 def test_the_hub_gives_that_one_file_only_when_it_is_needed_and_then_is_not_asked_again(model, hub, tmp_path):
     names = ["tiny-Q4_K_M.gguf", "tiny-Q8_0.gguf", "tiny-UD-Q4_K_XL.gguf", "mmproj-Q8_0.gguf"]
     published(hub, tmp_path / "repo", dict.fromkeys(names, model))
-    with pytest.raises(api.InputError, match="some/tiny-GGUF:Q4_K_M. It has Q4_K_M, Q8_0, UD-Q4_K_XL"):
+    with pytest.raises(api.InputError, match=r"some/tiny-GGUF:Q4_K_M. It has Q4_K_M, Q8_0, UD-Q4_K_XL"):
         find_base("some/tiny-GGUF")
     with pytest.raises(api.InputError, match="no such GGUF"):
         find_base("some/tiny-GGUF:Q4_K")
@@ -105,7 +105,7 @@ def test_an_ollama_model_is_prompted_and_stopped_as_its_manifest_says(model, oll
     generation = base.generation_settings()
     assert tokenizer.convert_ids_to_tokens(generation["eos_token_id"]) == ["<|end|>", "<|turn|>"]
     assert generation["temperature"] == 0.3
-    with pytest.raises(api.InputError, match="no model called tinny.*It has tiny:latest"):
+    with pytest.raises(api.InputError, match=r"no model called tinny.*It has tiny:latest"):
         find_base("ollama:tinny")
 
 

@@ -13,6 +13,7 @@ import transformers
 from gguf import TokenType
 from huggingface_hub import snapshot_download
 
+from lowmem_ui.models.formats import GGUF_MARK
 from lowmem_ui.models.gguf.families import GGUF_ARCHITECTURES
 from lowmem_ui.models.gguf.header import BrokenFile, Header
 from lowmem_ui.models.gguf.splits import SPLITS
@@ -121,7 +122,8 @@ def test_named_templates_are_read_and_written_and_another_can_take_their_place(w
 @pytest.mark.parametrize(("family", "architecture"), GGUF_ARCHITECTURES.items())
 def test_a_saved_tokenizer_is_loaded_unchanged_beside_any_config(family, architecture, written, tmp_path):
     text = awkward_text(*SPECIALS, *MARKED)
-    transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)
+    settings = json.loads(transformers.AutoConfig.for_model(family).to_json_string())
+    (tmp_path / "config.json").write_text(json.dumps(settings | GGUF_MARK), "utf-8")
     for kind in ("tekken", "sentencepiece"):
         tokenizer = tokenizer_of(written(kind, STYLES["llama3"], architecture=architecture))
         tokenizer.save_pretrained(tmp_path)

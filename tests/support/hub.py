@@ -51,7 +51,7 @@ class Hub(ThreadingHTTPServer):
 
 @contextlib.contextmanager
 def in_this_process(monkeypatch, tmp_path):
-    """Serve a Hub that this process talks to, with an empty cache and home."""
+    """Serve a Hub that this process and its jobs talk to, with an empty cache and home."""
     monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")})
     with Hub().serving() as server:
         monkeypatch.setattr(hf.constants, "ENDPOINT", server.url)
@@ -61,6 +61,7 @@ def in_this_process(monkeypatch, tmp_path):
         monkeypatch.setattr(hf.constants, "HF_HUB_CACHE", str(tmp_path / "hf"))
         monkeypatch.setattr(hf.constants, "HF_HUB_DISABLE_XET", True)  # The stand-in serves plain HTTP.
         os.environ["LOWMEM_HOME"] = str(tmp_path / "home")
+        os.environ |= {"HF_ENDPOINT": server.url, "HF_HUB_CACHE": str(tmp_path / "hf"), "HF_HUB_DISABLE_XET": "1"}
         hub.remote_header.cache_clear()
         hf.close_session()
         yield server

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from lowmem_ui import api
 from lowmem_ui.models.base import find_base
 from lowmem_ui.models.gguf.refusals import DECODED_TYPES
+from lowmem_ui.models.tokenizer import load_tokenizer
 from lowmem_ui.settings.schema import Recipe
 from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.gguf import encoding, grids
@@ -83,7 +84,7 @@ def test_each_family_trains_as_its_decoded_weights_do_and_reads_text_as_llama_cp
     decoded = weights_of(base.gguf.header, config, encoding.decode)
     plain.load_state_dict({name: weight.read_whole() for name, weight in decoded.items()}, strict=False)
     require_as_stock(path, plain.eval(), Device(), head_home="disk", block_weights=1000)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(base.folder)
+    tokenizer = load_tokenizer(base.folder)
     assert programs.llama_tokens(path, vocabularies.AWKWARD) == tokenizer.encode(vocabularies.AWKWARD)
 
 

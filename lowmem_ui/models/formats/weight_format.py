@@ -48,6 +48,7 @@ class WeightFormat(ABC):
     name: str
     bytes_per_weight: float  # Scales included.
     decoded_type: str | None = None  # What `decode` yields: fp32, bf16 or fp16. None means the model's own type.
+    unpacking_bytes: int = 0  # What `decode` briefly holds for each weight, besides its result.
     companion_marks: tuple[str, ...]  # Substrings that mark the keys of auxiliary tensors, such as scales.
 
     @abstractmethod

@@ -30,6 +30,8 @@ _TENSORS = {
     "qwen35": {"ssm_dt": "ssm_dt.bias"},
     "qwen35moe": {"ssm_dt": "ssm_dt.bias"},
 }
+# Ollama knows how these split text, and its files do not say.
+_SPLITS = {"gpt-oss": "gpt-4o", "mistral3": "tekken", "lfm2": "lfm2", "lfm2moe": "lfm2"}
 _LAYER = re.compile(r"(blk\.\d+\.)?(.*)", re.DOTALL)
 _LAYERS_OF_GEMMA3_1B = 26
 _LONG_GEMMA3 = 131072  # Only the Gemma 3 models with this context have a stretched RoPE.
@@ -43,6 +45,8 @@ def in_llama_cpps_terms(header: Header) -> Header:
     own = _mended(header, {keys[key]: own[key] for key in keys if key in own} | own)
     values = {key: value for key, value in header.values.items() if not key.startswith(prefix)}
     values |= {"general.architecture": architecture} | {f"{architecture}.{key}": value for key, value in own.items()}
+    if values.get("tokenizer.ggml.pre", "default") == "default" and architecture in _SPLITS:
+        values["tokenizer.ggml.pre"] = _SPLITS[architecture]
     tensors = {
         _LAYER.sub(lambda match: (match[1] or "") + names.get(match[2], match[2]), name): entry
         for name, entry in header.tensors.items()

@@ -2,6 +2,7 @@
 
 import re
 
+from lowmem_ui.models.gguf.dialects import in_llama_cpps_terms
 from lowmem_ui.models.gguf.families import GGUF_ARCHITECTURES
 from lowmem_ui.models.gguf.header import BrokenFile, Header
 
@@ -24,7 +25,7 @@ def obstacle(header: Header) -> str | None:
         return "is an embedding model, which turns text into numbers and writes none. Choose a model that chats."
     if not header.tensors:
         return "holds no weights. Choose a whole model."
-    if architecture not in GGUF_ARCHITECTURES.values():
+    if in_llama_cpps_terms(header).architecture not in GGUF_ARCHITECTURES.values():
         return (
             f"is of the architecture {architecture[:40]}, which cannot be read from a GGUF here. Choose the original "
             "safetensors model, which the GGUF's page names as its base model."

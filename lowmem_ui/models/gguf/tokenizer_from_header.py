@@ -14,9 +14,6 @@ from lowmem_ui.models.gguf.splits import SPLITS
 _Pair = tuple[str, str]
 _TEMPLATE = "tokenizer.chat_template"
 _UNSTRIPPED_IN_PHI3 = ("<unk>", "<s>", "<|endoftext|>")
-# Beside a Qwen's config, AutoTokenizer ignores the saved class and rebuilds the splitting, unless there is an auto_map.
-# It names no code, and none is looked for unless remote code is trusted.
-_KEEP_CLASS = {"auto_map": {"AutoTokenizer": [None, "transformers.PreTrainedTokenizerFast"]}}
 
 
 def stop_ids(header: Header) -> list[int]:
@@ -32,7 +29,6 @@ def tokenizer_of(header: Header, template: str | None = None) -> PreTrainedToken
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer(models.BPE()),
         clean_up_tokenization_spaces=False,
-        **(_KEEP_CLASS if header.architecture.startswith("qwen") else {}),
     )
     inner = tokenizer.backend_tokenizer
     adds_bos = _set_merging(inner, header, numbers, whole)

@@ -14,6 +14,7 @@ from torch import nn
 from lowmem_ui.errors import InputError
 from lowmem_ui.exports.request import ExportRequest
 from lowmem_ui.models.base import Base
+from lowmem_ui.models.gguf.dialects import in_llama_cpps_terms
 from lowmem_ui.models.gguf.families import GGUF_ARCHITECTURES
 from lowmem_ui.models.gguf.header import BrokenFile, Header
 from lowmem_ui.models.headers import Span
@@ -32,7 +33,9 @@ _ALPHA = gguf.Keys.Adapter.LORA_ALPHA
 
 def adapter_file(request: ExportRequest) -> list[Piece]:
     base, changes = request.trained.base, _changes_by_form(request)
-    architecture = base.gguf.header.architecture if base.is_gguf else GGUF_ARCHITECTURES[base.config["model_type"]]
+    architecture = GGUF_ARCHITECTURES[base.config["model_type"]]
+    if base.is_gguf:  # llama.cpp insists on the base's own, and reads some families under two names.
+        architecture = in_llama_cpps_terms(base.gguf.header).architecture
     alpha = max(change.a.shape[0] for change in changes.values() if change.a)
     writer = gguf.GGUFWriter(None, architecture)
     writer.add_type(gguf.GGUFType.ADAPTER)

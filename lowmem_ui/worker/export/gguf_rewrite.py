@@ -17,29 +17,38 @@ from lowmem_ui.models.headers import Span
 from lowmem_ui.models.tokenizer import turn_end
 from lowmem_ui.settings.schema import GgufType
 from lowmem_ui.worker.export.gguf_tensor import GgufTensor, Importance, padding
-from lowmem_ui.worker.export.merged import Merged
+from lowmem_ui.worker.export.merged import Merged, MergedWeight
 from lowmem_ui.worker.export.pipe import Pipe
 from lowmem_ui.worker.export.writing import Piece
-from lowmem_ui.worker.gguf import encoding
+from lowmem_ui.worker.gguf import encoding, grids
+from lowmem_ui.worker.gguf.forms import Form
 from lowmem_ui.worker.gguf.stored import Packed
 
 _CHUNK_BYTES = 2**22
+_INSTEAD = "Name the 16-bit original with --base, or export --to merged."
 _OF_THE_OLD_FILE = ("split.", "general.alignment", "quantize.imatrix.")
 
 
 class Rewrite:
     def __init__(self, header: Header, merged: Merged) -> None:
-        self._header = header
-        self._weights = {
-            each.original.form.name: each for each in merged.weights.values() if isinstance(each.original, Packed)
-        }
-        changed = [each for each in merged.weights.values() if each.change and each.strength]
-        if merged.config_changes or not all(isinstance(each.original, Packed) for each in changed):
+        self._header, self._weights = header, dict[str, MergedWeight]()
+        # A tensor is known by its bytes, since Ollama has names of its own for some.
+        names = {(entry.path, entry.offset, entry.num_bytes): name for name, entry in header.tensors.items()}
+        for weight in merged.weights.values():
+            span = weight.original.spans["weight"] if isinstance(weight.original, Packed) else None
+            if span and (name := names.get((span.path, span.offset, span.num_bytes))):
+                self._weights[name] = weight
+            elif weight.change:
+                raise InputError(f"The GGUF has {weight.key} fused or split, so it cannot be written back. {_INSTEAD}")
+        if merged.config_changes:
             raise InputError(
-                "This adapter changes the embedding, the head or the experts, which cannot be written back into its "
-                "GGUF. Name the 16-bit original with --base, or export --to merged."
+                f"This adapter changes the embedding or the head, so it cannot be written back. {_INSTEAD}"
             )
         self._changed = {name for name, each in self._weights.items() if each.change and each.strength}
+        for name, entry in header.tensors.items():
+            if name.endswith("_exps.weight"):  # They are never tuned, but may be asked for in a smaller type.
+                stack = Packed.at(entry, Form(name), (math.prod(entry.shape[:-1]), entry.shape[-1]), grids.decode)
+                self._weights[name] = MergedWeight(name, stack, "F32")
 
     def tensors(self, mix: GgufType, *, may_shrink_others: bool) -> dict[str, GgufTensor | Entry]:
         """Return each tensor to encode, and the place of each one to copy.
@@ -51,9 +60,9 @@ class Rewrite:
         shrinks = may_shrink_others and mix != "source" and GGUF_BITS[mix][0] < self._bits_in_layers() - 1
         for name, weight in self._weights.items():
             entry, kind = header.tensors[name], header.tensors[name].kind
-            if mix != "source":
-                kind = encoding.type_of(name, entry.shape, mix, header["block_count"], is_head=name == head)
             assert isinstance(weight.original, Packed)
+            if mix != "source" and not weight.original.form.needs_fp32:
+                kind = encoding.type_of(name, entry.shape, mix, header["block_count"], is_head=name == head)
             tensor = GgufTensor({weight.key: weight}, weight.original.form, entry.shape, kind)
             if name in self._changed or (shrinks and tensor.num_bytes < entry.num_bytes):
                 result[name] = tensor

@@ -10,6 +10,7 @@ from lowmem_ui.models.base import GENERATION_CONFIG
 from lowmem_ui.models.formats import GGUF_MARK
 from lowmem_ui.models.gguf.base_files import DESCRIBE, TENSORS, DescribeRequest, GgufFiles
 from lowmem_ui.models.gguf.config_from_header import config_of
+from lowmem_ui.models.gguf.dialects import in_llama_cpps_terms
 from lowmem_ui.models.gguf.header import BrokenFile
 from lowmem_ui.models.gguf.tokenizer_from_header import stop_ids, tokenizer_of
 from lowmem_ui.models.ollama import prompting
@@ -53,10 +54,11 @@ def _tokenizer(files: GgufFiles) -> Any:
 
     Where Ollama's template agrees with the file's, the file's is kept, since that also knows tools and reasoning.
     """
-    tokenizer, ollama = tokenizer_of(files.header), files.source.ollama
+    header, ollama = in_llama_cpps_terms(files.header), files.source.ollama
+    tokenizer = tokenizer_of(header)
     theirs = prompting.translated(ollama) if ollama else None
     if theirs and not prompting.prompts_alike(tokenizer, theirs, {"Be brief.": "Be brief."}):
-        tokenizer = tokenizer_of(files.header, theirs)
+        tokenizer = tokenizer_of(header, theirs)
     if ollama and ollama.system_prompt and tokenizer.chat_template:
         tokenizer.chat_template = with_default_system(tokenizer.get_chat_template(), ollama.system_prompt)
     return tokenizer

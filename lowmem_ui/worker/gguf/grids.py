@@ -12,6 +12,7 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
+_LOOKED_UP_AT_ONCE = 2**18  # An index takes as much memory as the value that it finds.
 _Scales = tuple[Tensor, Tensor | None]  # A scale and perhaps an offset for each group of weights in each block.
 
 
@@ -78,18 +79,22 @@ class Grid:
             steps: Tensor = (wanted - noise).ceil_().clamp_(min=self.levels.start).to(torch.int8)
             return (steps if self.low.bits == 8 else steps.sub_(self.levels.start)).view(torch.uint8)
         ladder = sorted({level: code for code, level in enumerate(self.levels)}.items())
-        levels, codes = torch.tensor(ladder, dtype=torch.float32, device=wanted.device).T.contiguous()
+        levels, codes = torch.tensor(ladder, dtype=torch.float32).T.contiguous().to(wanted.device)
         lower = torch.bucketize(wanted, levels[1:-1], right=True)
         is_upper = wanted > torch.lerp(levels[lower], levels[lower + 1], noise)
-        return torch.index_select(codes.to(torch.uint8), 0, lower + is_upper)
+        chosen: Tensor = codes.to(torch.uint8)[lower + is_upper]
+        return chosen
 
     def _levels_of(self, codes: Tensor) -> Tensor:
         if self.low.bits == 8:
             return codes.view(torch.int8).float()
         if isinstance(self.levels, range):
             return (codes.view(torch.int8).add_(self.levels.start) if self.levels.start else codes).float()
-        table = torch.tensor(self.levels, dtype=torch.float32, device=codes.device)
-        return table.index_select(0, codes.flatten().int())
+        table = torch.tensor(self.levels, dtype=torch.float32).to(codes.device)
+        values = table.new_empty(codes.numel())
+        for part, own in zip(values.split(_LOOKED_UP_AT_ONCE), codes.flatten().split(_LOOKED_UP_AT_ONCE), strict=True):
+            torch.index_select(table, 0, own.int(), out=part)
+        return values
 
 
 def _half(blocks: Tensor, start: int) -> Tensor:
