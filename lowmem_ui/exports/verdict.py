@@ -21,12 +21,13 @@ _MOST_NOISE = 0.05
 _SAME_AGREEMENT, _FOREIGN_AGREEMENT = 0.97, 0.5
 # For the verdict "close": the least agreement, and how far the loss may drift beyond 5% of its value.
 _FINE_FLOORS, _COARSE_FLOORS = (0.85, 0.03), (0.7, 0.2)
-_COARSE = ("nf4", "q4_k_m", "q5_k_m", "q6_k", "source")
+_COARSE = ("nf4", "q4_k_m", "q5_k_m", "q5_0", "q6_k", "source")
 _NOT_ROUNDING = "The adapter is unharmed, so export it in another format, or as it is (--to adapter)."
 _BETTER = {
     "source": "--gguf-type q8_0",
     "q4_k_m": "--gguf-type q6_k",
     "q5_k_m": "--gguf-type q8_0",
+    "q5_0": "--gguf-type q8_0",
     "q6_k": "--gguf-type q8_0",
     "q8_0": "--gguf-type f16",
     "nf4": "--to int8",

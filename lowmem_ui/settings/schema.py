@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 else:
     Method = Literal[*OBJECTIVES]
 Target = Literal["adapter", "merged", "nf4", "int8", "gguf", "gguf-adapter"]
-GgufType = Literal["f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "source"]
+GgufType = Literal["f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q5_0", "source"]
 DEFAULT_GGUF_TYPE: GgufType = "q8_0"
 
 
@@ -197,8 +197,8 @@ class Export(_Settings):
     )
     gguf_type: Annotated[GgufType | None, _Tidy] = Field(
         None,
-        description="From exact to small: f16, bf16, q8_0, q6_k, q5_k_m or q4_k_m; or source, the types of the GGUF "
-        "that was tuned. Auto: q8_0, or from a GGUF the smallest that keeps the tuning.",
+        description="From exact to small: f16, bf16, q8_0, q6_k, q5_k_m, q5_0 or q4_k_m; or source, the types of the "
+        "GGUF that was tuned. Auto: q8_0, or from a GGUF the smallest that keeps the tuning.",
     )
     importance: Annotated[Literal["on", "off"] | None, BeforeValidator(spelling.on_or_off)] = Field(
         None,

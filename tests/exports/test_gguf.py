@@ -30,7 +30,7 @@ from tests.support.programs import needs_llama_cpp, needs_ollama
 from tests.support.runs import prepare_run, work, write_data
 from tests.support.templates import STYLES
 
-TYPES = {"f16": 0.005, "bf16": 0.03, "q8_0": 0.05, "q6_k": 0.1, "q5_k_m": 0.15, "q4_k_m": 0.3}
+TYPES = {"f16": 0.005, "bf16": 0.03, "q8_0": 0.05, "q6_k": 0.1, "q5_k_m": 0.15, "q5_0": 0.2, "q4_k_m": 0.3}
 TEXT = "The captain's ship sails at dawn, with 12 barrels of water and a parrot that will not stop talking."
 ROPE = {"rope_theta": 500.0, "original_max_position_embeddings": 32}
 LLAMA3 = {**ROPE, "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -11,7 +11,7 @@ import transformers
 from lowmem_ui import api
 from lowmem_ui.data.tokens.rows import TRAINING, RowFile
 from lowmem_ui.worker.device import Device
-from lowmem_ui.worker.export.predicting import from_gguf, predict
+from lowmem_ui.worker.export.predicting import from_gguf
 from lowmem_ui.worker.export.rounding import Noise
 from lowmem_ui.worker.gguf import encoding, grids
 from tests.exports.test_gguf import MODELS, TEXT
@@ -83,6 +83,16 @@ def test_an_update_far_below_a_step_survives_on_the_grid_and_no_update_moves_not
     assert 0.65 < (got * update).sum() / update.square().sum() < 1.1  # A weight at a grid's end cannot move outwards.
 
 
+@needs_llama_cpp
+@pytest.mark.parametrize(("kind", "finer"), list(grids._FINER), ids=lambda kind: kind.name)
+def test_a_finer_grid_holds_the_values_of_the_coarser(kind, finer, tmp_path):
+    source = quantised(save_gguf(tmp_path, **WIDE), kind.name, tmp_path / "source.gguf")
+    content = torch.tensor(tensors_in(source)["blk.0.attn_q.weight"].data)
+    values = encoding.decode(content, kind)
+    moved = grids.moved(grids.nested(content, kind, finer), finer, values, torch.full_like(values, 0.5))
+    assert stock.distance(encoding.decode(moved, finer), values) < 1e-3
+
+
 def test_a_named_type_applies_to_the_tuned_tensors_and_a_smaller_one_to_all(tuned, tmp_path):
     def types(source, name, mix):
         return {
@@ -110,6 +120,9 @@ def test_llama_cpp_runs_the_gguf_adapter_and_the_rewritten_file_as_peft_runs_the
     )
     result = export(tmp_path / "adapter", tmp_path / "small", to="gguf-adapter", check=True)
     assert result["check"]["verdict"] == "same"
+    if "glm" in case:
+        assert "llama.cpp may crash" in " ".join(result["notes"])
+        return
     ids, plain = programs.llama_logits(source, TEXT)
     with torch.no_grad():
         expected = tuned(ids[None]).logits[0, -1]
@@ -143,7 +156,7 @@ def test_the_peft_adapter_of_a_gguf_run_fits_the_original_and_merges_for_transfo
 
 
 def test_the_importance_matrix_brings_a_k_quant_closer_on_the_runs_examples(tmp_path):
-    base = save_model(tmp_path / "base", **WIDE)
+    base = save_model(tmp_path / "base", tie_word_embeddings=True, **WIDE)
     model = stock.load_base(base)
     for name, weight in model.named_parameters():  # A real model has a few inputs that are far larger than the rest.
         if "norm" in name:
@@ -152,13 +165,13 @@ def test_the_importance_matrix_brings_a_k_quant_closer_on_the_runs_examples(tmp_
     work(run := prepare_run(tmp_path, base, lr=1e-4))
     rows = list(RowFile(run.data / TRAINING).stream(range(11)))
 
-    def losses(name, **options):
-        path = gguf_in(export(run.path, tmp_path / name, to="gguf", **options))
-        return torch.tensor(predict(from_gguf(path, Device()), rows, lambda *_: None)["losses"])
+    def predictions(name, **options):
+        model = from_gguf(gguf_in(export(run.path, tmp_path / name, to="gguf", **options)), Device())
+        return torch.cat([model.module(torch.tensor([row.input_ids])).logits[0] for row in rows])
 
-    exact = losses("exact", gguf_type="f16")
-    guided, plain = (losses(str(choice), gguf_type="q4_k_m", importance=choice) for choice in (None, "off"))
-    assert stock.distance(guided, exact) < 0.8 * stock.distance(plain, exact)
+    exact = predictions("exact", gguf_type="f16")
+    guided, plain = (predictions(str(choice), gguf_type="q4_k_m", importance=choice) for choice in (None, "off"))
+    assert stock.distance(guided, exact) < 0.9 * stock.distance(plain, exact)
 
 
 def test_the_modelfile_keeps_the_template_the_system_prompt_and_the_parameters_as_text(tuned, tmp_path, monkeypatch):

@@ -134,7 +134,7 @@ def test_a_run_notices_that_its_ollama_model_has_changed_or_gone_and_takes_the_s
         ({"llama.block_count": 2**31 - 1}, "damaged: it gives llama.block_count"),
         ({"llama.attention.key_length": 2**31 - 1}, "damaged: it gives llama.attention.key_length"),
         ({"llama.block_count": 4}, "lacks the tensor blk.3"),
-        ({"llama.attention.head_count": 0}, "describes no model"),
+        ({"llama.attention.head_count": 0}, "cannot be built"),
         ({"tokenizer.ggml.pre": "unheard-of"}, "unheard-of"),
     ],
 )

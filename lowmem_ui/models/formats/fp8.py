@@ -38,6 +38,7 @@ class _Scales(Span):
 
 class Fp8(WeightFormat):
     name, bytes_per_weight, decoded_type = "fp8", 1.0, "fp32"
+    unpacking_bytes = 2
     companion_marks = (_SCALES,)
 
     def is_stated_by(self, quantization_config: dict[str, Any]) -> bool:

@@ -20,6 +20,7 @@ _VALUES = [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0,
 
 class Mxfp4(WeightFormat):
     name, bytes_per_weight, decoded_type = "mxfp4", 0.5 + 1 / _GROUP_SIZE, "fp32"
+    unpacking_bytes = 2
     companion_marks = (_SCALES,)
 
     def is_stated_by(self, quantization_config: dict[str, Any]) -> bool:

@@ -3,6 +3,7 @@
 llama.cpp adds alpha / rank x B x A, with one alpha for all modules. So each module's own scale is folded into its B.
 """
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -31,11 +32,15 @@ from lowmem_ui.worker.weights import files
 _ALPHA = gguf.Keys.Adapter.LORA_ALPHA
 
 
-def adapter_file(request: ExportRequest) -> list[Piece]:
+def adapter_file(request: ExportRequest, on_note: Callable[[str], None]) -> list[Piece]:
     base, changes = request.trained.base, _changes_by_form(request)
     architecture = GGUF_ARCHITECTURES[base.config["model_type"]]
     if base.is_gguf:  # llama.cpp insists on the base's own, and reads some families under two names.
         architecture = in_llama_cpps_terms(base.gguf.header).architecture
+    if architecture.startswith("glm4") and any(
+        ".attn_output." in form.name or "_down" in form.name for form in changes
+    ):
+        on_note("llama.cpp may crash on an adapter for a GLM's output projections. If it does, export --to gguf.")
     alpha = max(change.a.shape[0] for change in changes.values() if change.a)
     writer = gguf.GGUFWriter(None, architecture)
     writer.add_type(gguf.GGUFType.ADAPTER)

@@ -27,7 +27,7 @@ from lowmem_ui.worker.export.predicting import from_gguf, merged_model, predict,
 from lowmem_ui.worker.export.writing import Piece, write_files
 from lowmem_ui.worker.model.streamed import FileModel
 
-_CANDIDATES: tuple[GgufType, ...] = ("source", "q4_k_m", "q5_k_m", "q6_k", "q8_0", "f16")
+_CANDIDATES: tuple[GgufType, ...] = ("source", "q4_k_m", "q5_0", "q5_k_m", "q6_k", "q8_0", "f16")
 _GAIN_TO_KEEP = 0.95
 _SURELY_KEPT = 0.9  # The share must also be above this by its standard error, or a few rows could pass a type by luck.
 _LEAST_HELD_OUT_TOKENS = 64
@@ -110,9 +110,11 @@ class GgufExport:
         return mix
 
     def _sizes(self) -> dict[GgufType, int]:
-        """Return the size of each candidate, the smallest first. Those that are named as the source is are left out."""
+        """Return the size of each type that is worth trying, the smallest first."""
         own = self._trained.base.gguf.type_name.lower()
-        tensors = {mix: self._rewrite.tensors(mix, may_shrink_others=False) for mix in _CANDIDATES if mix != own}
+        pointless = (own, "q4_k_m" if own == "q4_0" else "q5_0")  # Q5_0 is worth its size only on the grid of Q4_0.
+        mixes = [mix for mix in _CANDIDATES if mix not in pointless]
+        tensors = {mix: self._rewrite.tensors(mix, may_shrink_others=False) for mix in mixes}
         sizes = {mix: sum(each.num_bytes for each in found.values()) for mix, found in tensors.items()}
         return dict(sorted(sizes.items(), key=lambda item: item[1]))
 

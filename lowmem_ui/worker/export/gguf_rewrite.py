@@ -25,6 +25,7 @@ from lowmem_ui.worker.gguf.forms import Form
 from lowmem_ui.worker.gguf.stored import Packed
 
 _CHUNK_BYTES = 2**22
+_LEAST_BITS_SAVED = 0.75  # By less than this, two mixes differ only in which tensors they favour.
 _INSTEAD = "Name the 16-bit original with --base, or export --to merged."
 _OF_THE_OLD_FILE = ("split.", "general.alignment", "quantize.imatrix.")
 
@@ -57,14 +58,16 @@ class Rewrite:
         """
         header, result = self._header, dict[str, GgufTensor | Entry](self._header.tensors)
         head = "output.weight" if "output.weight" in header.tensors else "token_embd.weight"
-        shrinks = may_shrink_others and mix != "source" and GGUF_BITS[mix][0] < self._bits_in_layers() - 1
+        is_smaller = mix != "source" and GGUF_BITS[mix][0] < self._bits_in_layers() - _LEAST_BITS_SAVED
         for name, weight in self._weights.items():
             entry, kind = header.tensors[name], header.tensors[name].kind
             assert isinstance(weight.original, Packed)
             if mix != "source" and not weight.original.form.needs_fp32:
                 kind = encoding.type_of(name, entry.shape, mix, header["block_count"], is_head=name == head)
+                if not is_smaller and encoding.size_of(entry.shape, kind) < entry.num_bytes:
+                    kind = entry.kind  # The source's mix gave this tensor more bits than ours would.
             tensor = GgufTensor({weight.key: weight}, weight.original.form, entry.shape, kind)
-            if name in self._changed or (shrinks and tensor.num_bytes < entry.num_bytes):
+            if name in self._changed or (is_smaller and may_shrink_others and tensor.num_bytes < entry.num_bytes):
                 result[name] = tensor
         return result
 

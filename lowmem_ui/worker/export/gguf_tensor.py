@@ -18,6 +18,7 @@ from lowmem_ui.worker.gguf.stored import Packed
 from lowmem_ui.worker.weights import files
 from lowmem_ui.worker.weights.stored import InFile
 
+_Q8_0 = gguf.GGMLQuantizationType.Q8_0
 # Gives the mean square of each input of the matrices, by key. It is asked for only when a K-quant is written.
 Importance = Callable[[], Mapping[str, torch.Tensor]]
 
@@ -42,8 +43,8 @@ class GgufTensor:
 
     def _chunks(self, pipe: Pipe, importance: Importance) -> Iterator[bytes | memoryview]:
         order = self.form.row_order
-        for key, weight in self.weights.items():
-            encode = self._encoder(weight, lambda key=key: importance().get(key))  # type: ignore[misc]
+        for weight in self.weights.values():
+            encode = self._encoder(weight, importance)
             blocks = weight.blocks(pipe, encode, self.form.head_rows, stored_as=grids.FLOATS.get(self.kind))
             # Rows are encoded independently, so they are reordered afterwards, when the matrix is at its smallest.
             if order:
@@ -53,24 +54,27 @@ class GgufTensor:
                 yield from map(files.raw_bytes, blocks)
         yield padding(self.num_bytes)
 
-    def _encoder(
-        self, weight: MergedWeight, importance: Callable[[], torch.Tensor | None]
-    ) -> Callable[[int, torch.Tensor], torch.Tensor]:
+    def _encoder(self, weight: MergedWeight, importance: Importance) -> Callable[[int, torch.Tensor], torch.Tensor]:
         """Return the function that encodes a block of the weight's rows.
 
         Weights that came from a grid would fall back onto it if they were rounded to the nearest, and the update with
-        them. So a tensor that keeps its type keeps its scales, and its codes are rounded at random.
+        them. So they keep their grid, or get a finer one that holds it, and their codes are rounded at random.
         """
-        source = weight.start
-        if isinstance(source, Packed) and source.is_quantised and source.kind == self.kind:
+        source, kind = weight.start, self.kind
+        if isinstance(source, Packed) and source.is_quantised and (grids.nests(source.kind, kind) or kind == _Q8_0):
             noise = Noise(self.form.name, weight.shape)
 
             def move(first: int, rows: torch.Tensor) -> torch.Tensor:
-                content = source.packed_rows(InFile(source.spans["weight"]), first, first + len(rows)).to(rows.device)
-                return grids.moved(content, self.kind, self._formed(rows), noise.fractions(rows, first)).cpu()
+                values = self._formed(rows)
+                if grids.nests(source.kind, kind):
+                    content = source.packed_rows(InFile(source.spans["weight"]), first, first + len(rows))
+                    content = grids.nested(content, source.kind, kind)
+                else:  # A fresh Q8_0 is fine enough for the added noise to cost nothing.
+                    content = encoding.encode(values, kind)
+                return grids.moved(content.to(rows.device), kind, values, noise.fractions(rows, first)).cpu()
 
             return move
-        squares = importance() if self.kind in encoding.K_QUANTS else None
+        squares = importance().get(weight.key) if self.kind in encoding.K_QUANTS else None
         if squares is not None and self.form.column_order:
             squares = squares[list(self.form.column_order)]
         return lambda _, rows: encoding.encode(self._formed(rows), self.kind, squares).cpu()

@@ -16,6 +16,7 @@ from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.export.merged import Merged
 from lowmem_ui.worker.export.predicting import merged_model, predict
 from lowmem_ui.worker.model.frozen import FrozenWeight
+from lowmem_ui.worker.model.skeleton import Skeleton
 from lowmem_ui.worker.weights.stored import Weight
 
 # Each input counts for at least this share of a typical one, since other text will use those that the examples do not.
@@ -30,7 +31,9 @@ def gather(
     frozen = {name: each.matrix for name, each in model.module.state_dict().items() if isinstance(each, FrozenWeight)}
     with _Listener({each.stored: name for name, whole in frozen.items() for each in whole.experts or [whole]}) as heard:
         predict(model, rows, on_progress)
-    placement = model.skeleton.place(merged.weights)
+    placement = Skeleton(model.module.config, torch.float32).place(
+        merged.weights
+    )  # The model's ties are undone by now.
     keys = {name: [key] for name, key in placement.keys.items()} | placement.joined
     keys |= {name: [key for expert in experts for key in expert] for name, experts in placement.stacked.items()}
     usable = {name: sums.cpu() for name, sums in heard.sums.items() if sums.isfinite().all() and sums.median() > 0}

@@ -47,7 +47,8 @@ def write(request: ExportRequest, device: Device, send: jobs.Notify) -> GgufType
     if settings.to == "gguf-adapter":
         from lowmem_ui.worker.export.gguf_adapter import adapter_file
 
-        write_files(request.folder, {request.gguf_name: adapter_file(request)}, jobs.progress(send, "Writing"))
+        pieces = adapter_file(request, lambda text: send(Notice(text)))
+        write_files(request.folder, {request.gguf_name: pieces}, jobs.progress(send, "Writing"))
         return None
     fetch_in_job(trained.base, request.merged_quant, HOST, send)
     watch = WeightWatch()

@@ -31,14 +31,10 @@ _SAMPLING = {
 
 def describe(files: GgufFiles, folder: Path) -> None:
     with files.explained():
+        config = config_of(files.header)
         try:
-            config = config_of(files.header)
             weights = weights_of(files.header, config, grids.decode)
-        except BrokenFile:
-            raise
-        except Exception as error:  # transformers rejects settings that contradict each other in many ways.
-            if isinstance(error, OSError) or failures.is_broken_library(error) or failures.lacking_memory(error):
-                raise
+        except (ValueError, ArithmeticError, AssertionError) as error:  # A family's code rejects sizes that clash.
             raise BrokenFile(f"its header describes no model ({failures.one_line(error)})") from None
         tokenizer = _tokenizer(files)
         generation = _generation_settings(files, tokenizer)

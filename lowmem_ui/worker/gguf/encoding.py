@@ -15,6 +15,7 @@ _MAIN_TYPES = {
     "q8_0": Type.Q8_0,
     "q6_k": Type.Q6_K,
     "q5_k_m": Type.Q5_K,
+    "q5_0": Type.Q5_0,
     "q4_k_m": Type.Q4_K,
 }
 # The types to use instead when a row's length is not a multiple of a type's block size.
@@ -27,7 +28,7 @@ def type_of(name: str, shape: tuple[int, ...], mix: GgufType, num_layers: int, *
     if len(shape) == 1 or ".ffn_gate_inp" in name or ".ssm_conv1d." in name:
         return Type.F32
     chosen = _MAIN_TYPES[mix]
-    if mix.endswith("_m") and (is_head or _is_sensitive(name, num_layers)):
+    if (is_head and mix.endswith(("_m", "5_0"))) or (mix.endswith("_m") and _is_sensitive(name, num_layers)):
         chosen = Type.Q6_K
     candidates = (chosen, _FALLBACKS.get(chosen, Type.F16), Type.F16)
     return next(kind for kind in candidates if shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] == 0)

@@ -155,6 +155,14 @@ GRIDS = {
     Type.IQ4_XS: Grid(_IQ4, _of_iq4_xs, _Field(8, 136, 4, 16)),
     Type.MXFP4: Grid(_FP4_DOUBLED, _power_of_two, _Field(1, 17, 4, 16)),
 }
+# Into how many parts the second type cuts a step of the first, and how many bytes of scales both begin with.
+_FINER = {
+    (Type.Q4_0, Type.Q5_0): (2, 2),
+    (Type.Q4_1, Type.Q5_1): (2, 4),
+    (Type.Q4_K, Type.Q5_K): (2, 16),
+    (Type.Q4_0, Type.Q8_0): (15, 2),
+    (Type.Q5_0, Type.Q8_0): (7, 2),
+}
 FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 
 
@@ -168,3 +176,19 @@ def decode(content: Tensor, kind: Type) -> Tensor:
 def moved(content: Tensor, kind: Type, values: Tensor, noise: Tensor) -> Tensor:
     """Return quantised rows with the same scales as `content`, whose weights are `values` on average."""
     return GRIDS[kind].with_values(content.reshape(-1, GGML_QUANT_SIZES[kind][1]), values, noise).view(content.shape)
+
+
+def nests(kind: Type, finer: Type) -> bool:
+    """Whether a grid of the type `finer` can be laid so that it holds every value of one of the type `kind`."""
+    return kind in GRIDS and (kind == finer or (kind, finer) in _FINER)
+
+
+def nested(content: Tensor, kind: Type, finer: Type) -> Tensor:
+    """Return rows of a type that `nests`, with scales that hold the grid of `content`. `moved` gives them codes."""
+    if kind == finer:
+        return content
+    blocks, (num_parts, scale_bytes) = content.reshape(-1, GGML_QUANT_SIZES[kind][1]), _FINER[kind, finer]
+    result = blocks.new_zeros(len(blocks), GGML_QUANT_SIZES[finer][1])
+    result[:, :scale_bytes] = blocks[:, :scale_bytes]
+    result[:, :2] = (_half(blocks, 0) / num_parts).half().view(torch.uint8)
+    return result.view(len(content), -1)
