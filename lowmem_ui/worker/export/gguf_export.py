@@ -112,7 +112,7 @@ class GgufExport:
     def _sizes(self) -> dict[GgufType, int]:
         """Return the size of each type that is worth trying, the smallest first."""
         own = self._trained.base.gguf.type_name.lower()
-        pointless = (own, "q4_k_m" if own == "q4_0" else "q5_0")  # Q5_0 is worth its size only on the grid of Q4_0.
+        pointless = ("q4_k_m", "q5_k_m") if own == "q4_0" else (own, "q5_0")  # Only Q5_0 can hold the grid of Q4_0.
         mixes = [mix for mix in _CANDIDATES if mix not in pointless]
         tensors = {mix: self._rewrite.tensors(mix, may_shrink_others=False) for mix in mixes}
         sizes = {mix: sum(each.num_bytes for each in found.values()) for mix, found in tensors.items()}
