@@ -15,7 +15,6 @@ from lowmem_ui.api.choosing import parse_settings
 from lowmem_ui.data.sources import Data, data_name, names_in
 from lowmem_ui.data_source import Source
 from lowmem_ui.folders import PathLike
-from lowmem_ui.models.base import typed_name
 from lowmem_ui.runs import backup as backups
 from lowmem_ui.runs.folder import RunFolder, find_run, is_run
 from lowmem_ui.runs.status import read_overview
@@ -74,7 +73,7 @@ def _require_same(run: RunFolder, model: PathLike, data: Data, recipe: Recipe, o
     settings |= {name: getattr(record.recipe, name) for name in DECIDED_BY_DATA if getattr(recipe, name) is None}
     are_same = {
         **{name: getattr(record.recipe, name) == value for name, value in settings.items()},
-        "model": record.base.name in (typed_name(str(model)), str(folders.typed_path(model))),
+        "model": record.base.is_called(str(model)),
         "data": record.data_name == data_name(data) and _own_settings(record.data) == _own_settings(data),
         "eval_data": data_name(record.eval_data) == data_name(eval_data) or (record.start_from and not eval_data),
         "start_from": bool(record.start_from) == bool(options.get("start_from")),

@@ -124,6 +124,8 @@ def _require_compatible(base: Base, recipe: Recipe) -> Base:
             f"{base.name} reads at most {context} tokens at a time. Set max_length to that or less.",
             setting="max_length",
         )
+    if base.is_gguf and recipe.quant != "none":
+        raise InputError(f"{base.name} is a GGUF, and trains as it is. Leave quant out.", setting="quant")
     if (stored := stored_quantisation(base.config)) and recipe.quant not in ("none", stored):
         raise InputError(f"{base.name} is already quantised, and trains as it is. Leave quant out.", setting="quant")
     require_quantiser(recipe.quant, stored)

@@ -122,7 +122,7 @@ class FoundData:
         Otherwise the result is cached, since the plan asks again whenever a setting changes.
         """
         result = SURVEY.result(self.request(base, store_in)) if store_in else self._cached_survey(base)
-        obstacle = (gguf_obstacle(base.config) or result["gguf_obstacle"]) if base else None
+        obstacle = (gguf_obstacle(base.config) or result["gguf_obstacle"]) if base and not base.is_gguf else None
         result["preview"]["warnings"] += [*self.warnings, *filter(None, [obstacle, self._rate_warning(result)])]
         return result
 

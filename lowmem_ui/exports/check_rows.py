@@ -9,6 +9,7 @@ from lowmem_ui.data.findings import Findings
 from lowmem_ui.data.shapes.examples import Examples
 from lowmem_ui.data.tokens.encode import Encoder
 from lowmem_ui.data.tokens.rows import IGNORED, TRAINING, Row, RowFile
+from lowmem_ui.errors import InputError
 from lowmem_ui.exports.prompting import tokenizer_of
 from lowmem_ui.models.facts import context_length
 from lowmem_ui.runs.folder import RunFolder
@@ -45,11 +46,15 @@ def in_groups(rows: Iterable[Row]) -> list[list[Row]]:
 
 
 def _of_run(trained: Trained, file_name: str, count: int) -> list[Row]:
+    """Return no rows if there is no run, or if it is damaged: its checkpoints can still be exported."""
     if not trained.run:
         return []
-    run = RunFolder(trained.run)
-    file = RowFile(run.data / file_name, run.record.recipe.objective.rows_each)
-    rows = list(file.stream(range(0, len(file), max(len(file) // count, 1))))
+    try:
+        run = RunFolder(trained.run)
+        file = RowFile(run.data / file_name, run.record.recipe.objective.rows_each)
+        rows = list(file.stream(range(0, len(file), max(len(file) // count, 1))))
+    except (InputError, OSError):
+        return []
     return rows[:: file.rows_each]  # For preference pairs, take only the chosen answer.
 
 

@@ -43,21 +43,36 @@ def modelfile_after(
     system = trained.system_prompt() or source.system_prompt
     if source.system_prompt not in ("", system):
         on_note("The run's chats all had a system prompt of their own, which replaces the one that the model had.")
-    system *= _can_quote(system)  # Otherwise our own template supplies it, as its default.
-    lines, theirs = [f"FROM ./{gguf_name}"], prompting.translated(source)
-    tried = {"Be brief.": "Be brief.", "": system}
-    if theirs and _can_quote(source.template) and prompting.prompts_alike(vocabulary.tokenizer, theirs, tried):
-        lines.append(f'TEMPLATE """{source.template}"""')
-    elif source.programs.get("renderer") and not (trained.adapter / CHAT_TEMPLATE).exists():
-        lines += [f"{key.upper()} {name}" for key, name in source.programs.items() if _WORD.fullmatch(name)]
-    else:
+    if not _can_quote(system):  # Our own template then supplies it, as its default.
+        system = ""
+    lines = [f"FROM ./{gguf_name}", *_own_prompting(source, system, vocabulary, trained)]
+    if len(lines) == 1:
         lines.append(_template(vocabulary, on_note))
-    lines += [f'SYSTEM """{system}"""'] * bool(system)
+        if source.programs.get("renderer") or ".Tools" in source.template:
+            on_note(
+                "Ollama's template would not prompt the model as it was trained, so ours replaces it. It has no tools."
+            )
+    if system:
+        lines.append(f'SYSTEM """{system}"""')
     parameters = {"repeat_penalty": 1.0, **source.parameters}
     lines += _stops([*(parameters.pop("stop", None) or []), *vocabulary.stop_tokens])
     numbers = {key: value for key, value in parameters.items() if isinstance(value, int | float)}
     lines += [f"PARAMETER {key} {json.dumps(value)}" for key, value in numbers.items() if _WORD.fullmatch(key)]
     return "\n".join(lines) + "\n"
+
+
+def _own_prompting(source: OllamaModel, system: str, vocabulary: Vocabulary, trained: Trained) -> list[str]:
+    """Return the lines by which the source was prompted, or none if they would not give the prompts of training."""
+    tried, of_the_file = {"Be brief.": "Be brief.", "": system}, trained.base.folder / CHAT_TEMPLATE
+    if source.programs.get("renderer") and of_the_file.exists():  # Ollama's own code does what that template does.
+        theirs = of_the_file.read_text("utf-8")
+        lines = [f"{key.upper()} {name}" for key, name in source.programs.items() if _WORD.fullmatch(name)]
+        if source.system_prompt and not system:
+            return []
+    else:
+        theirs = prompting.translated(source) or ""
+        lines = [f'TEMPLATE """{source.template}"""'] if _can_quote(source.template) else []
+    return lines if theirs and prompting.prompts_alike(vocabulary.tokenizer, theirs, tried) else []
 
 
 def _can_quote(text: str) -> bool:

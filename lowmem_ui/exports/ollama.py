@@ -12,6 +12,7 @@ from anyascii import anyascii
 from lowmem_ui import remembered
 from lowmem_ui.errors import InputError, JobError, NeedsConsent
 from lowmem_ui.models.ollama.store import full_name
+from lowmem_ui.runs.folder import all_runs, bases_of
 from lowmem_ui.words import duration_in_words
 
 _ANSWER_SECONDS = 60  # On Windows and macOS the command may first have to start Ollama's app.
@@ -35,6 +36,8 @@ def require_usable(name: str | None, source: str | None, *, overwrite: bool = Fa
         raise InputError("Ollama is not installed, or not on PATH. Get it from ollama.com, and try again.")
     if name and not re.fullmatch(r"\w[\w.:/-]*", name, re.ASCII):
         raise InputError(f"Ollama takes only letters, digits, dots and dashes in a name. Try {name_for(name)}.")
+    if name and (run := _needed_by_runs().get(full_name(name))):
+        raise InputError(f"{name} is the model that the run {run} is trained on, so it must stay. Choose another name.")
     if not _is_free(name or "", source, _models()) and not overwrite:
         raise NeedsConsent(
             f"Ollama already has a model called {name}, which is not an earlier export of this run.",
@@ -51,7 +54,9 @@ def add(folder: Path, name: str | None, source: str | None = None, *, overwrite:
     if not name:
         stem, models = name_for(folder.name), _models()
         names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-        name = next(each for each in names if _is_free(each, source, models))
+        name = next(
+            each for each in names if _is_free(each, source, models) and full_name(each) not in _needed_by_runs()
+        )
     seconds = _ANSWER_SECONDS + sum(path.stat().st_size for path in folder.glob("*.gguf")) / _SLOWEST_BYTES_PER_SECOND
     try:
         result = _run(["create", name, "--file", str(folder / "Modelfile")], seconds)
@@ -62,6 +67,11 @@ def add(folder: Path, name: str | None, source: str | None = None, *, overwrite:
         raise JobError(f"Ollama did not take the model ({cause}). The export is safe in {folder}.")
     remembered.write(f"ollama {full_name(name)}", [source, _models().get(full_name(name))])
     return name
+
+
+def _needed_by_runs() -> dict[str, str]:
+    """Return the name of a run for each of Ollama's models that is the base of one."""
+    return {base.ollama_name: run.path.name for run, base in bases_of(all_runs()).items() if base.ollama_name}
 
 
 def _is_free(name: str, source: str | None, models: dict[str, str]) -> bool:

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 from urllib.parse import unquote
 
 from lowmem_ui import checksums, folders
@@ -15,10 +16,12 @@ from lowmem_ui.models.files import ModelFiles, SafetensorsFiles
 from lowmem_ui.models.files import read_json as read_json
 from lowmem_ui.models.headers import Span
 from lowmem_ui.models.ollama import store as ollama
+from lowmem_ui.settings.schema import Quant
 
 if TYPE_CHECKING:
     from lowmem_ui.models.gguf.base_files import GgufFiles
 
+LEAN_COPY = "lean"
 CHAT_TEMPLATE = "chat_template.jinja"
 GENERATION_CONFIG = "generation_config.json"
 SYSTEM_PROMPT = "system_prompt.txt"  # Beside an adapter whose chats all had the same one.
@@ -59,6 +62,14 @@ class Base:
     def public_name(self) -> str:
         """The name to put in files that may be shared. It leaves out where the user keeps their models."""
         return self.path.name if self.path else self.name
+
+    def is_called(self, model: str) -> bool:
+        """Whether this is the model that a user means by that name. A GGUF has several, which only finding it tells."""
+        if self.name in (typed_name(model), str(folders.typed_path(model))):
+            return True
+        with suppress(InputError):
+            return self.is_gguf and find_base(model).name == self.name
+        return False
 
     @property
     def is_gguf(self) -> bool:
@@ -204,6 +215,9 @@ class Base:
                     f"Delete {_cache_folder(self._files)}, and it is downloaded again."
                 )
 
+    def has_lean_copy(self) -> bool:
+        return any((self.quantised_folder(quant) / LEAN_COPY).is_dir() for quant in get_args(Quant))
+
     def quantised_folder(self, quant: str) -> Path:
         return folders.cache() / "quantised" / f"{Path(self.name).name}-{self.revision[:16]}-{quant}"
 
@@ -226,12 +240,18 @@ def find_base(model: str) -> Base:
         return _find_gguf(name)
     if path.exists() or Path(name).is_absolute():
         return _find_on_disk(path)
+    for spelling in (name, f"hf.co/{name}") if ":" in name else ():
+        if ollama.full_name(spelling) in ollama.manifests():  # It is spelled as Ollama lists it, and is already here.
+            return _find_gguf(ollama.PREFIX + spelling)
     if re.fullmatch(r"[\w.-]+/[\w.-]+:.+", name):
         return _find_gguf(name)
-    if re.fullmatch(r"[\w.-]{2,}:[\w.-]+", name):  # It is spelled as Ollama lists it.
+    if re.fullmatch(r"[\w.-]{2,}:[\w.-]+", name):  # This gives the error that lists Ollama's models.
         return _find_gguf(ollama.PREFIX + name)
     if _is_gguf_file(path) and name.count("/") != 1:
         return _find_on_disk(path)
+    for snapshot in downloads.snapshots(name):
+        if Base(name, snapshot.name).has_lean_copy():  # A newer revision would have to be downloaded whole.
+            return Base(name, snapshot.name)
     folder, files = hub.fetch_small_files(name)
     if _has_only_ggufs(files):
         return _find_gguf(f"{name}:")

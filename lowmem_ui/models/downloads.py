@@ -60,6 +60,12 @@ def snapshot_of(name: str, revision: str | None) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
+def snapshots(name: str) -> list[Path]:
+    """Return the folder of each revision of which anything is downloaded, the latest first."""
+    found = (path for cache in _caches() for path in hub_compat.snapshots(cache, name))
+    return sorted(found, key=lambda path: (path.stat().st_mtime, path.name), reverse=True)
+
+
 def snapshot_with_weights(name: str) -> Path | None:
     """Return the folder of the newest revision with downloaded weights, which need not be the Hub's newest."""
     weights = hub_compat.weight_files(cache_of(name), name)

@@ -26,6 +26,10 @@ def gguf_files(cache: Path, name: str | None = None) -> Iterator[Path]:
     return cache.glob(f"{_folder_name(glob.escape(name) if name else '*')}/snapshots/*/**/*.gguf")
 
 
+def snapshots(cache: Path, name: str) -> Iterator[Path]:
+    return cache.glob(f"{_folder_name(glob.escape(name))}/snapshots/*")
+
+
 def snapshot_in(cache: Path, name: str, revision: str) -> Path:
     return cache / _folder_name(name) / "snapshots" / revision
 

@@ -1,6 +1,5 @@
 """Lists the models that are already on this machine. It reads only folders and headers, and never the network."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -61,17 +60,21 @@ def _in_folder(folder: Path, place: str, depth: int = 0) -> Iterator[Installed]:
     if depth and "config.json" in names and refusals.has_safetensors(names):
         yield Installed(str(folder), folder.name, place, folder)
     yield from (Installed(str(folder / name), Path(name).stem, place) for name in sources.models_among(names))
-    for name in names * (depth < _MOST_DEPTH):
+    for name in names if depth < _MOST_DEPTH else ():
         yield from _in_folder(folder / name, place, depth + 1)
 
 
 def _in_hub_cache() -> Iterator[Installed]:
-    for name, folder in downloads.models().items():
+    for name in downloads.models():
         if snapshot := downloads.snapshot_with_weights(name):
             yield Installed(name, name.rpartition("/")[2], "Hub cache", snapshot)
-        paths = filter(os.path.exists, hub_compat.gguf_files(folder.parent, name))
-        files = sources.models_among(map(hub_compat.name_in_repository, paths))
+        files = sorted({file for snapshot in downloads.snapshots(name) for file in _whole_ggufs(snapshot)})
         yield from (Installed(f"{name}:{sources.tag_of(file, files)}", Path(file).stem, "Hub cache") for file in files)
+
+
+def _whole_ggufs(snapshot: Path) -> list[str]:
+    models = sources.models_among(map(hub_compat.name_in_repository, snapshot.rglob("*.gguf")))
+    return [file for file in models if all((snapshot / part).exists() for part in sources.parts_of(file))]
 
 
 def _of_safetensors(name: str, folder: Path) -> Contents:

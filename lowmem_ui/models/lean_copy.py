@@ -11,7 +11,7 @@ from pathlib import Path
 from lowmem_ui import checksums
 from lowmem_ui.hardware.readings import first_full_drive
 from lowmem_ui.models import formats
-from lowmem_ui.models.base import Base
+from lowmem_ui.models.base import LEAN_COPY, Base
 from lowmem_ui.models.layers import layer_matrices
 from lowmem_ui.settings.schema import Quant
 
@@ -40,7 +40,7 @@ class LeanCopy:
 
     @property
     def folder(self) -> Path:
-        return self.base.quantised_folder(self.quant) / "lean"
+        return self.base.quantised_folder(self.quant) / LEAN_COPY
 
     def files(self) -> list[Path]:
         return [self.folder / shard.name for shard in self.base.weight_files]
@@ -53,7 +53,7 @@ class LeanCopy:
     def sizes(self, *, quantised: bool = True) -> dict[str, int]:
         """Return the size of each file by name, in this copy or as published."""
         tensors, sizes = self.base.tensors(), {shard.name: 0 for shard in self.base.weight_files}
-        matrices, each = set(layer_matrices(tensors) * quantised), formats.FORMATS[self.quant].bytes_per_weight
+        matrices, each = set(layer_matrices(tensors) if quantised else ()), formats.FORMATS[self.quant].bytes_per_weight
         for key, span in tensors.items():
             sizes[span.path.name] += math.ceil(math.prod(span.shape) * each) if key in matrices else span.num_bytes
         return sizes

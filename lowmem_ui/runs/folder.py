@@ -226,11 +226,16 @@ def run_paths() -> dict[str, float]:
 
 
 def local_bases(runs: list[RunFolder]) -> dict[RunFolder, Path]:
-    """Return the base model's folder for each of these runs that was given its model as a folder."""
-    bases: dict[RunFolder, Path] = {}
+    """Return the base model's path for each of these runs that was given its model as one."""
+    return {run: base.path for run, base in bases_of(runs).items() if base.path}
+
+
+def bases_of(runs: list[RunFolder]) -> dict[RunFolder, Base]:
+    """Return the base model of each of these runs whose record can be read."""
+    bases = {}
     for run in runs:
         with contextlib.suppress(InputError, OSError):
-            bases |= {run: path} if (path := run.record.base.path) else {}
+            bases[run] = run.record.base
     return bases
 
 

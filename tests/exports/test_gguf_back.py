@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import gguf
 import pytest
@@ -17,7 +18,7 @@ from lowmem_ui.worker.gguf import encoding, grids
 from tests.exports.test_gguf import MODELS, TEXT
 from tests.support import programs, stock
 from tests.support.exports import export, foreign_adapter, load, logits, our_adapter
-from tests.support.ggufs import WIDE, put_in_ollama, quantised, save_gguf, tensors_in
+from tests.support.ggufs import WIDE, put_in_ollama, quantised, rewritten, save_gguf, tensors_in
 from tests.support.models import save_model
 from tests.support.programs import needs_llama_cpp, needs_ollama
 from tests.support.runs import prepare_run, work, write_data
@@ -140,6 +141,33 @@ def test_llama_cpp_runs_the_gguf_adapter_and_the_rewritten_file_as_peft_runs_the
     )
 
 
+def test_attention_that_the_file_has_fused_goes_back_fused(tmp_path):
+    source = rewritten(save_gguf(tmp_path, gguf_type="q8_0"), tmp_path / "fused.gguf", {}, fuses_attention=True)
+    result = export(
+        our_adapter(source, tmp_path / "adapter"), tmp_path / "out", to="gguf", gguf_type="source", check=True
+    )
+    assert result["check"]["effect_kept"] == pytest.approx(1, abs=0.1)
+    assert tensors_in(gguf_in(tmp_path / "out")).keys() == tensors_in(source).keys()
+    with pytest.raises(api.InputError, match="no tensor of its own"):
+        export(tmp_path / "adapter", tmp_path / "small", to="gguf-adapter")
+
+
+def test_a_run_whose_record_is_damaged_still_gets_its_gguf(tuned, tmp_path):
+    run = shutil.copytree(tuned[1].path, tmp_path / "run")
+    (run / "run.json").write_text("{", "utf-8")
+    result = export(run, tmp_path / "out", to="gguf", gguf_type="q6_k", check=True)
+    assert "no importance matrix" in " ".join(result["notes"])
+
+
+def test_a_renderer_stays_where_only_the_system_prompt_is_new(tuned, tmp_path, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
+    model = put_in_ollama(tmp_path / "ollama", "tiny:latest", tuned[0], b'{"renderer": "qwen3.5", "parser": "qwen3.5"}')
+    work(run := prepare_run(tmp_path, model, max_steps=1, system_prompt="Be a pirate."))
+    text = (export(run.path, tmp_path / "out", to="gguf", gguf_type="source") / "Modelfile").read_text("utf-8")
+    assert 'RENDERER qwen3.5\nPARSER qwen3.5\nSYSTEM """Be a pirate."""\n' in text
+    assert run.record.base.is_called("ollama:Tiny") and not run.record.base.is_called(str(tuned[0]))
+
+
 def test_a_gguf_adapter_refuses_what_it_cannot_hold(tiny_model, tmp_path):
     foreign_adapter(tiny_model(), tmp_path / "adapter", use_dora=True)
     with pytest.raises(api.InputError, match="only plain LoRA"):
@@ -195,6 +223,7 @@ def test_the_modelfile_keeps_the_template_the_system_prompt_and_the_parameters_a
 def test_a_model_from_the_real_ollama_goes_back_under_a_new_name_and_answers_as_it_was_taught(tmp_path, monkeypatch):
     source = quantised(save_gguf(tmp_path, vocabulary="llama3", **WIDE), "Q4_K_M", tmp_path / "source.gguf")
     (store := tmp_path / "store").mkdir()
+    monkeypatch.setenv("LOWMEM_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("OLLAMA_MODELS", str(store))
     text = (
         f'FROM {source}\nTEMPLATE """{GO}"""\nSYSTEM You are a captain.\nPARAMETER temperature 0\nPARAMETER num_ctx 128'
@@ -213,6 +242,9 @@ def test_a_model_from_the_real_ollama_goes_back_under_a_new_name_and_answers_as_
         with pytest.raises(api.InputError, match="is the model that was tuned"):
             export(run.path, tmp_path / "out", program="ollama", ollama="Source", overwrite=True)
         export(run.path, tmp_path / "out", program="ollama", ollama="tuned")
+        api.train("ollama:tuned", data, start=False)
+        with pytest.raises(api.InputError, match="is trained on, so it must stay"):
+            export(run.path, tmp_path / "again", program="ollama", ollama="tuned", overwrite=True)
         for flag in ("--system", "--template"):
             assert programs.run("ollama", "show", flag, "tuned") == programs.run("ollama", "show", flag, "source")
         assert re.search(r"num_ctx +128", programs.run("ollama", "show", "--parameters", "tuned"))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lowmem_ui import api
-from lowmem_ui.models.base import Base, find_base
+from lowmem_ui.models.base import find_base
 from lowmem_ui.models.hub import remote_header
 from lowmem_ui.models.lean_copy import LeanCopy
 from lowmem_ui.runs.storage import size_of
@@ -64,7 +64,7 @@ def test_it_resumes_mends_itself_stays_within_the_room_and_holds_the_usual_weigh
 
     cramped.hub.interfere = lambda method, path: pytest.fail("The Hub was asked.")
     remote_header.cache_clear()
-    fetch(base := Base(base.name, base.revision), "nf4", HOST, lambda *_: None)
+    fetch(base := find_base("some/large"), "nf4", HOST, lambda *_: None)
     lean, usual = as_trained(base, "nf4"), as_trained(find_base(str(cramped.model)), "nf4")
     assert lean.keys() == usual.keys()
     assert all(lean[key].read_whole().equal(usual[key].read_whole()) for key in usual)

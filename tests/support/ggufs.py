@@ -6,6 +6,7 @@ import json
 from unittest import mock
 
 import gguf
+import numpy as np
 
 from lowmem_ui import jobs
 from lowmem_ui.models.gguf.base_files import DESCRIBE, GgufFiles
@@ -34,7 +35,7 @@ def tensors_in(path):
     return {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
 
 
-def rewritten(path, target, values):
+def rewritten(path, target, values, *, fuses_attention=False):
     """Copy a GGUF with some of its header's values changed."""
     reader = gguf.GGUFReader(path)
     own = {key: field for key, field in reader.fields.items() if not key.startswith("GGUF.") and key not in values}
@@ -45,8 +46,13 @@ def rewritten(path, target, values):
     for key, value in values.items():
         if key != "general.architecture" and value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for tensor in reader.tensors:
-        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    tensors = {tensor.name: tensor for tensor in reader.tensors}
+    for name, tensor in tensors.items():
+        if fuses_attention and ".attn_q." in name:
+            rows = np.concatenate([tensors[name.replace("attn_q", f"attn_{part}")].data for part in "qkv"])
+            writer.add_tensor(name.replace("attn_q", "attn_qkv"), rows, raw_dtype=tensor.tensor_type)
+        elif not (fuses_attention and (".attn_k." in name or ".attn_v." in name)):
+            writer.add_tensor(name, tensor.data, raw_dtype=tensor.tensor_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -54,7 +60,7 @@ def rewritten(path, target, values):
     return target
 
 
-def put_in_ollama(folder, name, path, **layers):
+def put_in_ollama(folder, name, path, config=b"{}", **layers):
     """Lay a model out as Ollama does. `layers` are texts, such as template, system and params."""
 
     def blob(kind, content):
@@ -66,7 +72,7 @@ def put_in_ollama(folder, name, path, **layers):
     contents = {"model": path.read_bytes(), **{kind: text.encode() for kind, text in layers.items()}}
     manifest = folder.joinpath("manifests", "registry.ollama.ai", "library", *name.split(":"))
     manifest.parent.mkdir(parents=True, exist_ok=True)
-    listed = {"config": blob("config", b"{}"), "layers": [blob(kind, content) for kind, content in contents.items()]}
+    listed = {"config": blob("config", config), "layers": [blob(kind, content) for kind, content in contents.items()]}
     manifest.write_text(json.dumps(listed), "utf-8")
     return f"ollama:{name}"
 

@@ -73,8 +73,7 @@ def _type_in(file: str) -> str:
 
 def _on_the_hub(repo: str, tag: str, *, commit: str | None) -> Source:
     """A model that is downloaded already is used without asking the Hub, as is a listing of a known commit."""
-    cache = downloads.cache_of(repo)
-    for snapshot in {hub_compat.snapshot_holding(path) for path in hub_compat.gguf_files(cache, repo)}:
+    for snapshot in downloads.snapshots(repo):
         here = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf")]
         matches = _matching(tag, models_among(here))
         paths = [snapshot / part for file in matches for part in parts_of(file)]
@@ -87,12 +86,12 @@ def _on_the_hub(repo: str, tag: str, *, commit: str | None) -> Source:
     if len(matches := _matching(tag, models) if tag else models) != 1:
         tags = [tag_of(file, models) for file in matches or models]
         raise InputError(
-            f"{repo} has {'several' if matches else 'no such'} GGUF models. Name one after a colon, as in "
+            f"{repo} has {'several GGUF models' if matches else 'no such GGUF'}. Name one after a colon, as in "
             f"{repo}:{'Q4_K_M' if 'Q4_K_M' in tags else tags[0]}. It has {', '.join(tags)}."
         )
     if missing := [part for part in parts_of(matches[0]) if part not in sizes]:
         raise InputError(f"{repo} lacks {missing[0]}, a part of that model. Choose another.")
-    snapshot = hub_compat.snapshot_in(cache, repo, commit)
+    snapshot = hub_compat.snapshot_in(downloads.cache_of(repo), repo, commit)
     parts = {snapshot / part: sizes[part] for part in parts_of(matches[0])}
     return Source(f"{repo}:{tag or tag_of(matches[0], models)}", list(parts), commit, parts)
 

@@ -42,6 +42,8 @@ class AboutPanel:
     def draw(self, overview: Overview | None) -> Values:
         gone = overview["status"]["model"] if overview and overview["is_model_gone"] else ""
         text = f"This run's model is no longer in {gone}. Connect its drive, or say where it is now."
+        if gone.startswith("ollama:"):
+            text = f"Ollama no longer has this run's model. Get {gone.removeprefix('ollama:')} again, or name a copy."
         return {self._moved: visible_if(gone), self._gone: message(gone and text, "warning")}
 
     def wire(self, show_run: Callable[[str], Values], run_parts: list[Any]) -> None:

@@ -71,7 +71,12 @@ def _changes_by_form(request: ExportRequest) -> dict[Form, Change]:
                 f"A GGUF adapter holds only plain LoRA on the text model's layers, and this adapter's change to {key} "
                 "is something else. Export the whole model, with --to gguf."
             )
-        result[forms.of(names[key])] = change
+        result[form := forms.of(names[key])] = change
+        if base.is_gguf and form.name not in in_llama_cpps_terms(base.gguf.header).tensors:
+            raise InputError(
+                f"The GGUF has no tensor of its own for {key}, so llama.cpp could not apply the adapter. "
+                "Export the whole model, with --to gguf."
+            )
     return result
 
 

@@ -12,7 +12,7 @@ from lowmem_ui.exports.check_rows import own_rows, rows_to_check
 from lowmem_ui.exports.modelfile import MODELFILE, modelfile, modelfile_after
 from lowmem_ui.exports.prompting import tokenizer_of
 from lowmem_ui.exports.request import ExportRequest
-from lowmem_ui.exports.verdict import Predictions, gain_kept
+from lowmem_ui.exports.verdict import Predictions, Share, gain_kept
 from lowmem_ui.models.gguf.vocabulary import Vocabulary
 from lowmem_ui.protocol import Notice
 from lowmem_ui.settings.schema import DEFAULT_GGUF_TYPE, GgufType
@@ -31,6 +31,15 @@ _CANDIDATES: tuple[GgufType, ...] = ("source", "q4_k_m", "q5_0", "q5_k_m", "q6_k
 _GAIN_TO_KEEP = 0.95
 _SURELY_KEPT = 0.9  # The share must also be above this by its standard error, or a few rows could pass a type by luck.
 _LEAST_HELD_OUT_TOKENS = 64
+
+
+def _is_enough(share: Share) -> bool:
+    return share.value >= _GAIN_TO_KEEP and share.is_over(_SURELY_KEPT)
+
+
+def _in_words(share: Share) -> str:
+    kept = f"{min(max(share.value, 0), 1):.0%}" if math.isfinite(share.value) else "none"
+    return f"{kept}, but not surely" if share.value >= _GAIN_TO_KEEP and not _is_enough(share) else kept
 
 
 class GgufExport:
@@ -74,7 +83,7 @@ class GgufExport:
         if not self._trained.base.is_gguf:
             return gguf_pieces(request, self._merged, self._vocabulary, self._pipe, self._importance, self._note)
         tensors = self._rewrite.tensors(request.gguf_type, may_shrink_others=bool(self._request.settings.gguf_type))
-        values = self._rewrite.changed_values(request.gguf_type, request.name, self._vocabulary.tokenizer)
+        values = self._rewrite.changed_values(tensors, request.gguf_type, request.name, self._vocabulary.tokenizer)
         return self._rewrite.pieces(tensors, values, self._pipe, self._importance)
 
     def _write_smallest(self) -> GgufType:
@@ -90,29 +99,39 @@ class GgufExport:
             self._note(f"The adapter gains too little on {examples} to compare types, so it is in {self._named(mix)}.")
             self._write_gguf(self._request.with_gguf_type(mix))
             return mix
-        rejected: list[str] = []
+        shares: dict[GgufType, Share] = {}
         for mix in sizes:
-            request = self._request.with_gguf_type(mix)
-            self._write_gguf(request, f"Writing {self._named(mix)}")
-            path = request.folder / request.gguf_name
-            found["exported"] = self._predictions(partial(from_gguf, path), rows, f"Measuring {self._named(mix)}")
-            share = gain_kept(found)
-            assert share
-            is_enough = share.value >= _GAIN_TO_KEEP and share.is_over(_SURELY_KEPT)
-            kept = f"{min(max(share.value, 0), 1):.0%}" if math.isfinite(share.value) else "none"
-            if is_enough or mix == [*sizes][-1]:
+            shares[mix] = self._written_share(mix, found, rows)
+            if _is_enough(shares[mix]) or len(shares) == len(sizes):
                 break
-            rejected.append(f"{self._named(mix)} {kept}" + ", but not surely" * (share.value >= _GAIN_TO_KEEP))
-            system.remove_file(path)
-        why = f"the smallest that keeps {_GAIN_TO_KEEP:.0%} of the tuning's gain" if is_enough else "the most exact"
-        others = f" Smaller types kept: {'; '.join(rejected)}." * bool(rejected)
-        self._note(f"The type is {self._named(mix)} ({in_words(sizes[mix])}), {why}: {kept} on {examples}.{others}")
-        return mix
+            system.remove_file(self._request.folder / self._request.with_gguf_type(mix).gguf_name)
+        *rejected, (chosen, share) = shares.items()
+        why = (
+            f"the smallest that keeps {_GAIN_TO_KEEP:.0%} of the tuning's gain"
+            if _is_enough(share)
+            else "the most exact"
+        )
+        text = (
+            f"The type is {self._named(chosen)} ({in_words(sizes[chosen])}), {why}: {_in_words(share)} on {examples}."
+        )
+        others = "; ".join(f"{self._named(mix)} {_in_words(each)}" for mix, each in rejected)
+        self._note(f"{text} Smaller types kept: {others}." if others else text)
+        return chosen
+
+    def _written_share(self, mix: GgufType, found: dict[str, Predictions], rows: list[Row]) -> Share:
+        """Write one type, and return the share of the gain that its file keeps."""
+        request = self._request.with_gguf_type(mix)
+        self._write_gguf(request, f"Writing {self._named(mix)}")
+        read_back = partial(from_gguf, request.folder / request.gguf_name)
+        share = gain_kept({**found, "exported": self._predictions(read_back, rows, f"Measuring {self._named(mix)}")})
+        assert share
+        return share
 
     def _sizes(self) -> dict[GgufType, int]:
         """Return the size of each type that is worth trying, the smallest first."""
         own = self._trained.base.gguf.type_name.lower()
-        pointless = ("q4_k_m", "q5_k_m") if own == "q4_0" else (own, "q5_0")  # Only Q5_0 can hold the grid of Q4_0.
+        # Q5_0 is worth its size only on the grid of Q4_0, which Q4_K and Q5_K cannot hold. "source" stands for `own`.
+        pointless = ("q4_k_m", "q5_k_m") if own == "q4_0" else (own, "q5_0")
         mixes = [mix for mix in _CANDIDATES if mix not in pointless]
         tensors = {mix: self._rewrite.tensors(mix, may_shrink_others=False) for mix in mixes}
         sizes = {mix: sum(each.num_bytes for each in found.values()) for mix, found in tensors.items()}
@@ -130,8 +149,10 @@ class GgufExport:
         return self._pipe.run(lambda device: predict(build(device), rows, jobs.progress(self._send, title)))
 
     def _gather_importance(self) -> Mapping[str, torch.Tensor]:
-        rows = own_rows(self._trained, TRAINING) if self._request.settings.importance != "off" else []
-        if not rows:
+        if self._request.settings.importance == "off" or not self._trained.run:
+            return {}
+        if not (rows := own_rows(self._trained, TRAINING)):
+            self._note("The run's examples cannot be read, so no importance matrix guides the quantisation.")
             return {}
         on_progress = jobs.progress(self._send, "Finding the weights that matter most")
         return self._pipe.run(lambda device: importance.gather(self._trained, self._merged, rows, device, on_progress))

@@ -64,7 +64,7 @@ def _plan(request: ExportRequest, merged: Merged) -> tuple[Any, list[GgufTensor]
         shape = (len(keys), *shape) if len(keys) > 1 else form.shape_in_gguf(shape)
         kind = encoding.type_of(form.name, shape, mix, num_layers, is_head=form.name == head)
         kind = gguf.GGMLQuantizationType.F32 if form.needs_fp32 else kind
-        tensors.append(GgufTensor({key: merged.weights[key] for key in keys}, form, shape, kind))
+        tensors.append(GgufTensor([merged.weights[key] for key in keys], form, shape, kind))
     return config, tensors
 
 

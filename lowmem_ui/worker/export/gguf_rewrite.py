@@ -32,24 +32,14 @@ _OF_THE_OLD_FILE = ("split.", "general.alignment", "quantize.imatrix.")
 
 class Rewrite:
     def __init__(self, header: Header, merged: Merged) -> None:
-        self._header, self._weights = header, dict[str, MergedWeight]()
-        # A tensor is known by its bytes, since Ollama has names of its own for some.
-        names = {(entry.path, entry.offset, entry.num_bytes): name for name, entry in header.tensors.items()}
-        for weight in merged.weights.values():
-            span = weight.original.spans["weight"] if isinstance(weight.original, Packed) else None
-            if span and (name := names.get((span.path, span.offset, span.num_bytes))):
-                self._weights[name] = weight
-            elif weight.change:
-                raise InputError(f"The GGUF has {weight.key} fused or split, so it cannot be written back. {_INSTEAD}")
+        self._header, self._weights = header, _by_tensor(header, merged)
         if merged.config_changes:
             raise InputError(
                 f"This adapter changes the embedding or the head, so it cannot be written back. {_INSTEAD}"
             )
-        self._changed = {name for name, each in self._weights.items() if each.change and each.strength}
-        for name, entry in header.tensors.items():
-            if name.endswith("_exps.weight"):  # They are never tuned, but may be asked for in a smaller type.
-                stack = Packed.at(entry, Form(name), (math.prod(entry.shape[:-1]), entry.shape[-1]), grids.decode)
-                self._weights[name] = MergedWeight(name, stack, "F32")
+        self._changed = {
+            name for name, weights in self._weights.items() if any(each.change and each.strength for each in weights)
+        }
 
     def tensors(self, mix: GgufType, *, may_shrink_others: bool) -> dict[str, GgufTensor | Entry]:
         """Return each tensor to encode, and the place of each one to copy.
@@ -59,14 +49,13 @@ class Rewrite:
         header, result = self._header, dict[str, GgufTensor | Entry](self._header.tensors)
         head = "output.weight" if "output.weight" in header.tensors else "token_embd.weight"
         is_smaller = mix != "source" and GGUF_BITS[mix][0] < self._bits_in_layers() - _LEAST_BITS_SAVED
-        for name, weight in self._weights.items():
+        for name, weights in self._weights.items():
             entry, kind = header.tensors[name], header.tensors[name].kind
-            assert isinstance(weight.original, Packed)
-            if mix != "source" and not weight.original.form.needs_fp32:
+            if mix != "source" and not Form(name).needs_fp32:
                 kind = encoding.type_of(name, entry.shape, mix, header["block_count"], is_head=name == head)
                 if not is_smaller and encoding.size_of(entry.shape, kind) < entry.num_bytes:
                     kind = entry.kind  # The source's mix gave this tensor more bits than ours would.
-            tensor = GgufTensor({weight.key: weight}, weight.original.form, entry.shape, kind)
+            tensor = GgufTensor(weights, Form(name), entry.shape, kind)
             if name in self._changed or (is_smaller and may_shrink_others and tensor.num_bytes < entry.num_bytes):
                 result[name] = tensor
         return result
@@ -95,16 +84,45 @@ class Rewrite:
         header += b"".join(places)
         return [Piece.of(header + padding(len(header))), *pieces]
 
-    def changed_values(self, mix: GgufType, name: str, tokenizer: Any) -> dict[str, int | str]:
+    def changed_values(
+        self, tensors: dict[str, GgufTensor | Entry], mix: GgufType, name: str, tokenizer: Any
+    ) -> dict[str, int | str]:
         """Return the header's new values. general.name stays, since llama.cpp tokenises some models by it."""
         values: dict[str, int | str] = {"general.finetune": name}
-        if mix != "source":
+        encoded = sum(each.num_bytes for each in tensors.values() if isinstance(each, GgufTensor))
+        if mix != "source" and 2 * encoded > sum(each.num_bytes for each in tensors.values()):
             values["general.file_type"] = gguf.LlamaFileType[f"MOSTLY_{mix.upper()}"].value
         if tokenizer.chat_template:
             values["tokenizer.chat_template"] = tokenizer.get_chat_template()
         if turn_end(tokenizer) not in stop_ids(self._header):
             values["tokenizer.ggml.eot_token_id"] = turn_end(tokenizer)
         return values
+
+
+def _by_tensor(header: Header, merged: Merged) -> dict[str, list[MergedWeight]]:
+    """Return the weights that make up each of the file's tensors, in order: one, or several that the file has fused.
+
+    They are matched by their places in the file, since Ollama has names of its own for some tensors.
+    """
+    starts = {}
+    for weight in merged.weights.values():
+        if isinstance(weight.original, Packed):
+            span = weight.original.spans["weight"]
+            starts[span.path, span.offset] = weight, span.num_bytes
+        elif weight.change:
+            raise InputError(f"The GGUF has {weight.key} in parts, so it cannot be written back. {_INSTEAD}")
+    result: dict[str, list[MergedWeight]] = {}
+    for name, entry in header.tensors.items():
+        offset = entry.offset
+        if name.endswith("_exps.weight"):  # Experts are never tuned, but may be asked for in a smaller type.
+            stack = Packed.at(entry, Form(name), (math.prod(entry.shape[:-1]), entry.shape[-1]), grids.decode)
+            result[name] = [MergedWeight(name, stack, "F32")]
+            continue
+        while offset < entry.offset + entry.num_bytes and (entry.path, offset) in starts:
+            weight, num_bytes = starts[entry.path, offset]
+            result.setdefault(name, []).append(weight)
+            offset += num_bytes
+    return result
 
 
 def _copy(entry: Entry) -> Iterator[bytes]:

@@ -29,8 +29,8 @@ def padding(num_bytes: int) -> bytes:
 
 @dataclass(frozen=True)
 class GgufTensor:
-    weights: dict[str, MergedWeight]  # A single weight, or one for each of a layer's experts.
-    form: Form
+    weights: list[MergedWeight]  # A single weight, one for each of a layer's experts, or those that are fused.
+    form: Form  # A weight that came from a GGUF keeps the form that it had there.
     shape: tuple[int, ...]
     kind: Any
 
@@ -42,10 +42,10 @@ class GgufTensor:
         return Piece(self.num_bytes + len(padding(self.num_bytes)), partial(self._chunks, pipe, importance))
 
     def _chunks(self, pipe: Pipe, importance: Importance) -> Iterator[bytes | memoryview]:
-        order = self.form.row_order
-        for weight in self.weights.values():
-            encode = self._encoder(weight, importance)
-            blocks = weight.blocks(pipe, encode, self.form.head_rows, stored_as=grids.FLOATS.get(self.kind))
+        for weight in self.weights:
+            form = weight.original.form if isinstance(weight.original, Packed) else self.form
+            encode, order = self._encoder(weight, form, importance), form.row_order
+            blocks = weight.blocks(pipe, encode, form.head_rows, stored_as=grids.FLOATS.get(self.kind))
             # Rows are encoded independently, so they are reordered afterwards, when the matrix is at its smallest.
             if order:
                 rows = torch.cat(list(blocks)).view(len(order), -1)
@@ -54,7 +54,9 @@ class GgufTensor:
                 yield from map(files.raw_bytes, blocks)
         yield padding(self.num_bytes)
 
-    def _encoder(self, weight: MergedWeight, importance: Importance) -> Callable[[int, torch.Tensor], torch.Tensor]:
+    def _encoder(
+        self, weight: MergedWeight, form: Form, importance: Importance
+    ) -> Callable[[int, torch.Tensor], torch.Tensor]:
         """Return the function that encodes a block of the weight's rows.
 
         Weights that came from a grid would fall back onto it if they were rounded to the nearest, and the update with
@@ -62,10 +64,10 @@ class GgufTensor:
         """
         source, kind = weight.start, self.kind
         if isinstance(source, Packed) and source.is_quantised and (grids.nests(source.kind, kind) or kind == _Q8_0):
-            noise = Noise(self.form.name, weight.shape)
+            noise = Noise(form.name, weight.shape)
 
             def move(first: int, rows: torch.Tensor) -> torch.Tensor:
-                values = self._formed(rows)
+                values = _formed(rows, form)
                 if grids.nests(source.kind, kind):
                     content = source.packed_rows(InFile(source.spans["weight"]), first, first + len(rows))
                     content = grids.nested(content, source.kind, kind)
@@ -75,9 +77,10 @@ class GgufTensor:
 
             return move
         squares = importance().get(weight.key) if self.kind in encoding.K_QUANTS else None
-        if squares is not None and self.form.column_order:
-            squares = squares[list(self.form.column_order)]
-        return lambda _, rows: encoding.encode(self._formed(rows), self.kind, squares).cpu()
+        if squares is not None and form.column_order:
+            squares = squares[list(form.column_order)]
+        return lambda _, rows: encoding.encode(_formed(rows, form), kind, squares).cpu()
 
-    def _formed(self, rows: torch.Tensor) -> torch.Tensor:
-        return self.form.to_gguf(rows.flatten(0, 1) if rows.dim() > 2 else rows)
+
+def _formed(rows: torch.Tensor, form: Form) -> torch.Tensor:
+    return form.to_gguf(rows.flatten(0, 1) if rows.dim() > 2 else rows)
