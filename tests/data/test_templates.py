@@ -5,7 +5,6 @@ import functools
 import itertools
 import json
 import shutil
-import subprocess
 
 import pytest
 import transformers
@@ -221,11 +220,8 @@ def test_llama_cpp_builds_the_same_prompt_from_a_template_with_every_adaptation(
     chats = [[system, *exchange()[::-1], *exchange()], [*exchange("", tool_calls=[call]), *exchange()]]
     work(run := prepare_run(tmp_path, model, save(tmp_path, *chats)))
     (gguf,) = export(run.path, tmp_path / "out", to="gguf").glob("*.gguf")
-    asked = ["-sys", "Rules", "-p", "Is it?", "-n", "1", "--single-turn", "--jinja", "--verbose", "--temp", "0"]
-    result = subprocess.run(
-        ["llama-cli", "-m", gguf, *asked], capture_output=True, stdin=subprocess.DEVNULL, check=True
-    )
-    assert rb"user\nRules\n\nIs it?<|turn|>\n<|start|>assistant\nNow." in result.stdout + result.stderr
+    prompt = programs.llama_prompt(gguf, [system, {"role": "user", "content": "Is it?"}])
+    assert prompt.endswith("user\nRules\n\nIs it?<|turn|>\n<|start|>assistant\nNow.")
 
 
 def test_the_indent_of_an_earlier_answer_is_learned_and_a_mention_of_the_tags_is_no_thought():

@@ -37,6 +37,26 @@ def llama_logits(path, text, *flags):
     return torch.from_numpy(ids).long(), torch.from_numpy(np.fromfile(out / f"llamacpp-{path.stem}.bin", np.float32))
 
 
+def llama_prompt(path, messages):
+    """The prompt that llama.cpp's server builds from the file's own template."""
+    url, opener = (
+        f"http://127.0.0.1:{(port := free_port())}",
+        urllib.request.build_opener(urllib.request.ProxyHandler({})),
+    )
+    command = ["llama-server", "-m", str(path), "--port", str(port), "--jinja", "--no-warmup", "-t", "1"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            while True:
+                assert server.poll() is None
+                with contextlib.suppress(OSError), opener.open(f"{url}/health"):
+                    break
+                time.sleep(0.2)
+            with opener.open(f"{url}/apply-template", json.dumps({"messages": messages}).encode()) as response:
+                return json.load(response)["prompt"]
+        finally:
+            server.terminate()
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
