@@ -126,7 +126,7 @@ def without_tokenizer(model, folder):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda model, spare: {"model": "mistral-7b.Q4_K_M.gguf"}, "is a GGUF model"),
+        (lambda model, spare: {"model": "mistral-7b.Q4_K_M.gguf"}, "Q4_K_M.gguf does not exist"),
         (
             lambda model, spare: {"model": with_config(model, spare, quantization_config={"quant_method": "gptq"})},
             "GPTQ",

@@ -65,9 +65,9 @@ def test_only_needed_files_are_fetched_a_broken_download_resumes_and_then_no_net
     [
         ("someone/typo", "was not found"),
         ("someone/gated", "is gated. Accept its licence"),
-        ("someone/GGUF", "is a GGUF model"),
+        ("someone/GGUF", "does not begin as a GGUF"),
         ("someone/forbidden", "does not let your token read"),
-        ("llama3:8b", "Ollama's models cannot be trained"),
+        ("llama3:8b", "Ollama has no model called llama3:8b"),
     ],
 )
 def test_a_model_that_cannot_be_had_is_refused(name, message, hub, client, tiny_model, tmp_path):

@@ -27,7 +27,8 @@ _ROOT = Path(__file__).parents[2]
 _PRELOADED = (
     "lowmem_ui.worker.train.worker",
     "lowmem_ui.worker.export.check",
-    "lowmem_ui.worker.export.gguf_file",
+    "lowmem_ui.worker.export.gguf_export",
+    "lowmem_ui.worker.gguf.describe",
     "lowmem_ui.worker.self_check",
     "lowmem_ui.data.prepare",
     "lowmem_ui.cli.commands",
