@@ -14,6 +14,7 @@ from lowmem_ui.models.gguf import families
 from lowmem_ui.models.gguf.families import FAMILIES, gguf_obstacle
 from lowmem_ui.models.gguf.header import BrokenFile, Header
 from lowmem_ui.worker.export import gguf_file
+from lowmem_ui.worker.export.writing import Piece
 from lowmem_ui.worker.gguf import hyperparameters
 from lowmem_ui.worker.model.skeleton import Skeleton
 from tests.exports.test_gguf import FACTORS, GEMMA3, LLAMA3, LONG, OLMO3, ROPE, distance_in_llama_cpp
@@ -297,17 +298,14 @@ def test_a_key_that_was_dropped_from_the_header_gives_a_bad_verdict(family, chan
 
 
 def test_a_tensor_that_the_header_misplaces_gives_a_bad_verdict(tmp_path, monkeypatch):
-    real = gguf_file._header
+    real = gguf_file.header_piece
 
     def with_two_names_swapped(writer):
-        return (
-            real(writer)
-            .replace(b"0.attn_k.", b"\0" * 9 + b"!")
-            .replace(b"0.attn_v.", b"0.attn_k.")
-            .replace(b"\0" * 9 + b"!", b"0.attn_v.")
-        )
+        (header,) = real(writer).chunks()
+        header = header.replace(b"0.attn_k.", b"\0" * 9 + b"!").replace(b"0.attn_v.", b"0.attn_k.")
+        return Piece.of(header.replace(b"\0" * 9 + b"!", b"0.attn_v."))
 
-    monkeypatch.setattr(gguf_file, "_header", with_two_names_swapped)
+    monkeypatch.setattr(gguf_file, "header_piece", with_two_names_swapped)
     adapter_on(tmp_path, "llama", {})
     result, path = checked_gguf(tmp_path)
     assert result["check"]["verdict"] == "lost"

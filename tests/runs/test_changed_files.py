@@ -9,6 +9,7 @@ import pytest
 
 from lowmem_ui import api, checksums
 from lowmem_ui.models.base import Base, find_base
+from lowmem_ui.models.files import SafetensorsFiles
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.supervisor import RESTART_EXIT
 from lowmem_ui.runs.worker_process import WorkerContext
@@ -120,7 +121,7 @@ def test_a_run_without_checksums_is_held_to_those_of_its_next_checkpoint(prepare
 def test_a_file_that_the_hubs_cache_lacks_is_no_difference(model):
     whole = find_base(str(model)).pinned().checksums
     trained_on, now = Base("someone/tiny", "0" * 40, whole), Base("someone/tiny", "0" * 40)
-    vars(now)["folder"] = model
+    vars(now)["_files"] = SafetensorsFiles(model)
     (model / "generation_config.json").unlink()
     assert trained_on.difference_from(now) == ""
     CHANGES["config.json differs"](model)
