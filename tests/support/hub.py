@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import re
+import secrets
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -25,7 +26,8 @@ class Hub(ThreadingHTTPServer):
         self.models, self.gated = {}, set()
         self.sent = []  # (file, first byte, number of bytes) of each download.
         self.token, self.repos, self.blobs = "hf_secret0token", {}, {}  # Each repo: whether private, and its files.
-        self.commit, self.refusals = COMMIT, {}  # By method and file: the statuses of the next answers.
+        self.commit = secrets.token_hex(20)  # What is known of a commit is kept, so no two Hubs may share one.
+        self.refusals = {}  # By method and file: the statuses of the next answers.
         self.fails_after = None  # Weights are cut off at this byte, and then not served at all.
         # Given a request's method and path, it may return a status, a body and headers to answer with, or HANG_UP.
         self.interfere = lambda method, path: None
@@ -168,7 +170,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send_file(self, path):
         if not path.exists():
-            return self._answer(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+            return self._answer(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": self.server.commit})
         content = path.read_bytes()
         headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": self.server.commit}
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
