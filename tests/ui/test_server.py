@@ -84,7 +84,7 @@ def test_the_page_names_boxes_where_a_message_names_flags():
         flag for path in sources for flag in re.findall(r" (--[a-z][a-z-]+)", for_the_page(path.read_text("utf-8")))
     }
     on_the_page_a_question = {"--accept-changed-base", "--force", "--overwrite"}
-    assert left == {*on_the_page_a_question, "--full", "--model", "--single-turn", "--start-from"}
+    assert left == {*on_the_page_a_question, "--full", "--lora", "--model", "--single-turn", "--start-from"}
 
 
 def test_a_long_run_takes_no_more_to_draw_than_a_short_one(new_run):

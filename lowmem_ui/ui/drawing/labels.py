@@ -19,8 +19,8 @@ _SPECIAL = {
     "public": "Let anyone see it",
 }
 _FLAG = re.compile(
-    r"(?<= )--(\w+-column|base|encoding|eval-data|gguf-type|keep-free|max-length|merge-into|method|public|quant|ram|"
-    r"rank|read-as|sheet|speaker|thinking|to|vram)\b"
+    r"(?<= )--(\w+-column|base|encoding|eval-data|gguf-type|importance|keep-free|max-length|merge-into|method|public|"
+    r"quant|ram|rank|read-as|sheet|speaker|thinking|to|vram)\b"
     r"(?: (\d[\d.]*[GM]B|\d+|on|off|nf4|int8|sft|text|adapter|merged|gguf|[qf]\d\w+)\b)?"
 )
 _BUTTONS = {
