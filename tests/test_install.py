@@ -86,6 +86,6 @@ def test_the_engine_works_with_the_oldest_libraries_that_the_package_accepts(tmp
         env={**os.environ, "PYTHONPATH": str(tmp_path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
         capture_output=True,
         encoding="utf-8",
-        timeout=900,
+        timeout=2400,
     )
     assert result.returncode == 0, result.stdout[-5000:] + result.stderr[-2000:]

@@ -66,6 +66,8 @@ def test_the_slider_the_banner_and_the_title_follow_the_run(app, page, run_templ
         expect(slider).to_have_value("2.5")
         slider.click(position={"x": 1, "y": 2})
         eventually(page, lambda: older.read_budget().ram == 10**8)
+        expect(page.locator("#lowmem-budget-ram")).to_contain_text("The limit is 0.1 GB")
+        page.wait_for_timeout(1500)  # The answer to that click would replace what is typed in the same instant.
         number.fill("0.2")
         press(page, "newer")  # Leaving the box for another run still limits the run that it was typed for.
         eventually(page, lambda: older.read_budget().ram == 2 * 10**8)
