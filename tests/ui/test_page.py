@@ -56,7 +56,7 @@ def test_from_the_empty_page_to_a_downloaded_model(page, quick_app, tiny_model, 
 
         page.get_by_label("Choose a model").click()  # Live updates leave an open menu and the focus alone.
         page.wait_for_timeout(3500)
-        assert page.get_by_role("option", name="Qwen3-8B · 16.4 GB download").is_visible()
+        assert page.get_by_role("option", name="Qwen3.5-9B · 19.3 GB download").is_visible()
         assert page.evaluate("document.activeElement.ariaLabel") == "Choose a model"
 
     expect(page.get_by_text("The app is not answering")).to_be_visible()
