@@ -242,6 +242,8 @@ def test_the_page_asks_before_it_replaces_or_loses_anything(page, quick_app, hom
         assert api.presets()["mine"] != {"rank": 8}
 
         press(page, "Runs", "tab")
+        expect(page.locator("#lowmem-status")).to_contain_text(re.compile(r"Step\s*\d of 6"))
+        page.wait_for_timeout(3000)  # Opening the tab chooses the run, which closes any question about it.
         press(page, "Finish now")
         press(page, "End it here")
         asked("would lose 3 steps").get_by_role("button", name="Leave it").click()
