@@ -89,7 +89,7 @@ def plan(trained: Trained, settings: Export, staging: ExportStaging) -> ExportPl
     quant = ExportRequest(trained=trained, settings=settings, name="", folder=target).merged_quant
     lean = None if is_adapter else LeanCopy.if_needed(base, quant)
     download = 0 if is_adapter else (lean or base).download_bytes()
-    fetched = (lean.folder, lean.disk_bytes()) if lean else (base.weight_files[0].parent, download)
+    fetched = (lean.folder, lean.disk_bytes()) if lean else (base.weights_folder, download)
     require_room([(target, max(size - staging.written_bytes(), 0)), fetched])
     choice = _device(trained, settings)
     return {

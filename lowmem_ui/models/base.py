@@ -176,6 +176,11 @@ class Base:
     def weight_files(self) -> list[Path]:
         return self._files.weight_files
 
+    @property
+    def weights_folder(self) -> Path:
+        """The folder that holds the weights, or will once they are downloaded."""
+        return self.weight_files[0].parent if self.is_gguf else self.folder
+
     def generation_settings(self) -> dict[str, Any]:
         path = self.folder / GENERATION_CONFIG
         return read_json(path) if path.exists() else {"eos_token_id": self.config.get("eos_token_id")}

@@ -254,7 +254,7 @@ def _model_writes(base: Base, recipe: Recipe, workload: Workload) -> list[tuple[
     if recipe.quant != "none" and not stored_quantisation(base.config):
         done = sum(path.stat().st_size for path in cache.glob("*.safetensors"))
         quantised = max(workload.facts.num_layers * workload.facts.layer_bytes - done, 0)
-    return [(base.weight_files[0].parent, base.download_bytes()), (cache, quantised)]
+    return [(base.weights_folder, base.download_bytes()), (cache, quantised)]
 
 
 def _run_bytes(recipe: Recipe, workload: Workload, total_steps: int) -> int:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -32,7 +33,8 @@ def seventy_b(tmp_path, monkeypatch):
     spans = {key: Span(tmp_path, 0, "BF16", tuple(weight.shape)) for key, weight in weights}
     monkeypatch.setattr(Base, "tensors", lambda self: spans)
     base = Base("some/70b", "0" * 40)
-    vars(base).update(folder=tmp_path, config=json.loads(config.to_json_string()), weight_files=[])
+    files = SimpleNamespace(folder=tmp_path, missing_bytes=lambda: 0)
+    vars(base).update(_files=files, config=json.loads(config.to_json_string()), weight_files=[])
     return base
 
 
