@@ -57,7 +57,7 @@ def test_the_method_is_named(config, files, method, tmp_path):
         ("Tiny-AWQ", "base_model:\n- maker/Real", None, "model card names maker/Real as"),
         ("Tiny-AWQ", "base_model: [a/One, b/Two]", "maker/Real", "config.json names maker/Real as"),
         ("Tiny-AWQ", "base_model: [", "maker/Real", "config.json names maker/Real as"),
-        ("Tiny-8B-AWQ", "base_model: maker/Tiny-8B-GPTQ", "/work/space", "probably called Tiny-8B."),
+        ("Tiny-8B-AWQ", "base_model: maker/Tiny-8B-GPTQ", "/models/tiny", "probably called Tiny-8B."),
         ("Qwen2.5-7B-Instruct-GPTQ-Int4", "", None, "probably called Qwen2.5-7B-Instruct."),
         ("Llama-3.2-1B-Instruct-4bit", "", None, "probably called Llama-3.2-1B-Instruct."),
         ("Tiny-4.0bpw-h6-exl2", "", None, "probably called Tiny."),
