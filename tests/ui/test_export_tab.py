@@ -38,6 +38,8 @@ def test_each_of_ten_exports_can_be_reached_and_an_upload_is_cancelled_or_too_la
             card(page, "oldest").get_by_role("link").click()
         assert "oldest/model.safetensors" in zipfile.ZipFile(download.value.path()).namelist()
 
+        listed.get_by_role("button", name="Upload").first.click()  # Nine more exports lie between it and the question.
+        expect(page.get_by_role("button", name="Upload it")).to_be_in_viewport()
         press(page, "Upload oldest")
         expect(page.get_by_text("Upload oldest", exact=True)).to_be_in_viewport()
         type_in(page, "Repository", "me/mine")

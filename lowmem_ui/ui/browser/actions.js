@@ -27,6 +27,13 @@
         twin?.focus({ preventScroll: true });
     }).observe(page, { childList: true, subtree: true });
 
+    // A question about an export comes into view, however far down the list it is. The style sheet's `sticky` does not
+    // see to that inside a host's scrolling boxes. Gradio may build the tab only when it is first opened.
+    const revealed = new ResizeObserver(([{ target }]) => target.innerText.trim() && target.scrollIntoView({ block: "nearest" }));
+    page.addEventListener("click", (event) => {
+        if (event.target.closest("#lowmem-exports button[data-verb]")) revealed.observe(page.querySelector("#lowmem-export-actions"));
+    });
+
     // Gradio has no event for "the user has settled on a value". The browser's own `change` is that, whether it comes
     // from the pointer, an arrow key, Enter or leaving the box.
     const timers = {};
