@@ -77,13 +77,19 @@ def _fetch_small_files(name: str, revision: str | None) -> tuple[Path, list[str]
     files, cache = [file.rfilename for file in info.siblings or []], downloads.cache_of(name)
     if "config.json" not in files:
         return cache, files
-    for file in files:
-        if any(fnmatch(file, pattern) for pattern in ("model.safetensors.index.json", *COMPANION_PATTERNS)):
-            hf.hf_hub_download(name, file, revision=info.sha, cache_dir=cache)
+    patterns = ("model.safetensors.index.json", *COMPANION_PATTERNS)
+    companions = [file for file in files if any(fnmatch(file, pattern) for pattern in patterns)]
+    for file in companions:
+        hf.hf_hub_download(name, file, revision=info.sha, cache_dir=cache)
     # config.json comes last, since a snapshot that has it is assumed to have the other small files.
     folder = Path(hf.hf_hub_download(name, "config.json", revision=revision, cache_dir=cache)).parent
     if folder.name == info.sha:
         _link_unchanged_weights(folder, info.siblings or [])
+        return folder, files
+    # The listing is of another commit than the files: one was made just now, or a mirror's listing is out of date.
+    for file in companions:
+        with contextlib.suppress(hf_errors.EntryNotFoundError):
+            hf.hf_hub_download(name, file, revision=folder.name, cache_dir=cache)
     return folder, files
 
 

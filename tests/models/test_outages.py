@@ -135,6 +135,13 @@ def test_a_downloaded_model_outlives_its_repository_and_a_newer_revision_that_ne
     assert find_base(NAME) == base
 
 
+def test_a_listing_that_is_out_of_date_still_leaves_the_tokenizer_beside_the_config(hub):
+    hub.listed_commit = "e" * 40
+    base = download()
+    assert base.revision == hub.commit
+    assert {"config.json", "tokenizer.json", "model.safetensors"} <= {path.name for path in base.folder.iterdir()}
+
+
 def test_small_files_that_arrived_only_in_part_are_not_taken_for_all(hub):
     hub.interfere = lambda method, path: (400, b"") if "tokenizer.json" in path else None
     with pytest.raises(api.InputError, match="cannot be reached"):

@@ -27,6 +27,7 @@ class Hub(ThreadingHTTPServer):
         self.sent = []  # (file, first byte, number of bytes) of each download.
         self.token, self.repos, self.blobs = "hf_secret0token", {}, {}  # Each repo: whether private, and its files.
         self.commit = secrets.token_hex(20)  # What is known of a commit is kept, so no two Hubs may share one.
+        self.listed_commit = None  # A listing that is out of date names another commit than the files come from.
         self.refusals = {}  # By method and file: the statuses of the next answers.
         self.fails_after = None  # Weights are cut off at this byte, and then not served at all.
         # Given a request's method and path, it may return a status, a body and headers to answer with, or HANG_UP.
@@ -116,7 +117,8 @@ class _Handler(BaseHTTPRequestHandler):
             for each in (each for each in siblings if each["rfilename"].endswith(".safetensors")):
                 checksum = hashlib.sha256((folder / each["rfilename"]).read_bytes()).hexdigest()
                 each["lfs"] = {"sha256": checksum, "size": each["size"], "pointerSize": 1}
-            return self._json({"id": name, "sha": self.server.commit, "siblings": siblings})
+            commit = self.server.listed_commit or self.server.commit
+            return self._json({"id": name, "sha": commit, "siblings": siblings})
         if refusals := self.server.refusals.get((self.command, file)):
             return self._answer(refusals.pop(), b"")
         if name in self.server.gated and self.headers.get("Authorization") != f"Bearer {self.server.token}":
@@ -172,7 +174,10 @@ class _Handler(BaseHTTPRequestHandler):
         if not path.exists():
             return self._answer(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": self.server.commit})
         content = path.read_bytes()
-        headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": self.server.commit}
+        asked = re.search(r"/resolve/([0-9a-f]{40})/", self.path)
+        is_listed = asked and asked[1] == self.server.listed_commit
+        commit = self.server.listed_commit if is_listed else self.server.commit
+        headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": commit}
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         wanted = None if self.server.ignores_ranges else wanted
         first, stop = (int(wanted[1]), int(wanted[2] or len(content)) + 1) if wanted else (0, len(content))
