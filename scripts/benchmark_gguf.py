@@ -1,8 +1,9 @@
-"""What a GGUF export keeps, by readers that are not ours: python -m scripts.benchmark_gguf gain|importance RUN
+"""What a GGUF export keeps, by readers that are not ours: python -m scripts.benchmark_gguf gain|importance|step RUN
 
 `gain` takes a run whose base is a GGUF file. Stock transformers reads the source and the default export, and
 llama.cpp's server runs the source with and without the GGUF adapter. `importance` compares a run's Q4_K_M with
 llama-quantize's plain one. Both score the run's held-out rows, and need llama.cpp's programs on PATH.
+`step` takes a GGUF of SmolLM2-1.7B-Instruct in place of a run, and times a training step on it beside one in NF4.
 """
 
 import argparse
@@ -25,6 +26,8 @@ import transformers
 from lowmem_ui import api
 from lowmem_ui.data.tokens.rows import HELD_OUT, IGNORED, Row, RowFile
 from lowmem_ui.runs.folder import RunFolder, find_run
+from scripts.benchmark.__main__ import measure
+from scripts.benchmark.cases import CASES, model_folder, rows_of
 
 
 def stock_model(path: Path) -> Any:
@@ -105,13 +108,30 @@ def importance(run: RunFolder, rows: list[Row], scratch: Path, base: str | None)
     print(f"KL over {len(expected)} tokens: ours {guided:.4f}, plain {plain:.4f}; {1 - guided / plain:.1%} less.")
 
 
+def step(gguf: str, rounds: int) -> None:
+    folders = {"streamed": gguf, "nf4": str(model_folder(CASES["nf4"], Path()))}
+    request = {"side": "Ours", "rows": rows_of(CASES["nf4"], "")}
+    results = [
+        [measure({**request, "case": case, "folder": folder}, is_ours=True) for case, folder in folders.items()]
+        for _ in range(rounds)
+    ]
+    for name, side in zip(("GGUF", "NF4"), zip(*results, strict=True), strict=True):
+        print(f"{name}: {[round(each['speed'], 1) for each in side]} tokens/s in {side[-1]['bytes'] / 1e9:.2f} GB.")
+    ratio = statistics.median(nf4["speed"] / ours["speed"] for ours, nf4 in results)
+    print(f"A step on the GGUF takes {ratio:.2f} times as long.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["gain", "importance"])
+    parser.add_argument("part", choices=["gain", "importance", "step"])
     parser.add_argument("run")
+    parser.add_argument("--rounds", type=int, default=3, help="For step: how often each side is timed.")
     parser.add_argument("--base", help="For importance: the 16-bit model to merge into, if the run had another.")
     parser.add_argument("--rows-of", help="Another run on the same tokenizer, whose held-out rows are scored too.")
     options = parser.parse_args()
+    if options.part == "step":
+        step(options.run, options.rounds)
+        return
     files = [RowFile(find_run(name).data / HELD_OUT) for name in filter(None, [options.run, options.rows_of])]
     rows = [row for file in files for row in file.stream(range(len(file)))]
     with tempfile.TemporaryDirectory() as scratch:
