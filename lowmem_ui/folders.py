@@ -31,6 +31,14 @@ def exports() -> Path:
     return home() / "exports"
 
 
+def answers() -> Path:
+    return home() / "answers"
+
+
+def corrections() -> Path:
+    return home() / "corrections"
+
+
 def trials() -> Path:
     return cache() / "trials"
 
@@ -51,6 +59,11 @@ def checked_name(name: str) -> str:
     ):
         raise InputError(f'"{name[:80]}" cannot be a name. Use up to 80 letters, digits, spaces and dashes.')
     return name
+
+
+def as_name(text: str, most: int = 64) -> str:
+    """Return the start of a text, with hyphens for whatever a folder's name should not hold."""
+    return re.sub(r"[^\w.]+", "-", text)[:most].strip("-.") or "run"
 
 
 def cache() -> Path:

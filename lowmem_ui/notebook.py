@@ -19,7 +19,7 @@ from lowmem_ui.runs import backup as backups
 from lowmem_ui.runs.folder import RunFolder, find_run, is_run
 from lowmem_ui.runs.status import read_overview
 from lowmem_ui.settings.schema import DECIDED_BY_DATA, Recipe, backup_seconds
-from lowmem_ui.ui.drawing import machine, results
+from lowmem_ui.ui.drawing import answers, machine, results
 from lowmem_ui.ui.drawing import run as drawing
 from lowmem_ui.ui.drawing.html import bar, message, quiet
 from lowmem_ui.version import VERSION
@@ -125,7 +125,7 @@ def chat(source: PathLike, prompt: str, **options: Any) -> str:
     output, answer = _Output(), ""
     for reply in api.chat(source, prompt, **{"with_base": True, **options}):
         answer = reply["tuned"]
-        output.show(results.transcript([{"prompt": prompt, **reply}]))
+        output.show(answers.transcript([{"prompt": prompt, "title": "Tuned", **reply}]))
     return answer
 
 

@@ -131,3 +131,8 @@ def comparison_in_words(comparison: Mapping[str, Any]) -> dict[str, list[str]]:
 def diagnosis_in_words(diagnosis: Mapping[str, Any]) -> str:
     facts = [f"{name}: {value}" for name, value in diagnosis["facts"].items()]
     return "\n".join([*facts, "", *([f"Problem: {each}" for each in diagnosis["problems"]] or ["No problems found."])])
+
+
+def answered_in_words(answered: Mapping[str, Any]) -> str:
+    speed = f", at {answered['tokens_per_second']:,.1f} tokens/s" if answered["tokens_per_second"] else ""
+    return f"Answered {counted(answered['num_answered'], 'prompt')}{speed}."

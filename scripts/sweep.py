@@ -28,13 +28,13 @@ from lowmem_ui.settings.schema import Recipe
 from lowmem_ui.worker import self_check
 from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.model.adapter import Adapter
-from lowmem_ui.worker.model.shrink import VOCAB_SIZE, tiny_config
+from lowmem_ui.worker.model.shrink import VOCAB_SIZE, random_model, tiny_config
 from lowmem_ui.worker.model.skeleton import Skeleton, model_loader
 from lowmem_ui.worker.model.streamed import StreamedModel
 from lowmem_ui.worker.train import optimizer
 from lowmem_ui.worker.train.checkpoint import State
 from lowmem_ui.worker.train.step import Stepper
-from tests.support import engine, exports, stock
+from tests.support import engine, exports, generating, stock
 
 Kind = Literal["exact", "refused", "wrong", "crashed", "not decoder-only", "not built"]
 FAMILIES = sorted([*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "llava", "mistral3"])
@@ -100,7 +100,7 @@ def save_tiny(family: str, folder: Path, **changes: Any) -> bool:
 
 
 def _save(config: Any, folder: Path) -> bool:
-    self_check.random_model(config).save_pretrained(folder)
+    random_model(config).save_pretrained(folder)
     model, input_ids = _load(folder), torch.arange(3, 23)[None]
     with torch.no_grad():
         whole, part = (model(input_ids=ids, use_cache=False).logits[:, :12] for ids in (input_ids, input_ids[:, :12]))
@@ -143,7 +143,21 @@ def _errors(folder: Path, batching: Batching) -> dict[str, float]:
         "loss": abs(loss / expected.item() - 1),
         "gradients": stock.distance(engine.gradients_of(stepper), stock.gradients(tuned)),
         "merge": stock.distance(*logits),
+        **_answer_errors(folder, tuned),
     }
+
+
+def _answer_errors(folder: Path, tuned: Any) -> dict[str, float]:
+    """The share of greedy answers that differ from stock `generate`'s, in a tight batch of tuned and base rows."""
+    prompts = generating.random_prompts(VOCAB_SIZE)
+    try:
+        expected = [generating.stock_answer(model, prompt) for model in (tuned, _load(folder)) for prompt in prompts]
+    except Exception:  # transformers cannot generate with this copy, so there is nothing to compare with.
+        return {}
+    loaded = generating.load(folder, {"tuned": folder.with_name("adapter")}, limits=generating.TIGHT)
+    found = generating.answers(loaded, [(prompt, name) for name in ("tuned", None) for prompt in prompts])
+    share = sum(ours != theirs for ours, theirs in zip(found, expected, strict=True)) / len(found)
+    return {"answers" if loaded.generator.can_batch else "plain answers": share}
 
 
 def _one_line(error: Exception) -> str:
@@ -156,6 +170,16 @@ def _table(verdicts: dict[str, Verdict]) -> str:
     for kind in ("exact", "refused", "wrong", "crashed", "not built", "not decoder-only"):
         families = [family for family, verdict in verdicts.items() if verdict.kind == kind]
         lines.append(f"| {kind} | {len(families)} | {', '.join(families)} |")
+    exact = {family: verdict.detail for family, verdict in verdicts.items() if verdict.kind == "exact"}
+    plain = [family for family, detail in exact.items() if "plain answers" in detail]
+    unjudged = [family for family, detail in exact.items() if "answers" not in detail]
+    lines += [
+        "",
+        f"Of the exact ones, {len(plain)} [generate by the plain path](answers.md#the-generator): {', '.join(plain)}.",
+    ]
+    lines += [f"Stock `generate` fails on the copies of {', '.join(unjudged)}, so their answers are unchecked."] * bool(
+        unjudged
+    )
     return "\n".join(lines) + "\n"
 
 

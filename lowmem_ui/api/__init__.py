@@ -4,6 +4,7 @@ Calls take and return plain data. Input that cannot be used raises `InputError`;
 Only the names in `__all__` are public, and only from this module.
 """
 
+from lowmem_ui.api.answering import answer
 from lowmem_ui.api.chatting import chat
 from lowmem_ui.api.choosing import presets, save_preset
 from lowmem_ui.api.exporting import export, push
@@ -32,6 +33,7 @@ from lowmem_ui.errors import InputError, JobError
 __all__ = [
     "InputError",
     "JobError",
+    "answer",
     "back_up",
     "chat",
     "compare",

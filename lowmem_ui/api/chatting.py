@@ -5,14 +5,15 @@ import threading
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, TypedDict, cast
 
-from lowmem_ui import jobs
+from lowmem_ui import folders, jobs, system
 from lowmem_ui.errors import InputError
 from lowmem_ui.folders import PathLike
 from lowmem_ui.hardware.libraries import require_quantiser
 from lowmem_ui.models.formats import stored_quantisation
 from lowmem_ui.plan.devices import require_devices
 from lowmem_ui.protocol import Notice, Progressed, Result
-from lowmem_ui.runs.chat_requests import ANSWER, LOAD, ChatModels, Question
+from lowmem_ui.runs.answers import json_line
+from lowmem_ui.runs.chat_requests import ANSWER, LOAD, ChatModels, Question, Reasoned
 from lowmem_ui.runs.checkpoints import ADAPTER_WEIGHTS
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.trained import Trained, find_trained
@@ -26,6 +27,7 @@ class Reply(TypedDict):
     tuned: str  # The answer so far.
     base: str
     beside: str
+    reasoned: dict[str, Reasoned]  # For each of those three that began by thinking, its reasoning and its answer.
     activity: str  # What is happening, until the first token arrives.
     tokens_per_second: float | None
     advice: str
@@ -41,30 +43,61 @@ def chat(
     base: str | None = None,
     max_tokens: int | str = 256,
     temperature: float | str = 0,
+    compute: str | None = None,
     **budget: Any,
 ) -> Generator[Reply, None, None]:
     """Yield the growing answer to a prompt or a list of messages. `source` is a run, a checkpoint or a PEFT folder.
 
-    A temperature of 0 gives the likeliest answer. The budget is the run's own, except for what is given here.
+    A temperature of 0 gives the likeliest answer, and "auto" samples as the model's makers advise. `compute="fp32"`
+    gives exactly the answers of transformers. The budget is the run's own, except for what is given here.
     `beside` is a second adapter of the same model, which answers too. `strength` scales the first, as in an export.
     An assistant message may have `base` and `beside` fields, which those two models see in place of its content.
     """
     messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
     if not messages or not messages[-1]["content"].strip():
         raise InputError("There is nothing to answer. Give a prompt.")
-    answering = parse(ChatSettings, {"max_tokens": max_tokens, "temperature": temperature})
+    answering = parse(ChatSettings, {"max_tokens": max_tokens, "temperature": temperature, "compute": compute})
     trained = find_trained(source, base)
     other = find_trained(beside, base) if beside else None
     if other and (other.base.revision, other.quant) != (trained.base.revision, trained.quant):
         raise InputError(f"{trained.name} and {other.name} were trained on different weights. Chat with each in turn.")
-    own = RunFolder(trained.run).read_budget() if trained.run else Budget()
-    limits = parse(Budget, own.model_dump() | {name: value for name, value in budget.items() if value is not None})
-    if budget.get("devices") is not None:
-        require_devices(limits)
+    limits = budget_for(trained, budget)
     require_quantiser(trained.quant, stored_quantisation(trained.base.config))
     strength = parse(Export, {"strength": strength}).strength
-    request = Question(messages=messages, with_base=with_base, strength=strength, **answering.model_dump())
-    return loaded.replies([trained, other] if other else [trained], limits, request)
+    settings = answering.model_dump(exclude={"compute"})
+    models = ChatModels(adapters=[trained, other] if other else [trained], budget=limits, compute=answering.compute)
+    return loaded.replies(models, Question(messages=messages, with_base=with_base, strength=strength, **settings))
+
+
+def save_correction(
+    source: PathLike, messages: Sequence[dict[str, str]], answer: str, *, base: str | None = None
+) -> str:
+    """Add a chat with its right answer to the adapter's file of corrections, and return that file.
+
+    Only that answer is learned from it, and not the earlier ones.
+    """
+    if not answer.strip():
+        raise InputError("The answer is empty. Write what the model should have said.")
+    trained = find_trained(source, base)
+    chat: list[dict[str, Any]] = [{"role": "system", "content": text} for text in [trained.system_prompt()] if text]
+    for each in messages:
+        chat.append(
+            {"role": each["role"], "content": each["content"]} | ({"weight": 0} if each["role"] == "assistant" else {})
+        )
+    path = folders.corrections() / f"{folders.as_name(trained.name)}.jsonl"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    earlier = path.read_bytes().rstrip() + b"\n" if path.exists() else b""
+    system.write_file(path, earlier + json_line({"messages": [*chat, {"role": "assistant", "content": answer}]}))
+    return str(path)
+
+
+def budget_for(trained: Trained | None, given: dict[str, Any]) -> Budget:
+    """Return the budget of the adapter's run, except for what is given."""
+    own = RunFolder(trained.run).read_budget() if trained and trained.run else Budget()
+    budget = parse(Budget, own.model_dump() | {name: value for name, value in given.items() if value is not None})
+    if given.get("devices") is not None:
+        require_devices(budget)
+    return budget
 
 
 class _Loaded:
@@ -77,15 +110,15 @@ class _Loaded:
         self._turn = threading.Lock()
         self._idle: threading.Timer | None = None
 
-    def replies(self, adapters: list[Trained], budget: Budget, request: Question) -> Generator[Reply, None, None]:
+    def replies(self, models: ChatModels, request: Question) -> Generator[Reply, None, None]:
         waiting = "Waiting for another answer"
-        reply = Reply(tuned="", base="", beside="", activity=waiting, tokens_per_second=None, advice="")
+        reply = Reply(tuned="", base="", beside="", reasoned={}, activity=waiting, tokens_per_second=None, advice="")
         while not self._turn.acquire(timeout=0.5):
             yield reply
         try:
-            subject = (adapters, budget, [(each.adapter / ADAPTER_WEIGHTS).stat().st_mtime_ns for each in adapters])
+            subject = (models, [(each.adapter / ADAPTER_WEIGHTS).stat().st_mtime_ns for each in models.adapters])
             if subject != self._subject or not (self.process and self.process.is_alive()):
-                for activity in self._load(adapters, budget):
+                for activity in self._load(models):
                     yield {**reply, "activity": activity}
                 self._subject = subject
             assert self.process
@@ -98,7 +131,7 @@ class _Loaded:
                         or "Streamed layers make this slow. A GGUF export answers far more quickly." * is_slow
                     )
                     reply = cast(Reply, {**reply, **answers["texts"], "activity": "", "advice": advice})
-                    reply["tokens_per_second"] = answers["tokens_per_second"]
+                    reply["reasoned"], reply["tokens_per_second"] = answers["reasoned"], answers["tokens_per_second"]
                     yield reply
         finally:
             self._wait_idly()
@@ -110,14 +143,14 @@ class _Loaded:
             self._close()
             self._turn.release()
 
-    def _load(self, adapters: list[Trained], budget: Budget) -> Iterator[str]:
+    def _load(self, models: ChatModels) -> Iterator[str]:
         self._close()
         yield "Loading the model"
         self.process, self._warning = jobs.Process(LOAD.module, LOAD.title), ""
         with contextlib.ExitStack() as stack:
-            held = [stack.enter_context(each.held()) for each in adapters]
+            held = [stack.enter_context(each.held()) for each in models.adapters]
             stack.push(lambda failure, *_: self._close() if failure else None)  # A half-loaded model holds memory.
-            for message in self.process.ask(LOAD, ChatModels(adapters=held, budget=budget)):
+            for message in self.process.ask(LOAD, models.model_copy(update={"adapters": held})):
                 if isinstance(message, Progressed):
                     yield phase_in_words(vars(message))
                 elif isinstance(message, Notice):

@@ -6,7 +6,17 @@ from pathlib import Path
 
 from lowmem_ui import folders
 from lowmem_ui.api import *
+from lowmem_ui.api.answering import (
+    answer_rows,
+    answer_table,
+    answered,
+    answerings,
+    resume_answering,
+    start_answering,
+    stop_answering,
+)
 from lowmem_ui.api.browsing import browse
+from lowmem_ui.api.chatting import save_correction
 from lowmem_ui.api.checkup import check_machine
 from lowmem_ui.api.describing import command_line, fields, offers, outlook, rows_of, used
 from lowmem_ui.api.exporting import (
@@ -56,9 +66,10 @@ _LOG_BYTES = 6000
 
 
 def glance() -> Glance:
-    runs, problems = listing.summaries()
+    (runs, problems), answering = listing.summaries(), answerings()
     return {
-        "gauge": gauge_beside([run for run in runs if run["is_live"]]),
+        "gauge": gauge_beside([*(run for run in runs if run["is_live"]), *answering]),
+        "answerings": answering,
         "hub_wait": current_wait(),
         "runs": runs,
         "problems": problems,

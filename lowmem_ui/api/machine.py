@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 from lowmem_ui import folders, system
+from lowmem_ui.api.answering import answerings
 from lowmem_ui.api.checkup import check_machine
 from lowmem_ui.exports.pipeline import OnProgress
 from lowmem_ui.hardware import readings
@@ -30,7 +31,7 @@ class Gauge(TypedDict):
 
 def gauge() -> Gauge:
     """Return the current use of VRAM, RAM and disk. "Ours" is this process, its jobs and all live runs' workers."""
-    return gauge_beside(live_statuses())
+    return gauge_beside([*live_statuses(), *answerings()])
 
 
 def gauge_beside(live: Sequence[Mapping[str, Any]]) -> Gauge:

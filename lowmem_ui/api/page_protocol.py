@@ -6,6 +6,7 @@ Arguments and results are plain data, so that they can cross that pipe. The page
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, Protocol, TypedDict
 
+from lowmem_ui.api.answering import Answered, AnsweringStatus
 from lowmem_ui.api.browsing import Listing, Wanted
 from lowmem_ui.api.chatting import Reply
 from lowmem_ui.api.checkup import Checkup
@@ -15,6 +16,7 @@ from lowmem_ui.api.trials import Trial
 from lowmem_ui.data.row_index import FoundRows
 from lowmem_ui.exports.background import ExportStatus
 from lowmem_ui.exports.pipeline import ExportPlan
+from lowmem_ui.runs.answers import Format
 from lowmem_ui.runs.comparing import Comparison
 from lowmem_ui.runs.listing import RunSummary
 from lowmem_ui.runs.status import Overview, Status
@@ -25,6 +27,7 @@ class Glance(TypedDict):
     """What every poll needs, from one reading of the runs."""
 
     gauge: Gauge
+    answerings: list[AnsweringStatus]
     hub_wait: str  # Why a request is waiting for the Hub, if one is.
     runs: list[RunSummary]
     problems: list[str]  # An error message for each run that cannot be read.
@@ -87,6 +90,15 @@ class PageApi(Protocol):
 
     # Chat and export
     def chat(self, source: str, messages: Sequence[dict[str, str]], **options: Any) -> Generator[Reply, None, None]: ...
+    def save_correction(
+        self, source: str, messages: Sequence[dict[str, str]], answer: str, *, base: str | None
+    ) -> str: ...
+    def start_answering(self, source: str, data: str, **options: Any) -> str: ...
+    def stop_answering(self, folder: str) -> None: ...
+    def resume_answering(self, folder: str) -> None: ...
+    def answered(self, folder: str) -> Answered: ...
+    def answer_rows(self, folder: str, start: int, count: int) -> list[dict[str, str]]: ...
+    def answer_table(self, folder: str, kind: Format) -> Iterator[bytes]: ...
     def programs(self) -> dict[str, str]: ...
     def export_plan(self, source: str, **options: Any) -> ExportPlan: ...
     def start_export(self, source: str, **options: Any) -> str: ...

@@ -14,9 +14,9 @@ from lowmem_ui.cli.flags import with_settings
 from lowmem_ui.exports.destinations import PROGRAMS
 from lowmem_ui.extension import install
 from lowmem_ui.runs.status import all_statuses
-from lowmem_ui.settings.schema import Budget, Export, Recipe
+from lowmem_ui.settings.schema import READING_SETTINGS, Budget, Export, Recipe
 from lowmem_ui.version import VERSION
-from lowmem_ui.words import backup_in_words, diagnosis_in_words
+from lowmem_ui.words import answered_in_words, backup_in_words, diagnosis_in_words
 
 app = typer.Typer(
     help="Fine-tune language models that are larger than your memory.",
@@ -260,18 +260,42 @@ def chat(
     base: flags.OtherBase = None,
     max_tokens: flags.MaxTokens = "256",
     temperature: flags.Temperature = "0",
+    compute: flags.Compute = None,
     **settings: Any,
 ) -> None:
     """Talk to what was trained."""
     options = {"with_base": with_base, "beside": beside, "strength": strength, "base": base, **settings}
-    options |= {"max_tokens": max_tokens, "temperature": temperature}
+    options |= {"max_tokens": max_tokens, "temperature": temperature, "compute": compute}
     messages = []
     for question in display.questions() if prompt is None else [prompt]:
         messages.append({"role": "user", "content": question})
         reply = display.show_reply(api.chat(source, messages, **options))
-        messages.append(
-            {"role": "assistant", "content": reply["tuned"], "base": reply["base"], "beside": reply["beside"]}
-        )
+        said = {"tuned": reply["tuned"], "base": reply["base"], "beside": reply["beside"]}
+        said |= {side: parts["answer"] for side, parts in reply["reasoned"].items()}
+        messages.append({"role": "assistant", "content": said.pop("tuned"), **said})
+
+
+@_using()
+@with_settings(Budget, of_recipe=READING_SETTINGS)
+def answer(
+    source: Annotated[str, typer.Argument(help="A run, a checkpoint, a PEFT adapter folder, or any model.")],
+    data: Annotated[list[str], typer.Option(help="Prompts, one a line, or any data that training reads.")],
+    out: Annotated[str | None, typer.Option(help="A .jsonl or .csv file. Default: one in the answers folder.")] = None,
+    with_base: Annotated[bool, typer.Option("--with-base", help="Add the base model's answers.")] = False,
+    base: flags.OtherBase = None,
+    max_tokens: flags.MaxTokens = "256",
+    temperature: flags.Temperature = "0",
+    compute: flags.Compute = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Begin anew, and replace the file in --out.")] = False,
+    as_json: flags.Json = False,
+    **settings: Any,
+) -> None:
+    """Answer a file of prompts. Ctrl-C stops it, and the same command goes on from the answers so far."""
+    settings |= {"max_tokens": max_tokens, "temperature": temperature, "compute": compute, "overwrite": overwrite}
+    with display.showing_phases() as on_progress:
+        result = api.answer(source, data, out, with_base=with_base, base=base, on_progress=on_progress, **settings)
+    print(*result["warnings"], answered_in_words(result), sep="\n", file=sys.stderr)
+    print(json.dumps(result) if as_json else result["out"])
 
 
 @_using()

@@ -1,14 +1,14 @@
 """The flags that several commands share. Flags for settings, and their help, come from the pydantic models."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeVar
 
 import typer
 from pydantic import BaseModel
 
 from lowmem_ui.settings import presets
-from lowmem_ui.settings.schema import BackupSettings, ChatSettings, Export
+from lowmem_ui.settings.schema import BackupSettings, ChatSettings, Export, Recipe
 
 Model = Annotated[
     str | None, typer.Option(help="A Hub name, a folder, a .gguf file, ollama:NAME:TAG, or owner/repo:Q4_K_M.")
@@ -34,6 +34,7 @@ BackupMinutes = Annotated[
 ]
 MaxTokens = Annotated[str, typer.Option(help=ChatSettings.model_fields["max_tokens"].description, metavar="VALUE")]
 Temperature = Annotated[str, typer.Option(help=ChatSettings.model_fields["temperature"].description, metavar="VALUE")]
+Compute = Annotated[str | None, typer.Option(help=ChatSettings.model_fields["compute"].description, metavar="VALUE")]
 Strength = Annotated[str, typer.Option(help=Export.model_fields["strength"].description, metavar="VALUE")]
 Detach = Annotated[bool, typer.Option("--detach", help="Return once the run has started.")]
 Public = Annotated[bool, typer.Option("--public", help="Let anyone see the Hub repository.")]
@@ -41,7 +42,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
 
-def with_settings(*kinds: type[BaseModel]) -> Callable[[_Command], _Command]:
+def with_settings(*kinds: type[BaseModel], of_recipe: Sequence[str] = ()) -> Callable[[_Command], _Command]:
     """Return a decorator that gives a command's `**settings` a flag for each field of these pydantic models.
 
     Values arrive as the strings that the user typed, or as None; the models parse them later.
@@ -50,7 +51,8 @@ def with_settings(*kinds: type[BaseModel]) -> Callable[[_Command], _Command]:
     def decorate(command: _Command) -> _Command:
         signature = inspect.signature(command)
         own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
-        flags = [_flag(kind, name) for kind in kinds for name in kind.model_fields]
+        flags = [_flag(Recipe, name, "Data") for name in of_recipe]
+        flags += [_flag(kind, name, kind.__name__) for kind in kinds for name in kind.model_fields]
         command.__signature__ = signature.replace(parameters=[*own, *flags])  # type: ignore[attr-defined]
         command.__annotations__.update({flag.name: flag.annotation for flag in flags})
         return command
@@ -58,9 +60,9 @@ def with_settings(*kinds: type[BaseModel]) -> Callable[[_Command], _Command]:
     return decorate
 
 
-def _flag(kind: type[BaseModel], name: str) -> inspect.Parameter:
+def _flag(kind: type[BaseModel], name: str, panel: str) -> inspect.Parameter:
     field = kind.model_fields[name]
     default = "" if field.default is None else f" Default: {field.default}."
-    option = typer.Option(help=f"{field.description}{default}", metavar="VALUE", rich_help_panel=kind.__name__)
+    option = typer.Option(help=f"{field.description}{default}", metavar="VALUE", rich_help_panel=panel)
     annotation: Any = Annotated[str | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -13,10 +13,12 @@ import numpy as np
 
 from lowmem_ui import jobs, system
 from lowmem_ui.data import mixing, row_index
+from lowmem_ui.data.findings import Findings
 from lowmem_ui.data.pipeline import Pipeline, split
 from lowmem_ui.data.preview import Preview, Tally, length_of, stretches_of, titled_sides
-from lowmem_ui.data.requests import COLUMNS, EXAMPLES, INDEX, SPEAKERS, SURVEY, DataRequest, Survey
+from lowmem_ui.data.requests import COLUMNS, EXAMPLES, INDEX, PROMPTS, SPEAKERS, SURVEY, DataRequest, Survey
 from lowmem_ui.data.shapes.examples import Example, Examples, sides_of
+from lowmem_ui.data.shapes.prompts import Prompt, Prompts
 from lowmem_ui.data.tokens import sample_prompts
 from lowmem_ui.data.tokens.rows import HELD_OUT, TRAINING, Row, RowFile, write_rows
 from lowmem_ui.errors import InputError
@@ -56,6 +58,14 @@ def _examples(request: DataRequest, send: jobs.Send[Example]) -> None:
     for _, example in pipeline.examples(reader):
         send(Result(example))
     for warning in pipeline.warnings() + reader.warnings():
+        send(Notice(warning))
+
+
+def _prompts(request: DataRequest, send: jobs.Send[Prompt]) -> None:
+    reader = Prompts(request.files, request.recipe, findings := Findings())
+    for prompt in reader.prompts():
+        send(Result(prompt))
+    for warning in findings.warnings() + reader.warnings():
         send(Notice(warning))
 
 
@@ -225,6 +235,7 @@ if __name__ == "__main__":
     jobs.serve(
         SURVEY.handler(_survey),
         EXAMPLES.handler(_examples),
+        PROMPTS.handler(_prompts),
         COLUMNS.handler(_columns),
         SPEAKERS.handler(_speakers),
         INDEX.handler(_index),

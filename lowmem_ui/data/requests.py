@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from lowmem_ui.data.preview import Preview
 from lowmem_ui.data.shapes.examples import Example
+from lowmem_ui.data.shapes.prompts import Prompt
 from lowmem_ui.jobs import Job
 from lowmem_ui.models.base import Base
 from lowmem_ui.settings.schema import Recipe
@@ -36,6 +37,7 @@ class Survey(TypedDict):
 
 SURVEY: Job[DataRequest, Survey] = Job(*_JOB, DataRequest, "survey")
 EXAMPLES: Job[DataRequest, Example] = Job(*_JOB, DataRequest, "examples")
+PROMPTS: Job[DataRequest, Prompt] = Job(*_JOB, DataRequest, "prompts")
 COLUMNS: Job[DataRequest, list[str]] = Job(*_JOB, DataRequest, "columns")
 INDEX: Job[DataRequest, None] = Job(*_JOB, DataRequest, "index")  # It writes a row index to `store_in`.
 SPEAKERS: Job[DataRequest, dict[str, int]] = Job(*_JOB, DataRequest, "speakers")

@@ -1,10 +1,19 @@
-"""Builds the tokenizer for prompting a trained adapter. This imports transformers, so only jobs use it."""
+"""Turns chats into a model's prompts, and its tokens into text. This imports transformers, so only jobs use it."""
 
+import re
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
+from lowmem_ui.data.findings import Findings
 from lowmem_ui.data.tokens.adaptations import with_default_system
-from lowmem_ui.models.tokenizer import tokenizer_from
+from lowmem_ui.data.tokens.habits import THINK_TAGS
+from lowmem_ui.data.tokens.template import Template
+from lowmem_ui.models.tokenizer import end_tokens, special_ids, tokenizer_from
+from lowmem_ui.runs.chat_requests import Reasoned
 from lowmem_ui.runs.trained import Trained
+
+_OPENING_TOKENS = 16  # A prompt that opens a thought does so within this many of its last tokens.
 
 
 def tokenizer_of(trained: Trained) -> Any:
@@ -13,3 +22,41 @@ def tokenizer_of(trained: Trained) -> Any:
     if (prompt := trained.system_prompt()) and tokenizer.chat_template:
         tokenizer.chat_template = with_default_system(tokenizer.get_chat_template(), prompt)
     return tokenizer
+
+
+class Prompter:
+    def __init__(self, tokenizer: Any, generation_settings: Mapping[str, Any]) -> None:
+        self._tokenizer, self.generation_settings = tokenizer, generation_settings
+        self._template = Template(tokenizer, Findings()) if tokenizer.chat_template else None
+        self.end_tokens = end_tokens(tokenizer, generation_settings)
+
+    @classmethod
+    def of(cls, trained: Trained) -> "Prompter":
+        return cls(tokenizer_of(trained), trained.generation_settings())
+
+    def prompt(self, messages: list[Any], tools: Any = None) -> list[int]:
+        """Raises Unusable if the template refuses the chat. With no template, the last message is a text to go on."""
+        if not self._template:
+            return list(self._tokenizer.encode(messages[-1]["content"]))
+        text = self._template.render(messages, tools, to_prompt=True)
+        return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def text(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def reasoned(self, prompt: list[int], tokens: list[int]) -> Reasoned | None:
+        """Split what was written into its reasoning and its answer, or return None if it does not begin by thinking."""
+        habits = self._template and self._template.habits
+        opening, closing = map(str.strip, (habits and habits.markup_as_written) or THINK_TAGS)
+        written, ending = self._tokenizer.decode(tokens).lstrip(), self._tokenizer.decode(prompt[-_OPENING_TOKENS:])
+        if not (written.startswith(opening) or ending.rstrip().endswith(opening)):
+            return None
+        reasoning, _, answer = (
+            self._special.sub("", part) for part in written.removeprefix(opening).partition(closing)
+        )
+        return Reasoned(reasoning=reasoning.strip(), answer=answer.lstrip())
+
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        tokens = self._tokenizer.convert_ids_to_tokens(list(special_ids(self._tokenizer)))
+        return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))))

@@ -10,7 +10,8 @@ import numpy as np
 from lowmem_ui.hardware.devices.kind import Compute, DeviceKind
 from lowmem_ui.models.facts import ModelFacts
 from lowmem_ui.plan.batching import Batching, shares
-from lowmem_ui.plan.layout import Home, Layout, Pool
+from lowmem_ui.plan.generation import Demand, batch_bytes
+from lowmem_ui.plan.layout import BatchLimits, Home, Layout, Pool
 from lowmem_ui.plan.schedule import Schedule
 from lowmem_ui.settings.schema import Recipe
 
@@ -50,6 +51,7 @@ class Workload:
     heavy_steps: tuple[tuple[int, ...], ...]  # The lengths of a rank's rows in the steps with the most tokens.
     batching: Batching = field(default_factory=Batching)
     num_ranks: int = 1  # The ranks on this machine. They share the frozen weights that are in RAM, and nothing else.
+    demand: Demand | None = None  # If it is given, the work is to generate text, and not to train.
 
     @property
     def device_home(self) -> Pool:
@@ -130,6 +132,9 @@ def peak(workload: Workload, layout: Layout) -> Footprint:
         held[device] += (1 + layout.read_ahead) * facts.layer_bytes
     shared_bytes = layout.homes.count("ram") * facts.layer_bytes + (layout.head_home == "ram") * facts.head_bytes
     held["ram"] += (not workload.device.is_cpu) * STAGING_BYTES
+    if workload.demand and layout.batch:
+        held[device] += workload.demand.adapter_bytes + _batch_bytes(workload, layout, workload.demand, layout.batch)
+        return Footprint(round(held["ram"]), round(held["vram"]))
     held[layout.adapter_home] += 16 * facts.adapter_weights(workload.rank)
 
     hidden_bytes = layout.wave_tokens * facts.hidden_size * workload.value_bytes
@@ -148,14 +153,25 @@ def peak(workload: Workload, layout: Layout) -> Footprint:
     return Footprint(round(ram_bytes), round(held["vram"]))
 
 
-def cacheable_tokens(workload: Workload, layout: Layout, spare_bytes: int) -> int:
-    """Return how many tokens generation can cache between steps, using a step's working memory plus `spare_bytes`."""
+def batch_between_steps(workload: Workload, layout: Layout, spare_bytes: int, demand: Demand) -> BatchLimits:
+    """Return the largest batch that fits in a step's working memory plus `spare_bytes`, or else one with no cache."""
+    room = spare_bytes + max(_head_bytes(workload, layout), _layer_backward_bytes(workload, layout))
+    room += layout.kept_layers * kept_layer_bytes(workload, layout)
+    room += (layout.inputs_home == workload.device_home) * stored_input_bytes(workload, layout)
+    fitting = (
+        each for each in demand.candidates(workload.device) if _batch_bytes(workload, layout, demand, each) <= room
+    )
+    return next(fitting, BatchLimits(rows=1, cached_tokens=0, pass_tokens=0))
+
+
+def _batch_bytes(workload: Workload, layout: Layout, demand: Demand, limits: BatchLimits) -> float:
     facts = workload.facts
-    of_step = _layer_backward_bytes(workload, layout) + layout.kept_layers * kept_layer_bytes(workload, layout)
-    of_step += (layout.inputs_home == workload.device_home) * stored_input_bytes(workload, layout)
-    decoded = 2 * _decoded_bytes(workload, min(layout.block_weights, facts.largest_matrix_weights), facts.is_quantised)
-    each = facts.cached_width * workload.value_bytes + _graph_bytes_per_token(workload, layout)
-    return max(of_step + spare_bytes - decoded, 0) // each
+    of_head = min(facts.layer_bytes, facts.head_bytes) * facts.vocab_size // facts.head_bytes * facts.hidden_size
+    decoded = max(
+        _decoded_bytes(workload, min(layout.block_weights, facts.largest_matrix_weights), facts.is_quantised),
+        _decoded_bytes(workload, min(layout.block_weights, of_head), facts.is_head_quantised),
+    )
+    return _MARGIN * batch_bytes(facts, workload.value_bytes, demand, limits) + 2 * decoded
 
 
 def stored_input_bytes(workload: Workload, layout: Layout) -> int:

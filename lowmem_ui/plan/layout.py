@@ -10,6 +10,15 @@ HOMES: tuple[Home, ...] = ("vram", "ram", "disk")
 
 
 @dataclass(frozen=True)
+class BatchLimits:
+    """How much text is generated at once."""
+
+    rows: int
+    cached_tokens: int
+    pass_tokens: int  # The most tokens, of prompts and of answers, that go through the model in one pass.
+
+
+@dataclass(frozen=True)
 class Layout:
     """Where weights, adapter and activations are kept (their homes), and how much is computed at once."""
 
@@ -24,6 +33,7 @@ class Layout:
     logit_block: int  # The most logits that exist at once.
     read_ahead: bool
     snapshot: bool  # Whether to copy the training state in RAM, and save the copy while training goes on.
+    batch: BatchLimits | None = None  # A layout for generating has these, and no use for the settings of a step.
 
     @property
     def keeps_all_activations(self) -> bool:

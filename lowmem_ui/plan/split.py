@@ -60,6 +60,8 @@ def steady(machine_room: Footprint) -> Footprint:
 
 def choose(workload: Workload, room: Footprint) -> Layout | None:
     layouts = (_filled(workload, bare, room) for bare in _candidate_layouts(workload))
+    if workload.demand:
+        return min(filter(None, layouts), key=lambda layout: _generation_cost(workload, layout), default=None)
     best = min(filter(None, layouts), key=lambda layout: step_cost(workload, layout), default=None)
     return best and _with_extras(workload, best, room)
 
@@ -84,17 +86,11 @@ def step_cost(workload: Workload, layout: Layout) -> float:
     tokens = sum(workload.heavy_steps[0])
     num_waves = max(tokens / layout.wave_tokens, 1)
     layer_passes = 3 * facts.num_layers - layout.kept_layers
-    blocks_per_matrix = max(facts.largest_matrix_weights / layout.block_weights, 1)
-    per_call = (
-        _CALL_SECONDS * math.sqrt(blocks_per_matrix) + facts.layer_weights * workload.device.decode_seconds_per_weight
-    )
+    per_call = _call_seconds(workload, layout)
     arithmetic = 2 * tokens * facts.layer_weights / workload.device.flops
     computing = layer_passes * (arithmetic + max(tokens / layout.micro_batch_tokens, 1) * per_call)
 
-    rates = {"ram": _PCIE_BYTES_PER_SECOND, "disk": _DISK_BYTES_PER_SECOND}
-    away = {home: 2 * count * facts.layer_bytes for home, count in layout.split().items()}
-    away[layout.head_home] += facts.head_bytes
-    fetching = num_waves * sum(size / rates[home] for home, size in away.items() if size and home != device)
+    fetching = num_waves * _fetch_seconds(workload, layout, times_each_layer=2)
     hidden = min(computing, fetching) * 0.8 * layout.read_ahead
 
     inputs_bytes = 2 * tokens * facts.hidden_size * workload.value_bytes * facts.num_layers
@@ -103,9 +99,40 @@ def step_cost(workload: Workload, layout: Layout) -> float:
     return computing + fetching - hidden + storing + carried / _PCIE_BYTES_PER_SECOND
 
 
+def _generation_cost(workload: Workload, layout: Layout) -> float:
+    """Estimate the seconds that the passes cost apart from their arithmetic, which is the same in every layout."""
+    assert workload.demand and layout.batch
+    computing = workload.facts.num_layers * _call_seconds(workload, layout)
+    fetching = _fetch_seconds(workload, layout, times_each_layer=1)
+    hidden = min(computing, fetching) * 0.8 * layout.read_ahead
+    return workload.demand.num_passes(layout.batch) * (computing + fetching - hidden)
+
+
+def _call_seconds(workload: Workload, layout: Layout) -> float:
+    """Estimate what one call of a layer costs, however few its tokens."""
+    facts = workload.facts
+    blocks_per_matrix = max(facts.largest_matrix_weights / layout.block_weights, 1)
+    return (
+        _CALL_SECONDS * math.sqrt(blocks_per_matrix) + facts.layer_weights * workload.device.decode_seconds_per_weight
+    )
+
+
+def _fetch_seconds(workload: Workload, layout: Layout, *, times_each_layer: int) -> float:
+    rates = {"ram": _PCIE_BYTES_PER_SECOND, "disk": _DISK_BYTES_PER_SECOND}
+    away = {home: times_each_layer * count * workload.facts.layer_bytes for home, count in layout.split().items()}
+    away[layout.head_home] += workload.facts.head_bytes
+    return sum(size / rates[home] for home, size in away.items() if size and home != workload.device_home)
+
+
 def _candidate_layouts(workload: Workload) -> Iterator[Layout]:
     """Yield every candidate layout, each with all its frozen weights still on disk."""
-    places, blocks = workload.pools, workload.device.block_sizes
+    places, blocks, home = workload.pools, workload.device.block_sizes, workload.device_home
+    on_disk = spread_homes(workload.facts.num_layers, 0, 0)
+    if workload.demand:
+        batches = dict.fromkeys(workload.demand.candidates(workload.device))
+        for batch, (block, logits), ahead in itertools.product(batches, blocks, (True, False)):
+            yield Layout(on_disk, "disk", home, home, 0, 0, 0, block, logits, ahead, snapshot=False, batch=batch)
+        return
     input_homes: list[Home] = [*places, "disk"]
     sizes: dict[tuple[int, int], None] = {}
     for limit in _halvings(workload.device.largest_micro_batch, workload.longest_row):
@@ -114,7 +141,6 @@ def _candidate_layouts(workload: Workload) -> Iterator[Layout]:
     for (micro_batch, wave), adapter, inputs, (block, logits), ahead in itertools.product(
         sizes, places, input_homes, blocks, (True, False)
     ):
-        on_disk = spread_homes(workload.facts.num_layers, 0, 0)
         yield Layout(on_disk, "disk", adapter, inputs, wave, micro_batch, 0, block, logits, ahead, snapshot=False)
 
 
@@ -140,6 +166,9 @@ def _filled(workload: Workload, bare: Layout, room: Footprint) -> Layout | None:
     counts = {"vram": 0, "ram": 0}
     head_home: Home = "disk"
     for home in spare:
+        # Every token needs the head, in slices that are each fetched apart, so it goes first when generating.
+        if workload.demand and head_home == "disk" and spare[home] >= facts.head_bytes:
+            head_home, spare[home] = home, spare[home] - facts.head_bytes
         counts[home] = min(spare[home] // facts.layer_bytes, facts.num_layers - counts["vram"])
         # Each wave fetches the head once but a layer twice, so the head gets only the space that the layers leave.
         if head_home == "disk" and spare[home] - counts[home] * facts.layer_bytes >= facts.head_bytes:

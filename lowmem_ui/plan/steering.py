@@ -147,6 +147,8 @@ def describe_move(old: Layout | None, new: Layout) -> str:
         return "Moved " + " and ".join(
             f"{counted(targets.count(to), 'layer')} to {_NAMES[to]}" for to in dict.fromkeys(targets)
         )
+    if new.batch:
+        return f"Now answering up to {counted(new.batch.rows, 'prompt')} at a time"
     if new.kept_layers != old.kept_layers:
         return f"Now recomputing {counted(len(new.homes) - new.kept_layers, 'layer')} on the way back"
     return f"Now taking up to {counted(new.wave_tokens, 'token')} through the layers at a time"

@@ -291,7 +291,7 @@ def require_unambiguous_name(typed: folders.PathLike) -> None:
 def unused_path(model: str, data: str) -> Path:
     """Return a free path in the runs folder, named after the model and the data."""
     parts = (Path(model.strip("\"' ")).name, Path(data.strip("\"' ")).stem)
-    stem = "-".join(re.sub(r"[^\w.]+", "-", part)[:32].strip("-.") or "run" for part in parts)
+    stem = "-".join(folders.as_name(part, 32) for part in parts)
     return folders.unused(folders.runs(), stem)
 
 

@@ -8,10 +8,13 @@ class RunKind:
     worker: str  # A module that calls `runs.worker_process.serve`.
     waits_for_turn: bool = True  # Whether it queues for its device.
     has_ranks: bool = False  # Whether several devices can share its work, each with a worker.
+    goes_on_from: str = ""  # Where a new worker begins, if that is not a checkpoint.
+    kept_days: float = 1  # For how long one that has ended is listed. Training runs are kept for good.
 
 
 KINDS = {
     "training": RunKind("lowmem_ui.worker.train", has_ranks=True),
     # An export uses a card only if no run is using it, and so never has to wait.
     "export": RunKind("lowmem_ui.api.export_worker", waits_for_turn=False),
+    "answer": RunKind("lowmem_ui.worker.answer", goes_on_from="the answers so far", kept_days=30),
 }

@@ -106,7 +106,7 @@ class Supervisor:
             options |= leaner
             has_guessed |= bool(leaner) and death.is_unexplained
             place = "the newest checkpoint" if checkpoints.listed(self._run.checkpoints) else "the beginning"
-            text = f"{what}. Restarting from {place}{', with less memory' * bool(leaner)}."
+            text = f"{what}. Restarting from {self._kind.goes_on_from or place}{', with less memory' * bool(leaner)}."
             self._log.report(Notice(text, outcome.step))
             self._log.report(ActivityChanged("starting", "Restarting"))
 

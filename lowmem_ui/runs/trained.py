@@ -69,6 +69,11 @@ class Trained(BaseModel):
             of_base.pop(CHAT_TEMPLATE, None)  # The base's template file would override the adapter's template.
         return of_base | own
 
+    def own_companions(self) -> list[Path]:
+        """Return the files beside the adapter that say how it is prompted."""
+        paths = [*self.companions().values(), self.adapter / SYSTEM_PROMPT, self.adapter / GENERATION_CONFIG]
+        return [path for path in dict.fromkeys(paths) if path.is_relative_to(self.adapter) and path.is_file()]
+
     def system_prompt(self) -> str | None:
         path = self.adapter / SYSTEM_PROMPT
         return path.read_bytes().decode() if path.exists() else None

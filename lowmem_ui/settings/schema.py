@@ -161,10 +161,11 @@ COLUMN_SETTINGS = (
     "rejected_column",
     "text_column",
 )
+READING_SETTINGS = (*COLUMN_SETTINGS, "sheet", "read_as", "encoding", "speaker", "system_prompt")
 # The settings that the examples and their tokens depend on.
 DATA_SETTINGS = {
-    *COLUMN_SETTINGS, "sheet", "read_as", "encoding", "system_prompt", "learn", "max_length", "eval_fraction", "seed",
-    "method", "speaker", "samples", "sample_prompts", "thinking",
+    *READING_SETTINGS, "learn", "max_length", "eval_fraction", "seed", "method", "samples", "sample_prompts",
+    "thinking",
 }  # fmt: skip
 DECIDED_BY_DATA = ("max_length", "method")  # If left on auto, these are decided from the data when a run is created.
 
@@ -223,7 +224,12 @@ class ChatSettings(_Settings):
     """The settings for generating a chat's answers."""
 
     max_tokens: int = Field(ge=1, description="The longest answer, in tokens.")
-    temperature: float = Field(ge=0, description="0 gives the likeliest answer; 0.7 varies it.")
+    temperature: Annotated[float | None, _Tidy] = Field(
+        ge=0, description="0 gives the likeliest answer; 0.7 varies it; auto samples as the model's makers advise."
+    )
+    compute: Annotated[Compute | None, _Tidy] = Field(
+        None, description="The arithmetic. fp32 gives exactly the answers of transformers. Auto: the quickest."
+    )
 
 
 class SourceSettings(_Settings):

@@ -9,7 +9,7 @@ import gradio as gr
 
 from lowmem_ui.ui.banner import Banner
 from lowmem_ui.ui.browser_side import BrowserSide
-from lowmem_ui.ui.chat_tab import ChatTab
+from lowmem_ui.ui.chat.tab import ChatTab
 from lowmem_ui.ui.checkup_panel import add_checkup
 from lowmem_ui.ui.drawing import machine
 from lowmem_ui.ui.drawing.html import message

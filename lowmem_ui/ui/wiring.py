@@ -15,6 +15,7 @@ import gradio as gr
 
 from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.ui import compat
+from lowmem_ui.ui.downloads import Downloads
 from lowmem_ui.ui.drawing.html import message
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ class Page:
         """`is_local` says that only this machine's user can reach the page."""
         self.api, self.blocks, self.host, self.is_local = api, blocks, host, is_local
         self.run = gr.State(None)  # The folder of the run that is being looked at.
+        self.downloads = Downloads(blocks)
         self._views: list[_View] = []
         self._actions: set[Any] = set()
 

@@ -1,177 +1,134 @@
-"""The chat job: it keeps a streamed model loaded, and answers with stock `generate` within a memory budget."""
+"""The chat job: it keeps a model loaded within a memory budget, and with it the cache of the turns so far."""
 
-import contextlib
+import math
 import os
 import time
-from functools import partial
 from typing import Any
 
-import torch
-
 from lowmem_ui import jobs
-from lowmem_ui.data.findings import Findings, Unusable
-from lowmem_ui.data.tokens.template import Template
+from lowmem_ui.data.findings import Unusable
 from lowmem_ui.errors import InputError
-from lowmem_ui.exports.prompting import tokenizer_of
+from lowmem_ui.exports.prompting import Prompter
 from lowmem_ui.failures import lacking_memory
+from lowmem_ui.hardware.devices.kind import Compute
 from lowmem_ui.hardware.readings import read_ram
-from lowmem_ui.models.base import read_json
 from lowmem_ui.models.facts import context_length
-from lowmem_ui.models.tokenizer import end_tokens
-from lowmem_ui.plan.forecast import Rows, workload_of
 from lowmem_ui.plan.split import layout_for, leanest, room_on_machine, within_budget
 from lowmem_ui.protocol import Notice, Result
-from lowmem_ui.runs.changes import read_changes
 from lowmem_ui.runs.chat_requests import ANSWER, LOAD, Answers, ChatModels, Question
-from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG
 from lowmem_ui.runs.trained import Trained
-from lowmem_ui.settings.schema import Budget, Recipe
-from lowmem_ui.worker import compat
-from lowmem_ui.worker.device import DTYPES, Device, open_device
-from lowmem_ui.worker.generate import generate
-from lowmem_ui.worker.model.attaching import attach, config_of
-from lowmem_ui.worker.model.fitting import for_chat
-from lowmem_ui.worker.model.streamed import StreamedModel
-from lowmem_ui.worker.weights import files
+from lowmem_ui.settings.schema import Budget
+from lowmem_ui.worker.device import Device, open_device
+from lowmem_ui.worker.generate.loading import PLAIN_PATH, LoadedModel, require_streamable
+from lowmem_ui.worker.generate.rows import Row, Sampling
 from lowmem_ui.worker.weights.fetching import fetch_in_job
+
+_LENGTH_STEP = 256  # The cache grows by this many tokens at a time, so that most turns keep the layout.
+_CLOSING_TOKENS = 8  # The end of a prompt, which many templates write otherwise once the answer is there.
 
 
 class Chat:
-    """A base model with one or two adapters. Each side of the chat ("tuned", "beside" or "base") answers separately."""
+    """A base model with one or two adapters. Each side of the chat ("tuned", "beside" or "base") is a row."""
 
     def __init__(
-        self, trained: Trained, device: Device, budget: Budget, send: jobs.Notify, beside: Trained | None = None
+        self,
+        trained: Trained,
+        device: Device,
+        budget: Budget,
+        send: jobs.Notify,
+        beside: Trained | None = None,
+        *,
+        compute: Compute | None = None,
     ) -> None:
         adapters = {"tuned": trained, **({"beside": beside} if beside else {})}
-        changes = [change for each in adapters.values() for change in read_changes(each.adapter).values()]
-        if any(
-            change.new_rows or (change.replacement and len(change.replacement.shape) > 1 and not change.a)
-            for change in changes
-        ):
-            raise InputError(
-                "This adapter replaces whole matrices, which a streamed chat cannot. Export it merged instead."
-            )
-        self._shares_a_batch = all(change.is_linear for change in changes)
-        self._trained, self._budget, self._tokenizer = trained, budget, tokenizer_of(trained)
+        for each in adapters.values():
+            require_streamable(each)
+        self._device, self._budget, self._sides = device, budget, list(adapters)
+        self._context_length = context_length(trained.base.config) or 2**31
         # Each adapter is prompted with the template it was trained on; the base model uses the first adapter's.
-        tokenizers = {"tuned": self._tokenizer, "base": self._tokenizer, "beside": beside and tokenizer_of(beside)}
-        self._templates = {
-            side: Template(each, Findings()) for side, each in tokenizers.items() if each and each.chat_template
-        }
-        self._sides = list(adapters)
-        self._end_tokens = end_tokens(self._tokenizer, trained.generation_settings())
-        self._rank = min(sum(read_json(each.adapter / ADAPTER_CONFIG).get("r", 16) for each in adapters.values()), 1024)
+        self._prompters = {side: Prompter.of(each) for side, each in adapters.items()}
+        self._prompters["base"] = self._prompters["tuned"]
         fetch_in_job(trained.base, trained.quant, device.torch_device, send)
-        # fp16 is only safe for a model that has been seen to stay within its range.
-        self._compute = "fp32" if device.best_compute == "fp16" != trained.compute else device.best_compute
-        self._model = StreamedModel(
-            trained.base, trained.quant, device, DTYPES[self._compute], jobs.progress(send, "Quantising")
-        )
-        self._arrange(1, is_lean=True)  # DoRA reads the base weights as it loads, so they need a layout already.
-        # Both adapters are matched to the model's names before either is attached, since PEFT renames what it wraps.
-        fitted = {side: for_chat(self._model.module, each) for side, each in adapters.items()}
-        self._tuned = self._model.module
-        for side, adapter in fitted.items():
-            tensors = {key: files.read(span) for key, span in adapter.tensors.items()}
-            self._tuned = attach(self._tuned, config_of(adapter), tensors, side)
+        on_quantising = jobs.progress(send, "Quantising")
+        self._loaded = LoadedModel(trained.base, trained.quant, adapters, device, compute, on_quantising)
+        if not self._loaded.generator.can_batch:
+            send(Notice(PLAIN_PATH))
 
     def answer(self, request: Question, send: jobs.Send[Answers]) -> None:
-        if request.strength != 1 and not self._shares_a_batch:
-            raise InputError("PEFT cannot run this kind of adapter at another strength. Export it at that strength.")
-        compat.set_strength(self._tuned, "tuned", request.strength)
-        # The base gets its own earlier answers, or it would imitate the tuned ones.
+        self._loaded.set_strength("tuned", request.strength)
+        rows, prompter, generator = self._rows(request), self._prompters["tuned"], self._loaded.generator
+        sampling = Sampling.of(prompter.end_tokens, request.temperature, prompter.generation_settings)
+        streamer = _Streamer(rows, self._prompters, send)
+        generator.start(rows.values(), sampling)
+        for is_lean in (False, True):
+            try:
+                self._arrange(list(rows.values()), is_lean=is_lean)
+                generator.may_guess = streamer.is_streamed = self._loaded.is_streamed
+                generator.finish(streamer)
+                return
+            except Exception as error:
+                if is_lean or not lacking_memory(error):
+                    raise
+
+    def _rows(self, request: Question) -> dict[str, Row]:
         prompts = {
-            side: self._prompt_ids(
-                side,
-                [{"role": each["role"], "content": each.get(side) or each["content"]} for each in request.messages],
-            )
-            for side in self._sides + ["base"] * request.with_base
+            side: self._prompt_ids(side, request.messages) for side in self._sides + ["base"] * request.with_base
         }
         length = max(map(len, prompts.values()))
-        max_tokens = min(request.max_tokens, (context_length(self._trained.base.config) or 2**31) - length)
-        if max_tokens < 1:
+        if (max_tokens := min(request.max_tokens, self._context_length - length)) < 1:
             raise InputError(f"The chat is {length} tokens, which leaves no room to answer. Start a new one.")
-        # Every token reads the streamed layers again, so all sides go in one batch where PEFT allows it.
-        for batch in [prompts] if self._shares_a_batch else [{side: prompts[side]} for side in prompts]:
-            attempt = partial(self._generate, batch, max_tokens, request.temperature, send)
-            try:
-                attempt(is_lean=False)
-                continue
-            except Exception as error:
-                if not lacking_memory(error):
-                    raise
-            attempt(is_lean=True)
-
-    def _generate(
-        self,
-        prompts: dict[str, list[int]],
-        max_tokens: int,
-        temperature: float,
-        send: jobs.Send[Answers],
-        *,
-        is_lean: bool,
-    ) -> None:
-        sides, length = list(prompts), max(map(len, prompts.values()))
-        is_streamed = self._arrange(len(sides) * (length + max_tokens), is_lean=is_lean)
-        options: dict[str, Any] = {"streamer": _Streamer(self._tokenizer, sides, send, is_streamed)}
-        if len(sides) > 1:
-            options["adapter_names"] = [side.replace("base", "__base__") for side in sides]
-        options |= {"max_tokens": max_tokens, "temperature": temperature, "wrapper": self._tuned}
-        self._tuned.set_adapter("beside" if sides == ["beside"] else "tuned", inference_mode=True)
-        with self._tuned.disable_adapter() if sides == ["base"] else contextlib.nullcontext():
-            generate(self._model, list(prompts.values()), self._end_tokens, **options)
+        return {
+            side: Row(prompt, max_tokens, None if side == "base" else side, max(len(prompt) - _CLOSING_TOKENS, 0))
+            for side, prompt in prompts.items()
+        }
 
     def _prompt_ids(self, side: str, messages: list[Any]) -> list[int]:
-        """Tokenise the chat with this side's template. Without a template, the last message is a text to continue."""
-        if side not in self._templates:
-            return list(self._tokenizer.encode(messages[-1]["content"]))
+        """Each side gets its own earlier answers, or the base would imitate the tuned ones."""
+        own = [{"role": each["role"], "content": each.get(side) or each["content"]} for each in messages]
         try:
-            text = self._templates[side].render(messages, to_prompt=True)
+            return self._prompters[side].prompt(own)
         except Unusable as reason:
             raise InputError(f"The chat cannot go on, because {reason}. Start a new one.") from None
-        return list(self._tokenizer.encode(text, add_special_tokens=False))
 
-    def _arrange(self, num_tokens: int, *, is_lean: bool) -> bool:
-        """Choose and apply a layout for this many tokens, and return whether any layer must be streamed.
-
-        It plans as if training on one row this long, which needs more memory than a key-value cache does.
-        """
-        device, recipe = self._model.device, Recipe(quant=self._trained.quant, rank=self._rank)
-        workload = workload_of(self._trained.base, recipe, Rows([num_tokens], num_tokens), self._compute, device.kind)
+    def _arrange(self, rows: list[Row], *, is_lean: bool) -> None:
+        longest = math.ceil(max(row.most_tokens for row in rows) / _LENGTH_STEP) * _LENGTH_STEP
+        workload = self._loaded.workload(len(rows), longest, longest - rows[0].max_tokens, rows[0].max_tokens)
+        device = self._device
         room = room_on_machine(self._budget, read_ram([os.getpid()]), device.memory())
-        layout = (None if is_lean else layout_for(workload, room, self._budget)) or leanest(workload, device.home)
-        self._model.arrange(layout)
+        layout = None if is_lean else layout_for(workload, room, self._budget)
+        self._loaded.arrange(layout or leanest(workload, device.home))
         device.cap(within_budget(room, self._budget).vram_bytes)
-        return layout.split()[device.home] < len(layout.homes)
 
 
 class _Streamer:
     """Sends each side's whole answer so far, since a later token can change how earlier bytes read."""
 
-    def __init__(self, tokenizer: Any, sides: list[str], send: jobs.Send[Answers], is_streamed: bool) -> None:
-        self._tokenizer, self._sides, self._send, self._is_streamed = tokenizer, sides, send, is_streamed
-        self._steps: list[list[int]] = []
-        self._first_at = 0.0
+    def __init__(self, rows: dict[str, Row], prompters: dict[str, Prompter], send: jobs.Send[Answers]) -> None:
+        self._rows, self._prompters, self._send = rows, prompters, send
+        self._first_at, self.is_streamed = 0.0, False
 
-    def put(self, tokens: torch.Tensor) -> None:
-        if tokens.dim() > 1:  # `generate` passes the prompt first.
+    def __call__(self, grown: list[Row]) -> None:
+        if not grown:
             return
-        self._steps.append(tokens.tolist())
         self._first_at = self._first_at or time.monotonic()
-        texts = self._tokenizer.batch_decode(list(map(list, zip(*self._steps, strict=True))), skip_special_tokens=True)
-        speed = (len(self._steps) - 1) / max(time.monotonic() - self._first_at, 1e-6) or None
-        by_side = dict(zip(self._sides, texts, strict=True))
-        self._send(Result(Answers(texts=by_side, tokens_per_second=speed, is_streamed=self._is_streamed)))
-
-    def end(self) -> None:
-        pass
+        texts, reasoned = {}, {}
+        for side, row in self._rows.items():
+            texts[side] = self._prompters[side].text(row.answer)
+            if parts := self._prompters[side].reasoned(row.prompt, row.answer):
+                reasoned[side] = parts
+        num_tokens = max(row.num_written for row in self._rows.values())
+        speed = (num_tokens - 1) / max(time.monotonic() - self._first_at, 1e-6) or None
+        self._send(
+            Result(Answers(texts=texts, reasoned=reasoned, tokens_per_second=speed, is_streamed=self.is_streamed))
+        )
 
 
 def load(request: ChatModels, notify: jobs.Notify) -> Chat:
     device, warning = open_device(request.budget, cpu_if_full=True)
     if warning:
         notify(Notice(warning))
-    return Chat(request.adapters[0], device, request.budget, notify, *request.adapters[1:])
+    trained, *others = request.adapters
+    return Chat(trained, device, request.budget, notify, *others, compute=request.compute)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ transformers and PEFT take seconds to import, and an export often needs neither,
 workarounds must come before any import, and so are in this package's `__init__.py`.
 """
 
+import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -85,6 +87,35 @@ def wrap_attention(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> 
     ALL_ATTENTION_FUNCTIONS["sdpa"] = wrap(sdpa_attention_forward)
 
 
+def has_eager_attention(config: Any) -> bool:
+    return bool(config._attn_implementation == "eager")
+
+
+def eager_attention_of(module: nn.Module) -> Callable[..., Any]:
+    """Return the attention function that a family defines beside its attention module."""
+    return sys.modules[type(module).__module__].eager_attention_forward  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def attending_by(attention: Callable[..., Any], config: Any) -> Iterator[None]:
+    """Make a model call `attention` within this context. For a name that it does not know, it makes no masks."""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    before, config._attn_implementation_internal = config._attn_implementation, "lowmem"
+    ALL_ATTENTION_FUNCTIONS["lowmem"] = attention
+    try:
+        yield
+    finally:
+        config._attn_implementation_internal = before
+        del ALL_ATTENTION_FUNCTIONS["lowmem"]
+
+
+def state_bytes(cache: Any) -> int:
+    """Return the size of what the recurrent layers have put into one of transformers' caches, or 0 for None."""
+    held = tree_leaves([vars(layer) for layer in cache.layers] if cache is not None else [])
+    return sum(each.numel() * each.element_size() for each in held if isinstance(each, torch.Tensor))
+
+
 def rope_frequencies(kind: str, config: Any, layer_type: str | None) -> tuple[torch.Tensor, float]:
     """Return scaled RoPE's inverse frequencies and its factor on queries and keys, as the model computes them."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -138,6 +169,11 @@ def lora_parts(lora: Any) -> tuple[Any, Any, Any, Any, float]:
     """Return a LoRA module's frozen base layer, dropout, A, B and scaling factor."""
     name = "default"
     return lora.base_layer, lora.lora_dropout[name], lora.lora_A[name], lora.lora_B[name], lora.scaling[name]
+
+
+def lora_adapters(lora: Any) -> tuple[Any, dict[str, tuple[Any, Any]], dict[str, float]]:
+    """Return a LoRA module's frozen base layer, each adapter's A and B, and the live table of their scaling factors."""
+    return lora.base_layer, {name: (a, lora.lora_B[name]) for name, a in lora.lora_A.items()}, lora.scaling
 
 
 def set_lora_dropout(lora: Any, dropout: nn.Module) -> None:

@@ -20,6 +20,7 @@ from lowmem_ui.plan.steering import Move, Steering, describe_move
 from lowmem_ui.protocol import Notice
 from lowmem_ui.runs.events import ActivityChanged, LayoutChosen, MemoryRead, Report
 from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.runs.ranks import WorkerOptions
 from lowmem_ui.settings.schema import Budget
 from lowmem_ui.words import duration_in_words
 from lowmem_ui.worker.device import Device
@@ -64,8 +65,16 @@ class MemoryController:
     """Runs work in a layout that fits the budget and the free memory, and changes the layout as they change."""
 
     def __init__(
-        self, run: RunFolder, device: Device, workload: Workload, report: Report, saver: _Saver, requests: _Requests
+        self,
+        run: RunFolder,
+        device: Device,
+        workload: Workload,
+        report: Report,
+        saver: _Saver,
+        requests: _Requests,
+        activity: str = "Training",
     ) -> None:
+        self._activity = activity
         self._run, self._device, self._report, self._saver, self._requests = run, device, report, saver, requests
         # Applies a new layout to the model. The owner sets it once the model is loaded.
         self.on_layout: Callable[[Layout], None] = lambda layout: None
@@ -97,13 +106,22 @@ class MemoryController:
         allowed = within_budget(steady(self._room), self.budget).of(workload.device_home)
         return max(allowed - peak(workload, self.layout).of(workload.device_home), 0)
 
-    def start_leaner_than(self, failed_bytes: int, pool: Pool) -> None:
-        """Aim below the memory use at which an earlier worker of this run died."""
-        self._steering.was_killed(failed_bytes, pool)
+    def learn_from(self, options: WorkerOptions) -> None:
+        """Take on what the supervisor knows, such as the memory use at which an earlier worker of this run died."""
+        if failed_ram_bytes := options.get("failed_ram_bytes"):
+            self._steering.was_killed(failed_ram_bytes, "ram")
+        if (failed_vram_bytes := options.get("failed_vram_bytes")) and self._device.home == "vram":
+            self._steering.was_killed(failed_vram_bytes, "vram")
+        self.devices = options.get("devices", self.devices)
+        self.had_no_vram = options.get("had_no_vram", False)
+        self.may_ask_for_fresh_process = not options.get("was_out_of_memory")
+
+    def made_progress(self) -> None:
+        self._steering.took_step(time.monotonic())
 
     def took_step(self, seconds: float, tokens: int) -> None:
         """Record a finished step, and shrink the layout if its timing shows that VRAM has spilled into RAM."""
-        self._steering.took_step(time.monotonic())
+        self.made_progress()
         vram = self._device.memory() if self._device.kind.may_spill() else None
         has_spilled = vram and self._spills.has_spilled(self.layout, seconds, tokens, vram)
         if has_spilled and self._steering.can_shrink("vram"):
@@ -249,7 +267,7 @@ class MemoryController:
 
     def _stop_waiting(self) -> None:
         if self._is_waiting:
-            self._report(ActivityChanged("running", "Training"))
+            self._report(ActivityChanged("running", self._activity))
         self._is_waiting = False
 
     def _note(self, text: str) -> None:

@@ -25,8 +25,8 @@ from lowmem_ui.runs.checks import SELF_CHECK, SelfCheck, SelfCheckRequest
 from lowmem_ui.settings.schema import Recipe
 from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.model.adapter import Adapter
-from lowmem_ui.worker.model.shrink import VOCAB_SIZE, WINDOW, tiny_config
-from lowmem_ui.worker.model.skeleton import Skeleton, model_loader, read_config
+from lowmem_ui.worker.model.shrink import VOCAB_SIZE, WINDOW, random_model, tiny_config
+from lowmem_ui.worker.model.skeleton import Skeleton, read_config
 from lowmem_ui.worker.model.streamed import StreamedModel
 from lowmem_ui.worker.train.step import Stepper
 
@@ -80,33 +80,6 @@ def _not_the_model(failure: Exception) -> JobError:
     else:
         cause, remedy = "A library on this machine is broken", " ".join(version_problems()) or failures.library_remedy()
     return JobError(f"{cause} ({failures.one_line(root)}). The model is not the cause. {remedy}")
-
-
-def random_model(config: Any) -> Any:
-    """Build a random stock model with eager attention and experts.
-
-    Noise is added to every weight, since one left at one or zero could be ignored without changing the result.
-    """
-    torch.manual_seed(0)
-    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    model = model_loader(config).from_config(config, dtype=torch.float32, **options).eval()
-    with torch.no_grad():
-        for weight in model.parameters():
-            if weight.numel() and weight.dim() and weight.is_floating_point():
-                weight += torch.randn_like(weight) * 0.3 / weight.shape[-1] ** 0.5
-        for module in model.modules():
-            _soften_attention(module)
-    return model
-
-
-def _soften_attention(module: Any) -> None:
-    """Scale down the query norm of a model that, like Gemma 4, leaves the scaling of attention scores to its norms.
-
-    With norm weights near one, rounding error would grow to several percent.
-    """
-    norm_weight = getattr(getattr(module, "q_norm", None), "weight", None)
-    if norm_weight is not None and getattr(module, "scaling", None) == 1:
-        norm_weight /= norm_weight.shape[-1] ** 0.5
 
 
 def _trial(config: Any) -> tuple[float, bool]:

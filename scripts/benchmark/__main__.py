@@ -1,6 +1,6 @@
-"""Training speed and peak memory beside PEFT and TRL: python -m scripts.benchmark [CASE ...] [--rounds N] [--data F]
+"""Speed and peak memory beside PEFT and TRL: python -m scripts.benchmark [CASE ...] [--rounds N] [--data F]
 
-The sides take turns, each in a fresh process, and the medians are compared. `card` needs a CUDA card and no download.
+The sides take turns, each in a fresh process, and the medians are compared. The card's cases need no download.
 The cases of 8B's shape take 20 GB of temporary disk space. The exit code is 1 if the sides' last losses differ.
 """
 
@@ -15,10 +15,14 @@ from pathlib import Path
 from typing import Any
 
 from lowmem_ui import api, system
-from scripts.benchmark.cases import CASES, model_folder, rows_of
+from scripts.benchmark.cases import CASES, GENERATING, Case, Generating, model_folder, prompts_of, rows_of
+from scripts.benchmark.generating import write_adapter
 from scripts.environment import ROOT
 
 _PEERS = ROOT / ".venv" / "benchmark-peers"  # Beside our libraries, and never among them.
+
+
+_ALL: dict[str, Case | Generating] = {**CASES, **GENERATING}
 
 
 def install_peers() -> None:
@@ -32,7 +36,7 @@ def install_peers() -> None:
 def measure(request: dict[str, Any], *, is_ours: bool) -> dict[str, float]:
     """The peers run as their users run them, without our tuning of the heap."""
     environment = system.child_environment() if is_ours else {**os.environ, "PYTHONPATH": f"{ROOT}{os.pathsep}{_PEERS}"}
-    command = system.python_command("scripts.benchmark.sides")
+    command = system.python_command(f"scripts.benchmark.{'generating' if request['case'] in GENERATING else 'sides'}")
     result = subprocess.run(command, input=json.dumps(request), env=environment, capture_output=True, encoding="utf-8")
     if result.returncode:
         sys.exit(f"{request['side']} failed:\n{result.stderr[-3000:]}")
@@ -40,10 +44,15 @@ def measure(request: dict[str, Any], *, is_ours: bool) -> dict[str, float]:
 
 
 def compare(name: str, rounds: int, data: str, scratch: Path) -> bool:
-    case = CASES[name]
+    case = _ALL[name]
     if "TRL" in case.peers:
         install_peers()
-    request = {"case": name, "folder": str(model_folder(case, scratch)), "rows": rows_of(case, data)}
+    request: dict[str, Any] = {"case": name, "folder": str(folder := model_folder(case, scratch))}
+    if isinstance(case, Generating):
+        write_adapter(folder, scratch / "adapter")
+        request |= {"adapter": str(scratch / "adapter"), **prompts_of(case, data)}
+    else:
+        request["rows"] = rows_of(case, data)
     runs: dict[str, list[dict[str, float]]] = {side: [] for side in [*case.ours, *case.peers]}
     for _ in range(rounds):
         for side, results in runs.items():
@@ -56,22 +65,23 @@ def compare(name: str, rounds: int, data: str, scratch: Path) -> bool:
     for side, own in medians.items():
         speeds = ", ".join(f"{run['speed']:,.1f}" for run in runs[side])
         cells = [name, side, speeds, f"{ours['speed'] / own['speed']:.2f}", f"{own['bytes'] / 1e9:.2f}"]
-        print(f"| {' | '.join(cells)} | {ours['bytes'] / own['bytes']:.2f} | {own['loss']:.4f} |", flush=True)
+        last = f"{own['loss']:.4f}" if "loss" in own else f"{own['tokens']:,.0f}"
+        print(f"| {' | '.join(cells)} | {ours['bytes'] / own['bytes']:.2f} | {last} |", flush=True)
     tolerance = (
         1e-2 if case.on_card or case.quant != "none" else 1e-3
     )  # Those round to 16 bits, each side in its own way.
-    return all(abs(own["loss"] / ours["loss"] - 1) < tolerance for own in medians.values())
+    return all(abs(own["loss"] / ours["loss"] - 1) < tolerance for own in medians.values() if "loss" in own)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "cases", nargs="*", default=[name for name, case in CASES.items() if not case.on_card], help=", ".join(CASES)
+        "cases", nargs="*", default=[name for name, case in _ALL.items() if not case.on_card], help=", ".join(_ALL)
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--data", default=api.sample_data(), help="Short chats. Default: the sample.")
     arguments = parser.parse_args()
-    print("| Case | Side | Tokens/s | Our speed over its | Peak GB | Our peak over its | Last loss |")
+    print("| Case | Side | Tokens/s | Our speed over its | Peak GB | Our peak over its | Last loss, or tokens |")
     agreements = []
     for name in arguments.cases:
         with tempfile.TemporaryDirectory() as scratch:

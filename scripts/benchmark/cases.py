@@ -48,7 +48,50 @@ CASES = {
 }
 
 
-def model_folder(case: Case, scratch: Path) -> Path:
+@dataclass(frozen=True)
+class Generating:
+    model: str
+    num_prompts: int
+    max_tokens: int
+    peers: tuple[str, ...] = ("PEFT",)
+    ours: dict[str, dict[str, Any]] = field(default_factory=lambda: {"Ours": {}})
+    may_end: bool = False  # Otherwise every answer takes all its tokens.
+    quant: Quant = "none"
+    on_card: bool = False
+
+
+_STREAMED = {"ram": "1.5GB"}
+GENERATING = {
+    "chat": Generating(SMALL, 1, 128),
+    "chat-1.7b": Generating(LARGE, 1, 48),
+    "chat-with-base": Generating(SMALL, 1, 128, (), {"Ours": {"with_base": True}, "Ours, the tune alone": {}}),
+    "chat-streamed": Generating(
+        LARGE, 1, 48, (), {"Ours": {**_STREAMED, "may_guess": True}, "Ours, no guesses": _STREAMED}
+    ),
+    "file": Generating(SMALL, 200, 128, may_end=True),
+    "file-streamed": Generating(
+        LARGE, 64, 100, (), {"Ours": _STREAMED, "Ours, resident": {**_STREAMED, "is_resident": True}}
+    ),
+    "card-chat": Generating(EIGHT_B, 1, 128, quant="nf4", on_card=True),
+}
+
+
+def prompts_of(case: Generating, data: str) -> dict[str, Any]:
+    """Return the prompts and the end tokens. Where the data has too few questions, they come again with a number."""
+    if case.model == EIGHT_B:
+        return {"prompts": [list(range(100, 164))], "end_tokens": []}
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(find_base(case.model).folder)
+    questions, prompts = [each["messages"][-2]["content"] for each in api.examples(data)], []
+    for number in range(case.num_prompts):
+        text = f"{number}. " * (number >= len(questions)) + questions[number % len(questions)]
+        chat = [{"role": "user", "content": text}]
+        prompts.append(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"])
+    return {"prompts": prompts, "end_tokens": [tokenizer.eos_token_id] * case.may_end}
+
+
+def model_folder(case: Case | Generating, scratch: Path) -> Path:
     if case.model != EIGHT_B:
         base = find_base(case.model)
         base.download(lambda done, total: None)

@@ -63,7 +63,7 @@ def _ours(case: Case, folder: Path, steps: list[Rows], device: Device, options: 
         started = time.perf_counter()
         loss = stepper.gradients([Row(row["input_ids"], row["labels"]) for row in rows])
         optimizer.update(adapter, number, _RATE, 0, optimizer.gradient_norm(adapter), 1)
-        yield loss, _since(started)
+        yield loss, since(started)
 
 
 def _tuned(case: Case, folder: Path, device: Device, *, checkpointing: bool) -> Any:
@@ -97,7 +97,7 @@ def _peft(model: Any, steps: list[Rows]) -> Steps:
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         adamw.step()
         adamw.zero_grad()
-        yield loss.item(), _since(started)
+        yield loss.item(), since(started)
 
 
 def _trl(model: Any, folder: Path, steps: list[Rows]) -> Steps:
@@ -111,7 +111,7 @@ def _trl(model: Any, folder: Path, steps: list[Rows]) -> Steps:
             self.started = time.perf_counter()
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            seconds.append(_since(self.started))
+            seconds.append(since(self.started))
 
     with tempfile.TemporaryDirectory() as out:
         config = trl.SFTConfig(
@@ -133,10 +133,16 @@ def _trl(model: Any, folder: Path, steps: list[Rows]) -> Steps:
     return zip((entry["loss"] for entry in trainer.state.log_history if "loss" in entry), seconds, strict=True)
 
 
-def _since(started: float) -> float:
+def since(started: float) -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter() - started
+
+
+def peak_bytes(device: Device) -> int:
+    return (
+        system.peak_resident_bytes() if device.kind.is_cpu else torch.cuda.max_memory_reserved() + device.context_bytes
+    )
 
 
 def _measure(request: dict[str, Any]) -> dict[str, float]:
@@ -154,9 +160,7 @@ def _measure(request: dict[str, Any]) -> dict[str, float]:
     return {
         "speed": num_tokens / sum(seconds for _, seconds in results[first:]),
         "loss": results[-1][0],
-        "bytes": torch.cuda.max_memory_reserved() + device.context_bytes
-        if case.on_card
-        else system.peak_resident_bytes(),
+        "bytes": peak_bytes(device),
     }
 
 

@@ -6,6 +6,7 @@ import transformers
 
 from lowmem_ui import api
 from lowmem_ui.api import chatting
+from lowmem_ui.exports.prompting import Prompter
 from lowmem_ui.runs.chat_requests import Question
 from lowmem_ui.runs.trained import find_trained
 from lowmem_ui.settings.schema import Budget
@@ -14,6 +15,7 @@ from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.model.frozen import Matrix
 from tests.support import stock
 from tests.support.exports import export, foreign_adapter, load, our_adapter
+from tests.support.models import CHATML, byte_tokenizer
 from tests.support.templates import STYLES
 
 
@@ -102,3 +104,48 @@ def test_a_chat_that_is_refused_as_it_loads_holds_no_memory(tiny_model, tmp_path
     with pytest.raises(api.InputError, match="replaces whole matrices"):
         list(api.chat(tmp_path / "adapter", "Hi"))
     assert chatting.loaded.process is None
+
+
+_HARMONY = (
+    "{% for m in messages %}<|start|>{{ m.role }}{% if m.thinking %}<analysis>{{ m.thinking }}<|end|><final>{% endif %}"
+    "{{ m.content }}<|end|>{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "opening", "written", "expected"),
+    [
+        (CHATML, "", "<think>\nHm.\n</think>\n\nYes.", ("Hm.", "Yes.")),
+        (CHATML, "", "<think>Hm", ("Hm", "")),
+        (CHATML, "<think>\n", "Hm.</think>Yes.", ("Hm.", "Yes.")),
+        (CHATML, "", "Write <think> and </think>.", None),
+        (_HARMONY, "", "<analysis>Hm.<|end|><final>Yes.", ("Hm.", "Yes.")),
+    ],
+)
+def test_reasoning_is_told_from_the_answer(template, opening, written, expected):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = template
+    parts = Prompter(tokenizer, {}).reasoned(tokenizer.encode(f"Hi{opening}"), tokenizer.encode(written))
+    assert (parts and (parts["reasoning"], parts["answer"])) == expected
+
+
+def test_auto_samples_as_the_models_own_settings_say(tiny_model, tmp_path):
+    adapter = our_adapter(tiny_model(), tmp_path / "adapter")
+    (adapter / "generation_config.json").write_text('{"do_sample": true, "temperature": 5}', encoding="utf-8")
+    (adapter / "manifest.json").unlink()
+
+    def answers(temperature):
+        return {list(api.chat(adapter, "Hi", max_tokens=12, temperature=temperature))[-1]["tuned"] for _ in range(3)}
+
+    assert len(answers("auto")) > len(answers(0)) == 1
+
+
+def test_only_the_corrected_answer_is_learned_from_a_saved_correction(tiny_model, tmp_path):
+    adapter, hello = our_adapter(tiny_model(), tmp_path / "corrected"), {"role": "user", "content": "Hi"}
+    chatting.save_correction(adapter, [hello], "Ahoy")
+    path = chatting.save_correction(
+        adapter, [hello, {"role": "assistant", "content": "Bad", "base": "x"}, hello], "Good"
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_model())
+    learned = ([label for label in each["labels"] if label >= 0] for each in api.examples(path, tiny_model()))
+    assert [tokenizer.decode(each, skip_special_tokens=True) for each in learned] == ["Ahoy", "Good"]

@@ -131,3 +131,43 @@ def test_bitsandbytes_decodes_some_rows_of_a_matrix_as_it_does_the_whole():
     codes, scales, _ = functional.int8_vectorwise_quant(matrix)
     (rows,) = bnb_int8.decode({"weight": codes, "scales": scales}, [(1, 3)])
     torch.testing.assert_close(rows, functional.int8_vectorwise_dequant(codes, scales)[1:3])
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_under_a_name_of_ours_a_model_makes_no_mask_and_has_its_eager_attention_beside_it(family):
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config(family), attn_implementation="eager").eval()
+    expected, masks = model(IDS[:, :1]).logits, []
+
+    def attention(module, query, key, value, attention_mask=None, **options):
+        masks.append(attention_mask)
+        return compat.eager_attention_of(module)(module, query, key, value, None, **options)
+
+    with compat.attending_by(attention, model.config):
+        assert torch.equal(model(IDS[:, :1]).logits, expected)
+        model(IDS)
+    assert masks == [None] * 2 * len(model.model.layers)
+    assert compat.has_eager_attention(model.config)
+
+
+def test_a_cache_keeps_recurrent_states_as_attributes_of_its_layers():
+    model = model_of("lfm2")
+    cache = transformers.DynamicCache(config=model.config)
+    assert compat.state_bytes(cache) < model.config.hidden_size
+    model.model.layers[0].conv(torch.ones(1, 4, model.config.hidden_size), past_key_values=cache)
+    assert compat.state_bytes(cache) >= 4 * model.config.hidden_size
+
+
+def test_peft_keeps_each_adapters_matrices_and_a_live_table_of_their_scales():
+    model = peft.get_peft_model(model_of(), peft.LoraConfig(r=2, lora_alpha=6, target_modules=["q_proj"]), "mine")
+    frozen, matrices, scales = compat.lora_adapters(next(iter(compat.lora_modules(model))))
+    compat.set_strength(model, "mine", 0.5)
+    assert [each.weight.shape for each in matrices["mine"]] == [(2, frozen.in_features), (frozen.out_features, 2)]
+    assert scales == {"mine": 1.5}
+
+
+def test_bitsandbytes_multiplies_by_packed_weights_as_by_decoded_ones():
+    functional = pytest.importorskip("bitsandbytes.functional")
+    packed, state = functional.quantize_4bit(torch.randn(64, 128), quant_type="nf4")
+    rows, described = torch.randn(1, 128), {"shape": [64, 128], "blocksize": 64, "quant_type": "nf4"}
+    product = bnb_4bit.multiply(described, rows, {"weight": packed, "absmax": state.absmax})
+    assert torch.allclose(product, rows @ functional.dequantize_4bit(packed, state).T, atol=0.2)

@@ -191,8 +191,8 @@ def test_a_card_too_full_to_start_on_is_waited_for(new_run, monkeypatch):
     def no_room(budget, name):
         raise RuntimeError("CUDA error: out of memory")
 
-    monkeypatch.setattr(worker, "open_device", no_room)
-    monkeypatch.setattr(worker, "_FULL_CARD_PAUSE_SECONDS", 0)
+    monkeypatch.setattr("lowmem_ui.worker.starting.open_device", no_room)
+    monkeypatch.setattr("lowmem_ui.worker.starting._FULL_CARD_PAUSE_SECONDS", 0)
     states = []
     assert worker.live(WorkerContext(new_run(), lambda event: states.append(event.state))) == RESTART_EXIT
     assert states == ["waiting"]

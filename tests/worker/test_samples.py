@@ -7,6 +7,7 @@ import transformers
 from lowmem_ui import api
 from lowmem_ui.plan import sampling
 from lowmem_ui.plan.estimate import peak
+from lowmem_ui.plan.layout import BatchLimits
 from lowmem_ui.worker.train import sampler
 from tests.support import stock
 from tests.support.runs import adapter_bytes, at_step, copy_run, notes_of, prepare_run, work
@@ -25,11 +26,11 @@ def stock_answer(model, folder, question, system=()):
     return tokenizer.decode(output, skip_special_tokens=True)
 
 
-@pytest.mark.parametrize("room", [0, 10**6])
+@pytest.mark.parametrize("room", [BatchLimits(1, 0, 0), BatchLimits(2, 1000, 16)], ids=["no cache", "a batch"])
 @pytest.mark.sampled
 def test_samples_are_stock_answers_and_change_no_bit(room, template, undisturbed, tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(sampling, "SHARE", 1e6)
-    monkeypatch.setattr(sampler, "cacheable_tokens", lambda *_: room)
+    monkeypatch.setattr(sampler, "batch_between_steps", lambda *_: room)
     run, rounds = copy_run(template, tmp_path / "run"), []
     status = work(run, on_event=lambda kind, fields: kind == "sampled" and rounds.append(fields["step"]))
     assert rounds == [1, 2, 3, 4, 5, 6]
@@ -71,7 +72,7 @@ def test_a_sample_that_fails_costs_only_the_samples(template, undisturbed, tmp_p
     def out_of_memory(*_, **__):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(sampler, "generate", out_of_memory)
+    monkeypatch.setattr(sampler.Generator, "advance", out_of_memory)
     status = work(run := copy_run(template, tmp_path / "run"))
     assert "Training goes on without them" in notes_of(status)
     assert adapter_bytes(run) == adapter_bytes(undisturbed())
@@ -85,9 +86,9 @@ def test_on_a_card_with_nothing_spare_a_round_stays_below_a_steps_peak(
     run = prepare_run(tmp_path, tiny_model(num_hidden_layers=12), samples=3, max_steps=1, batch_size=1)
     real, peaks = sampler.Sampler._answers, []
 
-    def measured(self, stepper):
+    def measured(self, stepper, side):
         simulated_card.peak_bytes = 0
-        answers = real(self, stepper)
+        answers = real(self, stepper, side)
         planned = peak(self._workload, stepper.layout).vram_bytes - self._workload.runtime.vram_bytes
         peaks.append(simulated_card.peak_bytes / planned)
         return answers

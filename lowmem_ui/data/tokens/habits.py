@@ -156,6 +156,17 @@ class Habits:
         return next((each for where in known for each in _MARKUPS if each.closing.strip() in where), None)
 
     @cached_property
+    def markup_as_written(self) -> Markup | None:
+        """The markup that the model writes, which for a template with a field for reasoning may be any."""
+        if self.markup or not self.reasoning_field:
+            return self.markup
+        options = self.switched(thinks=True)
+        text = render(self._tokenizer, [QUESTION, {**_MARKED_ANSWER, self.reasoning_field: MARK}], **options)
+        before, between, *_ = text.split(MARK)
+        opening = before.removeprefix(self.prompt(options))
+        return Markup(opening, between) if opening != before and opening.strip() and between.strip() else None
+
+    @cached_property
     def is_for_thinking(self) -> bool:
         return bool(self.switch or self.reasoning_field or self.prompt_invites_thought)
 

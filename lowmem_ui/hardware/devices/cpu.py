@@ -9,7 +9,7 @@ class Cpu(DeviceKind):
     runtime_ram_bytes = 800_000_000 if torch_has_cuda() else 474_000_000
     first_step_ram_bytes = 60_000_000
     flops, decode_seconds_per_weight = 100e9, 1.5e-9
-    largest_micro_batch = 1024
+    largest_micro_batch, most_generated_rows = 1024, 64
     # A CPU is quickest on blocks that stay in its cache.
     block_sizes = ((2**22, 2**21), (2**20, 2**19))
     export_block_weights = 2**18

@@ -62,6 +62,7 @@ class DeviceKind(ABC):
     decode_seconds_per_weight = 1e-11
 
     largest_micro_batch = 8192  # In tokens.
+    most_generated_rows = 256  # Beyond this, a larger batch writes hardly more tokens a second.
     # Limits on the (decoded weights, logits) that exist at once: one pair for ample memory, and one for tight.
     block_sizes = ((2**31, 2**25), (2**23, 2**22))
     export_block_weights = 2**22

@@ -41,27 +41,48 @@ class FourBit(WeightFormat):
         packed = replace(tensors[key], dtype="U8", shape=(tensors[key].num_bytes, 1))
         spans = {"weight": packed} | {name: tensors[f"{key}.{name}"] for name in names}
         shape, size = tuple(state["shape"]), state["blocksize"]
-        return Encoding(shape, spans, partial(decode, state), size // math.gcd(size, shape[1]))
+        kernel = partial(multiply, state) if shape[1] % size == 0 else None
+        return Encoding(shape, spans, partial(decode, state), size // math.gcd(size, shape[1]), kernel)
 
 
 def _description(key: str, tensors: dict[str, Span]) -> Span | None:
     return tensors.get(f"{key}.quant_state.bitsandbytes__nf4") or tensors.get(f"{key}.quant_state.bitsandbytes__fp4")
 
 
+def _scales(state: dict[str, Any], parts: Parts) -> Any:
+    import torch
+    from bitsandbytes.functional import QuantState, dequantize_blockwise
+
+    if "nested_offset" not in state:
+        return parts["absmax"]
+    # The scales are themselves quantised (double quantisation).
+    inner = QuantState(
+        parts["nested_absmax"], code=parts["nested_quant_map"], blocksize=state["nested_blocksize"], dtype=torch.float32
+    )
+    return dequantize_blockwise(parts["absmax"], inner) + state["nested_offset"]
+
+
+def multiply(state: dict[str, Any], rows: Tensor, parts: Parts) -> Any:
+    import torch
+    from bitsandbytes import matmul_4bit
+    from bitsandbytes.functional import QuantState
+
+    whole = QuantState(
+        _scales(state, parts),
+        shape=torch.Size(state["shape"]),
+        blocksize=state["blocksize"],
+        quant_type=state["quant_type"],
+        dtype=rows.dtype,
+    )
+    return matmul_4bit(rows.contiguous(), parts["weight"], whole)
+
+
 def decode(state: dict[str, Any], parts: Parts, ranges: RowRanges) -> Iterator[Tensor]:
     """Yield each range of rows, dequantised. `state` is the description that bitsandbytes stores beside the matrix."""
     import torch
-    from bitsandbytes.functional import QuantState, dequantize_4bit, dequantize_blockwise
+    from bitsandbytes.functional import QuantState, dequantize_4bit
 
-    scales, size, columns = parts["absmax"], state["blocksize"], state["shape"][1]
-    if "nested_offset" in state:  # The scales are themselves quantised (double quantisation).
-        inner = QuantState(
-            parts["nested_absmax"],
-            code=parts["nested_quant_map"],
-            blocksize=state["nested_blocksize"],
-            dtype=torch.float32,
-        )
-        scales = dequantize_blockwise(scales, inner) + state["nested_offset"]
+    scales, size, columns = _scales(state, parts), state["blocksize"], state["shape"][1]
     for start, stop in ranges:
         first, last = start * columns, stop * columns
         # bitsandbytes' AVX-512 kernel takes the wrong scales if a group spans two rows, so use a shape in which none

@@ -26,6 +26,8 @@ class Encoding:
     spans: dict[str, Span]  # The tensors that `decode` is given as its parts.
     decode: Callable[[Parts, RowRanges], Iterator[Tensor]]  # Yields floats for each range, on the parts' device.
     row_multiple: int = 1  # Each range begins at a multiple of this.
+    # A card's kernel that multiplies a few rows by the matrix's transpose without decoding it, if there is one.
+    multiply: Callable[[Tensor, Parts], Tensor] | None = None
 
     def experts(self) -> list[Encoding]:
         """Split a stack. Each of its spans has a row for each expert, unless it is a flat one that they all share."""

@@ -83,8 +83,16 @@ def panel(*parts: str) -> str:
     return f"<div class='lowmem-panel'>{''.join(parts)}</div>"
 
 
-def exchange(asker: str, prompt: str, answers: Mapping[str, str]) -> str:
-    """Draw a prompt with its labelled answers side by side."""
-    said = (f"<div class='lowmem-said'><small>{name}</small>{escape(text)}</div>" for name, text in answers.items())
+def stack(cards: list[str]) -> str:
+    return f"<div class='lowmem-stack'>{''.join(cards)}</div>" if cards else ""
+
+
+def exchange(asker: str, prompt: str, answers: Mapping[str, str], reasoning: Mapping[str, str] | None = None) -> str:
+    """Draw a prompt with its labelled answers side by side. An answer's reasoning is folded away once it has ended."""
+    said = []
+    for name, text in answers.items():
+        thought = escape((reasoning or {}).get(name, ""))
+        folded = thought and f"<details{' open' * (not text)}><summary>Its reasoning</summary>{thought}</details>"
+        said.append(f"<div class='lowmem-said'><small>{name}</small>{folded}{escape(text)}</div>")
     asked = f"<div class='lowmem-said lowmem-asked'><small>{asker}</small>{escape(prompt)}</div>"
     return f"{asked}<div class='lowmem-pair'>{''.join(said)}</div>"

@@ -1,13 +1,13 @@
-"""Draws chat transcripts, export plans and exports."""
+"""Draws export plans and exports."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from html import escape
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from lowmem_ui.ui.drawing.html import Kind, bar, button, exchange, figures, message, panel, quiet
+from lowmem_ui.ui.drawing.html import Kind, bar, button, figures, message, panel, quiet, stack
 from lowmem_ui.words import in_words, phase_in_words
 
 if TYPE_CHECKING:
@@ -31,22 +31,6 @@ _FORMATS = {
 }
 
 
-def transcript(turns: list[dict[str, Any]]) -> str:
-    if not turns:
-        return panel(
-            quiet("Ask something that your data did not, and see how the tuning answers beside the base model.")
-        )
-    parts = []
-    for turn in turns:
-        title = "Tuned" if turn.get("strength", 1) == 1 else f"Tuned, at strength {turn['strength']:g}"
-        others = {name: turn[side] for side, name in (("beside", "Beside it"), ("base", "Base")) if turn[side]}
-        tuned = turn["tuned"] or (turn["activity"] and f"{turn['activity']}...")
-        parts.append(exchange("You", turn["prompt"], {title: tuned, **others}))
-    speed = turns[-1].get("tokens_per_second")
-    note = f"{speed:.1f} tokens a second. The model frees its memory after two idle minutes." if speed else ""
-    return panel(*parts, quiet(note), message(turns[-1].get("advice", ""), "warning"))
-
-
 def export_plan(plan: ExportPlan, *, adds_to_ollama: bool) -> str:
     values = {
         "Format": _FORMATS[plan["to"]],
@@ -67,11 +51,11 @@ def running_exports(entries: list[ExportStatus]) -> str:
         share = phase["done"] / phase["total"] if phase and phase["total"] else 0
         doing = "Cancelling..." if entry["is_cancelling"] else phase_in_words(phase) if phase else "Starting"
         cards.append(panel(_name(entry), bar({"ours": share}), quiet(doing)))
-    return _stack(cards)
+    return stack(cards)
 
 
 def ended_exports(entries: list[ExportStatus], link: Callable[[str], str], has_ollama: bool) -> str:
-    return _stack([_ended_export(entry, link, has_ollama) for entry in entries]) or quiet("There are none yet.")
+    return stack([_ended_export(entry, link, has_ollama) for entry in entries]) or quiet("There are none yet.")
 
 
 def _ended_export(entry: ExportStatus, link: Callable[[str], str], has_ollama: bool) -> str:
@@ -96,10 +80,6 @@ def _ended_export(entry: ExportStatus, link: Callable[[str], str], has_ollama: b
 
 def _name(entry: ExportStatus) -> str:
     return f"<b>{escape(PurePath(entry['folder']).name)}</b>"
-
-
-def _stack(cards: list[str]) -> str:
-    return f"<div class='lowmem-stack'>{''.join(cards)}</div>" if cards else ""
 
 
 def verdict(result: Exported) -> str:

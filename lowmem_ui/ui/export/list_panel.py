@@ -13,7 +13,6 @@ from lowmem_ui.errors import InputError
 from lowmem_ui.ui.consent import Consent, make_sure
 from lowmem_ui.ui.drawing import results
 from lowmem_ui.ui.drawing.html import heading, message
-from lowmem_ui.ui.export.downloads import Downloads
 from lowmem_ui.ui.export.hub_boxes import HubBoxes
 from lowmem_ui.ui.wiring import Page, Values, visible_if
 from lowmem_ui.words import in_words
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
 
 class ListPanel:
     def __init__(self, page: Page) -> None:
-        self._page, self._downloads = page, Downloads(page)
+        self._page = page
         gr.HTML(heading("Exports"))
         with gr.Column(elem_id="lowmem-exports"):
             # Progress is drawn apart from the buttons, since a redraw can swallow a click.
@@ -88,7 +87,7 @@ class ListPanel:
             return {
                 self._running: results.running_exports(running),
                 self._cancel: visible_if(any(not each["is_cancelling"] for each in running)),
-                self._ended: results.ended_exports(ended, self._downloads.link, page.api.has_ollama())
+                self._ended: results.ended_exports(ended, self._link, page.api.has_ollama())
                 if ended or not running
                 else "",
                 start_button: gr.update(interactive=not running),
@@ -101,6 +100,9 @@ class ListPanel:
         on(self._cancel.click, self._cancel_all, [], [], problem=self._cancel_message)
         self._deleting.guard(delete.change, delete_export, [delete], [], self._message)
         page.live(draw, [self._running, self._cancel, start_button], self._ended)
+
+    def _link(self, folder: str) -> str:
+        return self._page.downloads.link(folder, f"{PurePath(folder).name}.zip", lambda: self._page.api.archive(folder))
 
     def _require_idle(self) -> None:
         """Only one job runs at a time, so that it is clear what Cancel means."""

@@ -19,10 +19,11 @@ from lowmem_ui.worker.compat import (
     tensor_without_storage,
     tree_map_only,
 )
+from lowmem_ui.worker.model import as_stored
 from lowmem_ui.worker.model.shortcut import Shortcut
 from lowmem_ui.worker.weights.assembled import Experts, Interleaved, Joined
 from lowmem_ui.worker.weights.homes import Bundle, Homes
-from lowmem_ui.worker.weights.stored import Blocks, Stored, Weight
+from lowmem_ui.worker.weights.stored import Blocks, Encoded, Plain, Stored, Weight
 
 
 @dataclass
@@ -36,6 +37,7 @@ class WeightContext:
     bundles: dict[Stored, Bundle] = field(default_factory=dict)
     block_weights: int = 2**20
     shortcut: Shortcut = field(default_factory=Shortcut)
+    multiplies_as_stored: bool = False  # It rounds the activations, which suits generating and not training.
     _scratch: torch.Tensor | None = None
 
     def converted(self, block: torch.Tensor) -> torch.Tensor:
@@ -86,7 +88,9 @@ class Matrix:
     def product(self, left: torch.Tensor, *, transposed: bool) -> torch.Tensor:
         """`left` times this matrix or its transpose."""
         num_rows, num_columns = self.stored.shape
-        flat = left.reshape(-1, left.shape[-1])
+        flat = left if left.dim() == 2 else left.reshape(-1, left.shape[-1])
+        if transposed and self.context.multiplies_as_stored and (quick := self._product_as_stored(flat)) is not None:
+            return quick if left is flat else quick.view(*left.shape[:-1], num_rows)
         shape, is_quicker = (*left.shape[:-1], num_rows if transposed else num_columns), has_quicker_product(flat)
         result = flat.new_empty(shape)
         out = result.view(len(flat), -1)
@@ -103,6 +107,26 @@ class Matrix:
             else:
                 out.addmm_(flat[:, rows], block, beta=1 if start else 0)
         return result
+
+    def _product_as_stored(self, flat: torch.Tensor) -> torch.Tensor | None:
+        """Return `flat` times this matrix's transpose, or None if it is better to convert the weights first."""
+        context, products = self.context, []
+        for piece in self.stored.pieces if isinstance(self.stored, Joined) else [self.stored]:
+            if not isinstance(piece, Stored) or piece not in context.bundles:
+                return None
+            parts = context.homes.parts(context.bundles[piece], piece)
+            if not flat.is_cpu:
+                product = isinstance(piece, Encoded) and as_stored.by_kernel(flat, piece, parts, context.block_weights)
+                if not isinstance(product, torch.Tensor):
+                    return None
+                products.append(product)
+                continue
+            blocks = [(0, parts["weight"])] if isinstance(piece, Plain) else piece.blocks(parts, context.block_weights)
+            for _, block in blocks:
+                if not as_stored.suits_cpu(len(flat), block.dtype):
+                    return None
+                products.append(as_stored.on_cpu(flat, block))
+        return products[0] if len(products) == 1 else torch.cat(products, 1)
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
         wanted, positions = indices.cpu().unique(return_inverse=True)

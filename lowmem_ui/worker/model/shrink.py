@@ -1,4 +1,4 @@
-"""Makes the config of a tiny copy of a model's architecture, for the self-check.
+"""Makes a tiny copy of a model's architecture, on which training and generation are proved.
 
 Only widths shrink. Every layer stays, since the check must cover which ones use a sliding window, share keys or hold
 experts. The head size stays too, since position encodings depend on it.
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lowmem_ui.worker.model.skeleton import Skeleton
+from lowmem_ui.worker.model.skeleton import Skeleton, model_loader
 
 VOCAB_SIZE = 192
 WINDOW = 8
@@ -101,3 +101,30 @@ def _shrunk_value(name: Any, value: Any, narrow: bool) -> Any:
     if name == "pad_token_id":
         return 0
     return min([value, *(cap for endings, cap in _CAPS.items() if str(name).endswith(endings))])
+
+
+def random_model(config: Any) -> Any:
+    """Build a random stock model with eager attention and experts.
+
+    Noise is added to every weight, since one left at one or zero could be ignored without changing the result.
+    """
+    torch.manual_seed(0)
+    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = model_loader(config).from_config(config, dtype=torch.float32, **options).eval()
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.numel() and weight.dim() and weight.is_floating_point():
+                weight += torch.randn_like(weight) * 0.3 / weight.shape[-1] ** 0.5
+        for module in model.modules():
+            _soften_attention(module)
+    return model
+
+
+def _soften_attention(module: Any) -> None:
+    """Scale down the query norm of a model that, like Gemma 4, leaves the scaling of attention scores to its norms.
+
+    With norm weights near one, rounding error would grow to several percent.
+    """
+    norm_weight = getattr(getattr(module, "q_norm", None), "weight", None)
+    if norm_weight is not None and getattr(module, "scaling", None) == 1:
+        norm_weight /= norm_weight.shape[-1] ** 0.5

@@ -1,7 +1,8 @@
 """Models that hold none of their frozen weights. Calling one, or its `generate`, works as with any other."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -110,6 +111,15 @@ class StreamedModel(FileModel):
 
     def expect_generation(self) -> None:
         self._context.homes.expect(itertools.cycle([*self._layer_bundles, *self._head_bundles]))
+
+    @contextlib.contextmanager
+    def generating(self, *, is_exact: bool) -> Iterator[None]:
+        """Unless `is_exact`, multiply by the weights as they are stored within this context, where that is quicker."""
+        self._context.multiplies_as_stored = not is_exact
+        try:
+            yield
+        finally:
+            self._context.multiplies_as_stored = False
 
     def _bundle(self, weights: list[Weight]) -> Bundle:
         stored = [weight for weight in weights if isinstance(weight, Stored)]

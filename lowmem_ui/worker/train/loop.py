@@ -16,6 +16,7 @@ from lowmem_ui.worker.device import DTYPES, Device
 from lowmem_ui.worker.memory import MemoryController
 from lowmem_ui.worker.model.adapter import Adapter
 from lowmem_ui.worker.model.streamed import StreamedModel
+from lowmem_ui.worker.starting import progress_reporter
 from lowmem_ui.worker.train import checkpoint, optimizer
 from lowmem_ui.worker.train.finite import FiniteGuard
 from lowmem_ui.worker.train.measuring import Measurer
@@ -23,7 +24,7 @@ from lowmem_ui.worker.train.rank_group import RankGroup
 from lowmem_ui.worker.train.requests import Requests
 from lowmem_ui.worker.train.sampler import Sampler
 from lowmem_ui.worker.train.saver import NoSaver, Saver
-from lowmem_ui.worker.train.start import Start, progress_reporter
+from lowmem_ui.worker.train.start import Start
 from lowmem_ui.worker.train.step import Stepper
 from lowmem_ui.worker.weights.quantise import cache_files, damage_in_words
 from lowmem_ui.worker.weights.watch import WeightWatch

@@ -11,13 +11,16 @@ from typing import Literal
 from lowmem_ui.data.tokens import sample_prompts
 from lowmem_ui.models.facts import context_length
 from lowmem_ui.plan import sampling
-from lowmem_ui.plan.estimate import Workload, cacheable_tokens
+from lowmem_ui.plan.estimate import Workload, batch_between_steps
+from lowmem_ui.plan.generation import CacheCost, Demand
 from lowmem_ui.protocol import Notice
 from lowmem_ui.runs.events import Report, Sampled
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.progress import Progress
 from lowmem_ui.words import duration_in_words
-from lowmem_ui.worker.generate import generate
+from lowmem_ui.worker.generate.adapters import Adapters
+from lowmem_ui.worker.generate.generator import Generator
+from lowmem_ui.worker.generate.rows import Row, Sampling
 from lowmem_ui.worker.memory import MemoryController
 from lowmem_ui.worker.train.step import Stepper
 
@@ -42,6 +45,7 @@ class Sampler:
         self._run, self._workload, self._memory, self._progress, self._report = run, workload, memory, progress, report
         self._prompts = sample_prompts.read_prompts(run.data) if leads else None
         self._step_seconds: deque[float] = deque(maxlen=9)
+        self._cost: CacheCost | None = None
 
     def after_step(self, stepper: Stepper, seconds: float) -> None:
         """Answer the sample prompts if a round is due.
@@ -51,8 +55,7 @@ class Sampler:
         progress, total_steps = self._progress, self._run.record.total_steps
         self._step_seconds.append(seconds)
         if self._prompts and progress.sample_seconds is None:
-            with stepper.adapter.turned_off():
-                self._round(stepper, "base")
+            self._round(stepper, "base")
             if 2 * (progress.sample_seconds or 0) > sampling.SHARE * self._run_seconds():
                 text = (
                     f"Answering the sample prompts takes {duration_in_words(max(progress.sample_seconds or 0, 1))}, "
@@ -78,7 +81,7 @@ class Sampler:
         assert self._prompts
         started, progress = time.monotonic(), self._progress
         try:
-            texts = sample_prompts.decode(self._run.data, self._answers(stepper))
+            texts = sample_prompts.decode(self._run.data, self._answers(stepper, side))
         except _Abandoned as abandoned:
             raise abandoned.args[0] from None
         except Exception as error:  # A failed sample must never end the run.
@@ -91,29 +94,34 @@ class Sampler:
         progress.sample_seconds = max(progress.sample_seconds or 0, time.monotonic() - started)
         progress.sampled_step = progress.step if side == "tuned" else 0
 
-    def _answers(self, stepper: Stepper) -> list[list[int]]:
+    def _answers(self, stepper: Stepper, side: Literal["base", "tuned"]) -> list[list[int]]:
         """Generate the answers.
 
         The key-value cache takes the memory that a step would use. If it does not fit, every token is computed afresh.
         """
         assert self._prompts
-        prompts = [prompt["input_ids"] for prompt in self._prompts["prompts"]]
-        longest, room = (
-            max(map(len, prompts)),
-            cacheable_tokens(self._workload, stepper.layout, self._memory.spare_bytes),
-        )
-        size = max(room // (longest + _ANSWER_TOKENS), 1)
-        batches = [prompts[start : start + size] for start in range(0, len(prompts), size)]
-        answer = partial(
-            generate,
-            stepper.model,
-            end_tokens=self._prompts["end_tokens"],
-            max_tokens=min(_ANSWER_TOKENS, (context_length(self._run.record.base.config) or 2**31) - longest),
-            max_seconds=sampling.seconds_for_a_round(self._run_seconds()) / len(batches),
-            use_cache=room >= longest + _ANSWER_TOKENS,
-        )
+        record, prompts = self._run.record, [prompt["input_ids"] for prompt in self._prompts["prompts"]]
+        longest = max(map(len, prompts))
+        max_tokens = min(_ANSWER_TOKENS, (context_length(record.base.config) or 2**31) - longest)
+        rows = [Row(prompt, max_tokens, "default" if side == "tuned" else None) for prompt in prompts]
+        model, is_exact = stepper.model, record.recipe.compute == "fp32"
+        generator = Generator(model, self._workload.facts, Adapters(model.module), is_exact=is_exact)
         with _adapter_bound_by_layer(stepper):
-            return [tokens for batch in batches for tokens in answer(batch)]
+            self._cost = self._cost or generator.measure_cache()
+            demand = Demand(len(rows), longest + max_tokens, longest, max_tokens, self._cost)
+            limits = batch_between_steps(self._workload, stepper.layout, self._memory.spare_bytes, demand)
+            generator.arrange(limits)
+            batches = [rows[start : start + limits.rows] for start in range(0, len(rows), limits.rows)]
+            seconds = sampling.seconds_for_a_round(self._run_seconds()) / len(batches)
+            for batch in batches:
+                generator.start(batch, Sampling(self._prompts["end_tokens"]))
+                generator.finish(partial(_cut_short, time.monotonic() + seconds))
+        return [row.answer for row in rows]
+
+
+def _cut_short(deadline: float, rows: list[Row]) -> None:
+    for row in rows if time.monotonic() > deadline else []:
+        row.max_tokens = min(row.max_tokens, len(row.answer) + 1)
 
 
 @contextlib.contextmanager

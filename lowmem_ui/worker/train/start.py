@@ -1,9 +1,7 @@
 """Finds where a worker starts from: it verifies the data, and picks the newest good checkpoint and the compute type."""
 
 import dataclasses
-import time
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,14 +15,13 @@ from lowmem_ui.plan.estimate import Workload
 from lowmem_ui.plan.forecast import Rows, workload_of
 from lowmem_ui.protocol import Notice
 from lowmem_ui.runs import checkpoints
-from lowmem_ui.runs.events import ActivityChanged, Report, Resumed
+from lowmem_ui.runs.events import Report, Resumed
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.progress import Progress
 from lowmem_ui.worker.device import Device
 from lowmem_ui.worker.train.rank_group import RankGroup
 
 _FIRST_LOSS_SCALE = 2.0**14
-_REPORT_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -85,22 +82,6 @@ def _recheck_checkpoints(run: RunFolder) -> Path | None:
                 "or move that folder away to do without it."
             ) from None
     return checkpoints.newest_whole(run.checkpoints)
-
-
-def progress_reporter(
-    report: Report, check_requests: Callable[[], None], title: str, *, is_downloading: bool = False
-) -> Callable[[int, int], None]:
-    """Return a progress callback for slow preparations, which reports about once a second and checks for requests."""
-    reported_at = -_REPORT_SECONDS
-
-    def on_progress(done: int, total: int) -> None:
-        nonlocal reported_at
-        if time.monotonic() - reported_at >= _REPORT_SECONDS:
-            reported_at = time.monotonic()
-            report(ActivityChanged("starting", f"{title}: {done / max(total, 1):.0%}", is_downloading))
-            check_requests()
-
-    return on_progress
 
 
 def _require_intact_data(run: RunFolder) -> None:

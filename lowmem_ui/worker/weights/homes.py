@@ -31,6 +31,7 @@ class Bundle:
         self.buffer: torch.Tensor | None = None  # The bundle's bytes in its home. None if that is the disk.
         # Used instead of `buffer` when the home is RAM that several ranks share.
         self.mapped: dict[Span, torch.Tensor] = {}
+        self.views: dict[Stored, Parts] = {}  # Of `buffer`. Making them anew would slow a small model's every token.
 
 
 class _Slot:
@@ -60,7 +61,7 @@ class Homes:
         self._drop_slots()
         moving = [bundle for bundle, home in homes.items() if bundle.home != home]
         for bundle in moving:
-            bundle.home, bundle.buffer, bundle.mapped = "disk", None, {}
+            bundle.home, bundle.buffer, bundle.mapped, bundle.views = "disk", None, {}, {}
         self._device.release_memory()
         if not self._device.kind.is_cpu and self._staging is None:
             self._staging = self._device.host_buffer(STAGING_BYTES)
@@ -82,12 +83,17 @@ class Homes:
 
     def parts(self, bundle: Bundle, stored: Stored) -> Parts:
         """Return a weight's tensors on the compute device. They are valid until another bundle is asked for."""
+        if stored in bundle.views:
+            return bundle.views[stored]
         if bundle.mapped and not self._needs_fetch(bundle):
             return {name: files.typed(bundle.mapped[span], span) for name, span in stored.spans.items()}
         buffer = self._fetch(bundle) if self._needs_fetch(bundle) else bundle.buffer
         assert buffer is not None
         places = ((name, span, bundle.offsets[span]) for name, span in stored.spans.items())
-        return {name: files.typed(buffer[at : at + span.num_bytes], span) for name, span, at in places}
+        parts = {name: files.typed(buffer[at : at + span.num_bytes], span) for name, span, at in places}
+        if buffer is bundle.buffer:
+            bundle.views[stored] = parts
+        return parts
 
     def _needs_fetch(self, bundle: Bundle) -> bool:
         return bundle.home != self._device.home

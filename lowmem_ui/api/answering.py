@@ -1,0 +1,289 @@
+"""Answering a file of prompts. The work is a run of its own, which goes on if whoever started it is killed."""
+
+import contextlib
+import hashlib
+import itertools
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypedDict
+
+import filelock
+
+from lowmem_ui import folders, system
+from lowmem_ui.api import chatting
+from lowmem_ui.data.requests import PROMPTS as READ_PROMPTS
+from lowmem_ui.data.requests import DataRequest
+from lowmem_ui.data.sources import Data, data_name, find_splits
+from lowmem_ui.errors import InputError, JobError, NeedsConsent
+from lowmem_ui.exports.pipeline import OnProgress, Phase, phase_of
+from lowmem_ui.folders import PathLike
+from lowmem_ui.hardware.libraries import require_quantiser
+from lowmem_ui.models.base import Base, find_base
+from lowmem_ui.models.formats import stored_quantisation
+from lowmem_ui.runs import other_runs, supervisor
+from lowmem_ui.runs.answers import ADAPTER, KIND, PROMPTS, AnswerRequest, Format, Journal, json_line
+from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from lowmem_ui.runs.events import State
+from lowmem_ui.runs.folder import RunFolder, all_runs, is_run
+from lowmem_ui.runs.history import history_of
+from lowmem_ui.runs.trained import Trained, find_trained
+from lowmem_ui.settings.schema import READING_SETTINGS, Budget, ChatSettings, parse, parse_both
+from lowmem_ui.words import counted
+
+_POLL_SECONDS = 0.2
+
+
+class Answered(TypedDict):
+    out: str
+    num_prompts: int
+    num_answered: int
+    num_errors: int  # The rows that say why they have no answer.
+    num_tokens: int
+    tokens_per_second: float | None  # From the first prompt to the last token.
+    warnings: list[str]
+
+
+class AnsweringStatus(TypedDict):
+    folder: str
+    name: str
+    out: str
+    state: State
+    is_live: bool
+    phase: Phase
+    notes: list[str]
+    worker_pid: int | None
+    vram_bytes: int
+
+
+def answer(
+    source: PathLike,
+    data: Data,
+    out: PathLike | None = None,
+    *,
+    with_base: bool = False,
+    base: str | None = None,
+    max_tokens: int | str = 256,
+    temperature: float | str = 0,
+    compute: str | None = None,
+    overwrite: bool = False,
+    on_progress: OnProgress = lambda phase: None,
+    **settings: Any,
+) -> Answered:
+    """Answer each prompt of `data` with what was trained, or with any model, and write a .jsonl or .csv file.
+
+    `settings` are the budget, and how to read the data, such as `prompt_column`. If it is interrupted, the same call
+    goes on from the answers so far.
+    """
+    options = {"with_base": with_base, "base": base, "overwrite": overwrite, **settings}
+    options |= {"max_tokens": max_tokens, "temperature": temperature, "compute": compute}
+    run = RunFolder(Path(start_answering(source, data, out, **options)))
+    try:
+        while (status := _status(run))["is_live"]:
+            on_progress(status["phase"])
+            time.sleep(_POLL_SECONDS)
+    except KeyboardInterrupt:
+        stop_answering(str(run.path))
+        raise
+    if status["state"] == "failed":
+        raise JobError(status["phase"]["title"])
+    if status["state"] != "finished":
+        raise JobError("Answering was interrupted. Start the same again, and it goes on from the answers so far.")
+    return answered(str(run.path))
+
+
+def start_answering(
+    source: PathLike,
+    data: Data,
+    out: PathLike | None = None,
+    *,
+    with_base: bool = False,
+    base: str | None = None,
+    overwrite: bool = False,
+    **given: Any,
+) -> str:
+    """Start the run of `answer`, or take up the one that was started with the same arguments. Return its folder."""
+    given = {name: value for name, value in given.items() if value is not None}
+    of_chat = {name: given.pop(name) for name in ChatSettings.model_fields if name in given}
+    settings = parse(ChatSettings, {"max_tokens": 256, "temperature": 0} | of_chat)
+    recipe, _ = parse_both(given)
+    if others := recipe.model_fields_set - set(READING_SETTINGS):
+        raise InputError(f"{min(others)} is a setting of training, and has no bearing on answers. Leave it out.")
+    model, trained = _answerer(source, base)
+    if with_base and not trained:
+        raise InputError(f"{source} is a model with no adapter, and so is its own base. Leave out --with-base.")
+    budget = chatting.budget_for(trained, {name: given[name] for name in given.keys() & Budget.model_fields})
+    require_quantiser(trained.quant if trained else "none", stored_quantisation(model.config))
+    name, found = f"{trained.name if trained else Path(model.name).name} on {data_name(data)}", find_splits(data)
+    target = _target(out, [*found.files, *found.held_out]) if out else None
+
+    folders.other_runs().mkdir(parents=True, exist_ok=True)
+    with system.scratch_folder(folders.other_runs()) as scratch:
+        sources, notices = found.sources() + found.sources(are_held_out=True), list[Any]()
+        digest = hashlib.sha256(repr((model.name, model.revision, settings, with_base)).encode())
+        num_prompts = 0
+        with system.replacing(scratch / PROMPTS) as file:
+            reading = DataRequest(base=None, recipe=recipe, files=sources, eval_files=[])
+            for line in map(json_line, READ_PROMPTS.results(reading, notices.append)):
+                file.write(line)
+                digest.update(line)
+                num_prompts += 1
+        for path in _copy_adapter(trained, scratch / ADAPTER) if trained else []:
+            for chunk in system.read_chunks(path):
+                digest.update(chunk)
+        with filelock.FileLock(folders.other_runs() / "starting.lock"):  # Two pages may start the same at once.
+            request = AnswerRequest(
+                name=name,
+                base=model,
+                trained=trained,
+                settings=settings,
+                with_base=with_base,
+                out=target or _default_target(name, digest.hexdigest()),
+                num_prompts=num_prompts,
+                identity=digest.hexdigest(),
+                warnings=found.warnings + [each.text for each in notices],
+            )
+            chatting.loaded.release()
+            files = [path for path in (scratch / PROMPTS, scratch / ADAPTER) if path.exists()]
+            earlier = _taken_up(request, budget, overwrite=overwrite)
+            return str(earlier or other_runs.start(KIND, request, budget, files=files).path)
+
+
+def _answerer(source: PathLike, base: str | None) -> tuple[Base, Trained | None]:
+    path, name = folders.typed_path(source), os.fspath(source)
+    if base or (path / ADAPTER_CONFIG).exists() or is_run(path) or any(run.path.name == name for run in all_runs()):
+        trained = find_trained(source, base)
+        return trained.base, trained
+    try:
+        return find_base(name), None
+    except InputError as error:
+        raise InputError(f"{name} is no run or adapter, so it is taken for a model. {error}", code=error.code) from None
+
+
+def _target(out: PathLike, data_files: list[Path]) -> Path:
+    path = folders.typed_path(out)
+    if path.suffix.lower() not in (".jsonl", ".csv") or path.is_dir():
+        raise InputError(f"{path} cannot take the answers. Name a file that ends in .jsonl or .csv.", setting="out")
+    if path.exists() and any(map(path.samefile, data_files)):
+        raise InputError(f"{path} holds the prompts, and is never replaced. Name another file.", setting="out")
+    return path.resolve()
+
+
+def _default_target(name: str, identity: str) -> Path:
+    """Return the file of an unfinished run of the same work, or else a new one in the answers folder."""
+    for run, request in _requests():
+        is_ours = request.identity == identity and request.out.is_relative_to(folders.answers())
+        if is_ours and _status(run)["state"] != "finished":
+            return request.out
+    (folder := folders.unused(folders.answers(), folders.as_name(name))).mkdir(parents=True)
+    return folder / "answers.jsonl"
+
+
+def _copy_adapter(trained: Trained, folder: Path) -> list[Path]:
+    """Copy what answering needs of an adapter, which a live run may prune and a user may delete. Return the copies."""
+    with trained.held() as held:
+        files = [held.adapter / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)] + held.own_companions()
+        copies = {folder / path.relative_to(held.adapter): path for path in files}
+        for copy, path in copies.items():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)
+    return sorted(copies)
+
+
+def _taken_up(request: AnswerRequest, budget: Budget, *, overwrite: bool) -> Path | None:
+    """Go on with the last run that wrote to the same file, if it is the same work. Otherwise clear the way."""
+    run, earlier = next(((run, each) for run, each in _requests() if each.out == request.out), (None, None))
+    status = _status(run) if run else None
+    if run and earlier and status and earlier.identity == request.identity:
+        if status["state"] != "finished" and (status["is_live"] or not overwrite):
+            run.write_budget(budget)
+            if not status["is_live"]:
+                supervisor.launch(run)
+            return run.path
+        if request.out.exists() and not overwrite:
+            return run.path
+    if status and status["is_live"]:
+        raise InputError(f"Other answers are being written to {request.out}. Wait for them, or name another file.")
+    if request.out.exists() and not overwrite:
+        remedy = "Name another file, or replace it with --overwrite."
+        raise NeedsConsent(f"{request.out} already exists.", remedy, "overwrite")
+    if run:
+        system.remove_folder(run.path)
+    return None
+
+
+def _requests() -> Iterator[tuple[RunFolder, AnswerRequest]]:
+    for run in other_runs.recent(KIND):
+        with contextlib.suppress(InputError, ValueError, OSError):
+            yield run, AnswerRequest.of(run)
+
+
+def _status(run: RunFolder) -> AnsweringStatus:
+    request, is_live = AnswerRequest.of(run), run.is_live()
+    with history_of(run) as history:
+        has_ended = history.state in ("stopped", "failed", "finished")
+        phase = Phase(title=history.activity, done=0, total=0, seconds_left=None)
+        if history.progress and history.state in ("running", "stopped", "finished"):
+            phase = phase_of(history.progress)
+        return AnsweringStatus(
+            folder=str(run.path),
+            name=request.name,
+            out=str(request.out),
+            state=history.state if is_live or has_ended else "interrupted",
+            is_live=is_live,
+            phase=phase,
+            notes=[note["text"] for note in history.notes],
+            worker_pid=history.worker_pid if is_live else None,
+            vram_bytes=history.vram_bytes if is_live else 0,
+        )
+
+
+def answerings() -> list[AnsweringStatus]:
+    """Return the status of each recent run that answers a file, newest first."""
+    return [_status(run) for run, _ in _requests()]
+
+
+def answered(folder: str) -> Answered:
+    run = _run_at(folder)
+    request, journal = AnswerRequest.of(run), Journal(run)
+    warnings = list(request.warnings)
+    if journal.num_errors:
+        warnings.append(f"No answer to {counted(journal.num_errors, 'prompt')}. Each row's error says why.")
+    if journal.num_cut:
+        warnings.append(f"The limit on an answer's length cut {counted(journal.num_cut, 'answer')} short.")
+    return Answered(
+        out=str(request.out),
+        num_prompts=request.num_prompts,
+        num_answered=len(journal) - journal.num_errors,
+        num_errors=journal.num_errors,
+        num_tokens=journal.num_tokens,
+        tokens_per_second=journal.num_tokens / journal.seconds if journal.seconds else None,
+        warnings=warnings,
+    )
+
+
+def answer_rows(folder: str, start: int, count: int) -> list[dict[str, str]]:
+    return list(itertools.islice(Journal(_run_at(folder)).rows(start), count))
+
+
+def answer_table(folder: str, kind: Format) -> Iterator[bytes]:
+    return Journal(_run_at(folder)).table(kind)
+
+
+def stop_answering(folder: str) -> None:
+    if (run := _run_at(folder)).is_live():
+        run.stop_request.touch()
+
+
+def resume_answering(folder: str) -> None:
+    chatting.loaded.release()
+    supervisor.launch(_run_at(folder))
+
+
+def _run_at(folder: str) -> RunFolder:
+    run = RunFolder(Path(folder))
+    if run.path.parent != folders.other_runs() or not is_run(run.path) or run.header.kind != KIND:
+        raise InputError("These answers are no longer listed. Their file is where it was written.")
+    return run

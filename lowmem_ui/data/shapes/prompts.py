@@ -1,0 +1,82 @@
+"""From any data that training reads, or from prompts with no answers, to prompts that a model can be asked."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NotRequired, TypedDict
+
+from lowmem_ui.data.findings import Unusable
+from lowmem_ui.data.readers.data_file import DataFile
+from lowmem_ui.data.readers.rows import Message
+from lowmem_ui.data.shapes import columns
+from lowmem_ui.data.shapes.columns import Columns, UnclearColumns
+from lowmem_ui.data.shapes.examples import Example, Examples
+from lowmem_ui.errors import InputError
+
+_NO_ANSWER = "(no answer)"  # It stands in for the column of answers, where a table has none.
+
+
+class Prompt(TypedDict):
+    prompt: str  # The last thing that the user says.
+    messages: list[Message]  # The chat up to the answer.
+    tools: NotRequired[list[dict[str, Any]]]
+    expected: NotRequired[str]
+
+
+class Prompts(Examples):
+    """A chat is asked for its last answer. A document gives a prompt a line, and any other text is one prompt."""
+
+    def prompts(self) -> Iterator[Prompt]:
+        for file in self.files:
+            for place, example in self.of_file(file):
+                if "text" not in example:
+                    yield self._prompt(example)
+                    continue
+                texts = example["text"].splitlines() if place == file.name else [example["text"]]
+                for text in filter(None, map(str.strip, texts)):
+                    yield self._prompt({"messages": [{"role": "user", "content": text}]})
+        if not self._has_examples and (skipped := self._findings.first_skip):
+            raise InputError(f"No row holds a prompt. The first is {skipped}.")
+        self.require_examples()
+
+    def _prompt(self, example: Example) -> Prompt:
+        messages = example["messages"]
+        if self._recipe.system_prompt and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self._recipe.system_prompt}, *messages]
+        end = max(number for number, message in enumerate(messages, 1) if message["role"] in ("user", "tool"))
+        question = next(message for message in reversed(messages) if message["role"] == "user")
+        prompt = Prompt(prompt=question["content"], messages=messages[:end])
+        if "tools" in example:
+            prompt["tools"] = example["tools"]
+        if expected := "\n".join(_text_of(each) for each in messages[end:] if each["role"] == "assistant").strip():
+            prompt["expected"] = expected
+        return prompt
+
+    def _columns_of(self, file: DataFile, row: dict[str, Any]) -> Columns:
+        try:
+            return super()._columns_of(file, row)
+        except UnclearColumns as error:
+            if error.setting or any(part != "prompt" and part != "context" for part, _ in file.named):
+                raise
+        try:
+            return replace(
+                columns.choose((*row, _NO_ANSWER), (*file.named, ("answer", _NO_ANSWER)), False), answer=None
+            )
+        except UnclearColumns:
+            names = ", ".join(f'"{name.strip()[:40]}"' for name in list(row)[:20])
+            raise UnclearColumns(
+                f"It is not clear which of the columns {names} holds the prompts. Name it with --prompt-column. "
+                "For a table with no header row, give the column's number.",
+                setting="prompt_column",
+            ) from None
+
+    def _finished(self, place: str, example: Example, *, is_counted: bool = True) -> Example:
+        asked = [each["content"] for each in example.get("messages", []) if each["role"] == "user"]
+        if not any(map(str.strip, [example.get("text", ""), *asked])):
+            raise Unusable("it has no prompt")
+        return example
+
+
+def _text_of(answer: Message) -> str:
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in answer.get("tool_calls", [])]
+    return "\n".join([answer["content"], *calls]).strip()

@@ -1,0 +1,143 @@
+"""The folder of a run that answers a file of prompts.
+
+It holds the prompts, a copy of the adapter, and a journal to which each answer is added as it ends. The table of
+answers is always made anew from these, so no kill can repeat a row or drop one.
+"""
+
+import contextlib
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, NotRequired, TypedDict
+
+from pydantic import BaseModel
+
+from lowmem_ui import system
+from lowmem_ui.data.shapes.prompts import Prompt
+from lowmem_ui.models.base import Base
+from lowmem_ui.runs import other_runs
+from lowmem_ui.runs.folder import RunFolder
+from lowmem_ui.runs.trained import Trained
+from lowmem_ui.settings.schema import ChatSettings
+
+KIND = "answer"
+PROMPTS, JOURNAL, ADAPTER = "prompts.jsonl", "journal.jsonl", "adapter-copy"
+Format = Literal["jsonl", "csv"]
+
+_COLUMNS = ("prompt", "answer", "base", "expected", "reasoning", "error")
+# What a spreadsheet would take for a formula. A plain negative number is none.
+_FORMULA = re.compile(r"(?!-[\d.,]+$)(\s*[=+\-@]|[\t\r])")
+# JSON lets these stand as they are, but some readers end a line at them.
+_LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+
+class AnswerRequest(BaseModel):
+    name: str
+    base: Base
+    trained: Trained | None  # Without one, the base model answers.
+    settings: ChatSettings
+    with_base: bool
+    out: Path
+    num_prompts: int
+    identity: str  # Equal for requests that give the same answers.
+    warnings: list[str]
+
+    @classmethod
+    def of(cls, run: RunFolder) -> "AnswerRequest":
+        request = cls.model_validate(other_runs.request_of(run))
+        if request.trained:
+            request.trained.adapter = run.path / ADAPTER
+        return request
+
+
+class Entry(TypedDict):
+    """A line of the journal."""
+
+    number: int
+    answer: str
+    base: NotRequired[str]
+    reasoning: NotRequired[str]
+    error: NotRequired[str]
+    num_tokens: int
+    is_cut: bool
+    seconds: float  # For how long the run had been answering.
+
+
+class Journal:
+    """What has been answered. It keeps only where each entry lies, so its memory hardly grows with the answers."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._run, self._size = run, 0
+        self._offsets: dict[int, int] = {}
+        self.num_tokens = self.num_errors = self.num_cut = 0
+        self.seconds = 0.0
+        # A kill can leave a last line unfinished, and a power cut can leave anything after the last sync.
+        with contextlib.suppress(FileNotFoundError, ValueError), (run.path / JOURNAL).open("rb") as file:
+            for line in itertools.takewhile(lambda line: line.endswith(b"\n"), file):
+                self._count(json.loads(line), len(line))
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def __contains__(self, number: int) -> bool:
+        return number in self._offsets
+
+    def add(self, entries: list[Entry]) -> None:
+        lines = list(map(json_line, entries))
+        with (self._run.path / JOURNAL).open("ab") as file:
+            file.truncate(self._size)
+            file.writelines(lines)
+        for entry, line in zip(entries, lines, strict=True):
+            self._count(entry, len(line))
+
+    def sync(self) -> None:
+        with (self._run.path / JOURNAL).open("ab") as file:
+            system.sync_file(file)
+
+    def rows(self, start: int = 0) -> Iterator[dict[str, str]]:
+        """Yield the table's rows in the order of the prompts, up to the first that has no answer yet."""
+        if not self._offsets:
+            return
+        with (self._run.path / JOURNAL).open("rb") as file:
+            numbered = itertools.islice(enumerate(prompts_of(self._run)), start, None)
+            for number, prompt in itertools.takewhile(lambda each: each[0] in self, numbered):
+                file.seek(self._offsets[number])
+                cells = {**prompt, **json.loads(file.readline())}
+                yield {name: cells[name] for name in _COLUMNS if name in cells}
+
+    def table(self, kind: Format) -> Iterator[bytes]:
+        """Yield the rows as a file. In CSV, an apostrophe keeps a spreadsheet from running a cell as a formula."""
+        if kind == "jsonl":
+            yield from map(json_line, self.rows())
+            return
+        present = {name for row in self.rows() for name in row}
+        names = [name for name in _COLUMNS if name in present]
+        yield "\ufeff".encode()  # Without it, Excel does not read UTF-8.
+        for cells in itertools.chain([names], ([row.get(name, "") for name in names] for row in self.rows())):
+            csv.writer(line := io.StringIO()).writerow("'" * bool(_FORMULA.match(cell)) + cell for cell in cells)
+            yield line.getvalue().encode(errors="backslashreplace")
+
+    def write_table(self, out: Path) -> None:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with system.replacing(out) as file:
+            file.writelines(self.table("csv" if out.suffix.lower() == ".csv" else "jsonl"))
+
+    def _count(self, entry: Entry, num_bytes: int) -> None:
+        self._offsets[entry["number"]], self._size = self._size, self._size + num_bytes
+        self.num_tokens += entry["num_tokens"]
+        self.num_errors += "error" in entry
+        self.num_cut += entry["is_cut"]
+        self.seconds = entry["seconds"]
+
+
+def prompts_of(run: RunFolder) -> Iterator[Prompt]:
+    with (run.path / PROMPTS).open("rb") as file:
+        yield from map(json.loads, file)
+
+
+def json_line(value: Any) -> bytes:
+    return json.dumps(value, ensure_ascii=False).translate(_LINE_ENDS).encode(errors="backslashreplace") + b"\n"

@@ -1,0 +1,195 @@
+"""Feeds a file's prompts to the generator within the run's budget, and writes down each answer as it ends."""
+
+import bisect
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from statistics import fmean
+
+from lowmem_ui.data.findings import Unusable
+from lowmem_ui.errors import InputError
+from lowmem_ui.exports.prompting import Prompter
+from lowmem_ui.hardware.readings import Memory, read_ram
+from lowmem_ui.models.facts import context_length
+from lowmem_ui.plan.estimate import Workload
+from lowmem_ui.plan.forecast import shortage
+from lowmem_ui.plan.split import layout_for, room_on_machine
+from lowmem_ui.protocol import Progressed
+from lowmem_ui.runs.answers import AnswerRequest, Entry, Journal, prompts_of
+from lowmem_ui.runs.events import ActivityChanged, Saved
+from lowmem_ui.runs.worker_process import WorkerContext
+from lowmem_ui.settings.schema import Budget
+from lowmem_ui.worker.generate.loading import LoadedModel
+from lowmem_ui.worker.generate.rows import Row, Sampling
+from lowmem_ui.worker.memory import MemoryController
+from lowmem_ui.worker.weights.watch import WeightWatch
+
+_TITLE = "Answering"
+_STRETCH_SECONDS = 2  # How often the layout may change, progress is reported and the journal is synced.
+_TABLE_SHARE = 0.02  # The share of the time that writing the table so far may take.
+
+
+class _AlwaysSaved:
+    """Each answer is written down as it ends, so `MemoryController` never has anything to save."""
+
+    step = 0
+
+    def __init__(self, context: WorkerContext) -> None:
+        self.check = context.check_requests
+
+    def save_now(self) -> bool:
+        return True
+
+    def save_after_fault(self) -> None: ...
+    def save_before_leaving(self) -> None: ...
+    def interval_seconds(self, budget: Budget, headroom_bytes: int) -> float:
+        return 0
+
+
+class Answering:
+    def __init__(
+        self,
+        context: WorkerContext,
+        request: AnswerRequest,
+        journal: Journal,
+        loaded: LoadedModel,
+        prompter: Prompter,
+        weights: WeightWatch,
+    ) -> None:
+        self._context, self._request, self._journal = context, request, journal
+        self._loaded, self._prompter, self._weights = loaded, prompter, weights
+        self._adapters = ["tuned", *[None] * request.with_base] if request.trained else [None]
+        self._context_length = context_length(request.base.config) or 2**31
+        self._shared: list[int] | None = None  # The tokens that all prompts begin with.
+        self._open: dict[Row, tuple[int, list[Row]]] = {}  # Each row's prompt's number, and all that prompt's rows.
+        self._started_at: float | None = None
+        self._seconds_before, self._table_due = journal.seconds, 0.0
+
+    def run(self) -> None:
+        if not (lengths := self._fitting(self._measure_prompts())):
+            return
+        context, generator, settings = self._context, self._loaded.generator, self._request.settings
+        saved, workload = _AlwaysSaved(context), self._workload(list(lengths.values()))
+        memory = MemoryController(context.run, self._loaded.device, workload, context.report, saved, saved, _TITLE)
+        memory.learn_from(context.options)
+        memory.on_layout = self._loaded.arrange
+        sampling = Sampling.of(self._prompter.end_tokens, settings.temperature, self._prompter.generation_settings)
+        generator.start(self._rows(), sampling)
+        context.report(ActivityChanged("running", _TITLE))
+        num_before = len(self._journal)
+        try:
+            with generator.working(), self._loaded.before_each_layer(memory.watch):
+                while memory.attempt(self._advance):
+                    memory.made_progress()
+                    self._report(num_before)
+        finally:
+            self._table_due = 0
+            self._report(num_before)
+
+    def _measure_prompts(self) -> dict[int, int]:
+        """Return the length of each prompt that is still to be answered, by its number."""
+        lengths = {}
+        for number, prompt in enumerate(prompts_of(self._context.run)):
+            if number in self._journal:
+                continue
+            self._context.check_requests()
+            try:
+                tokens = self._prompter.prompt(prompt["messages"], prompt.get("tools"))
+            except Unusable as reason:
+                self._refuse(number, f"It cannot be asked, because {reason}.")
+                continue
+            if len(tokens) >= self._context_length:
+                most = f"this model reads at most {self._context_length:,}"
+                self._refuse(number, f"The prompt is too long: it has {len(tokens):,} tokens, and {most}. Shorten it.")
+                continue
+            lengths[number] = len(tokens)
+            self._shared = list(os.path.commonprefix([tokens, tokens if self._shared is None else self._shared]))  # noqa: RUF071
+        return lengths
+
+    def _fitting(self, lengths: dict[int, int]) -> dict[int, int]:
+        """Refuse the prompts that would not fit the budget even if this run had the machine to itself."""
+        budget, vram = self._context.run.read_budget(), self._loaded.device.memory()
+        room = room_on_machine(budget, _emptied(read_ram([os.getpid()])), vram and _emptied(vram))
+        sizes = sorted(set(lengths.values()))
+        count = bisect.bisect(sizes, False, key=lambda size: not layout_for(self._workload([size]), room, budget))
+        if sizes and not count and not layout_for(least := self._workload([1]), room, budget):
+            raise InputError(shortage(least, room, budget))
+        for number, length in lengths.items():
+            if not count or length > sizes[count - 1]:
+                text = f"The prompt is too long for the memory: it has {length:,} tokens. Allow more, or shorten it."
+                self._refuse(number, text)
+        return {number: length for number, length in lengths.items() if number not in self._journal}
+
+    def _workload(self, lengths: list[int]) -> Workload:
+        max_tokens = min(self._request.settings.max_tokens, self._context_length - min(lengths))
+        longest = min(max(lengths) + max_tokens, self._context_length)
+        usual = max(round(fmean(lengths)) - len(self._shared or []), 1)
+        return self._loaded.workload(len(lengths) * len(self._adapters), longest, usual, max_tokens)
+
+    def _rows(self) -> Iterator[Row]:
+        for number, prompt in enumerate(prompts_of(self._context.run)):
+            if number not in self._journal:
+                tokens = self._prompter.prompt(prompt["messages"], prompt.get("tools"))
+                max_tokens = min(self._request.settings.max_tokens, self._context_length - len(tokens))
+                shared = min(len(self._shared or []), len(tokens) - 1)
+                rows = [Row(tokens, max_tokens, adapter, shared) for adapter in self._adapters]
+                self._open |= dict.fromkeys(rows, (number, rows))
+                yield from rows
+
+    def _advance(self) -> bool:
+        """Answer for a short while, and return whether there is more to do."""
+        began = time.monotonic()
+        self._started_at = self._started_at or began
+        while self._loaded.generator.advance(self._write_down):
+            if time.monotonic() - began >= _STRETCH_SECONDS:
+                return True
+        return False
+
+    def _write_down(self, grown: list[Row]) -> None:
+        ended = dict(self._open[row] for row in grown if all(each.is_done for each in self._open[row][1]))
+        if ended:
+            self._weights.require_unchanged()
+            self._journal.add(list(itertools.starmap(self._entry, ended.items())))
+        for row in itertools.chain(*ended.values()):
+            del self._open[row]
+
+    def _entry(self, number: int, rows: list[Row]) -> Entry:
+        num_tokens, is_cut = sum(row.num_written for row in rows), not rows[0].has_ended
+        entry = Entry(number=number, answer="", num_tokens=num_tokens, is_cut=is_cut, seconds=self._seconds())
+        parts = [self._prompter.reasoned(row.prompt, row.answer) for row in rows]
+        entry["answer"], *others = (
+            own["answer"] if own else self._prompter.text(row.answer) for row, own in zip(rows, parts, strict=True)
+        )
+        if others:
+            entry["base"] = others[0]
+        if parts[0] and parts[0]["reasoning"]:
+            entry["reasoning"] = parts[0]["reasoning"]
+        return entry
+
+    def _refuse(self, number: int, reason: str) -> None:
+        entry = Entry(number=number, answer="", error=reason, num_tokens=0, is_cut=False, seconds=self._seconds())
+        self._journal.add([entry])
+
+    def _seconds(self) -> float:
+        return self._seconds_before + (time.monotonic() - self._started_at if self._started_at else 0)
+
+    def _report(self, num_before: int) -> None:
+        """Report the progress and, if it is due, write the table so far."""
+        done, total, began = len(self._journal), self._request.num_prompts, time.monotonic()
+        seconds_each = (self._seconds() - self._seconds_before) / max(done - num_before, 1)
+        self._context.report(
+            Progressed(_TITLE, done, total, seconds_each * (total - done) if done > num_before else None)
+        )
+        if done > num_before and began >= self._table_due:
+            with contextlib.suppress(OSError):  # A spreadsheet may have the table open. Only the last write must work.
+                self._journal.sync()
+                self._context.report(Saved(done))
+                self._journal.write_table(self._request.out)
+            self._table_due = began + (time.monotonic() - began) / _TABLE_SHARE
+
+
+def _emptied(memory: Memory) -> Memory:
+    return replace(memory, free_bytes=memory.total_bytes - memory.ours_bytes, free_commit_bytes=None)

@@ -1,0 +1,115 @@
+"""Loads a model with its adapters for generating, and plans its memory for that."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from lowmem_ui.errors import InputError
+from lowmem_ui.hardware.devices.kind import Compute
+from lowmem_ui.models.base import Base
+from lowmem_ui.plan.estimate import Workload
+from lowmem_ui.plan.forecast import Rows, workload_of
+from lowmem_ui.plan.generation import Demand
+from lowmem_ui.plan.layout import Layout
+from lowmem_ui.plan.split import leanest
+from lowmem_ui.runs.changes import read_changes
+from lowmem_ui.runs.trained import Trained
+from lowmem_ui.settings.schema import Quant, Recipe
+from lowmem_ui.worker import compat
+from lowmem_ui.worker.device import DTYPES, Device
+from lowmem_ui.worker.generate.adapters import Adapters
+from lowmem_ui.worker.generate.generator import Generator
+from lowmem_ui.worker.model.attaching import attach, config_of
+from lowmem_ui.worker.model.fitting import for_chat
+from lowmem_ui.worker.model.streamed import StreamedModel
+from lowmem_ui.worker.weights import files
+
+PLAIN_PATH = "This family of models fails the check of the quick generator, so the slower one of transformers answers."
+
+
+def require_streamable(trained: Trained) -> None:
+    for change in read_changes(trained.adapter).values():
+        if change.new_rows or (change.replacement and len(change.replacement.shape) > 1 and not change.a):
+            raise InputError(
+                "This adapter replaces whole matrices, which a streamed chat cannot. Export it merged instead."
+            )
+
+
+class LoadedModel:
+    """A base model whose weights have been downloaded, with any number of adapters under the names that rows use."""
+
+    def __init__(
+        self,
+        base: Base,
+        quant: Quant,
+        adapters: Mapping[str, Trained],
+        device: Device,
+        compute: Compute | None,
+        on_quantising: Callable[[int, int], None],
+    ) -> None:
+        """With `compute` left to None, it computes in whatever type is the quickest."""
+        # fp16 is only safe for a model that has been seen to stay within its range.
+        may_overflow = device.best_compute == "fp16" and all(each.compute != "fp16" for each in adapters.values())
+        chosen = compute or ("fp32" if may_overflow else device.best_compute)
+        self.device = device
+        self._model = model = StreamedModel(base, quant, device, DTYPES[chosen], on_quantising)
+        workload = workload_of(base, Recipe(quant=quant, rank=1), Rows([1], 1), chosen, device.kind)
+        self._workload = replace(workload, runtime=device.runtime_footprint(workload.runtime))
+        self._layout: Layout | None = leanest(workload, device.home)
+        model.arrange(self._layout)  # DoRA reads the base weights as it loads, so they need a layout already.
+
+        changes = [change for each in adapters.values() for change in read_changes(each.adapter).values()]
+        self._has_strength = all(change.is_linear for change in changes)
+        is_plain = self._has_strength and not any(
+            each.offset or each.replacement or each.is_embedding for each in changes
+        )
+        wrapper = self._attach(adapters)
+        lora = Adapters(model.module, by_peft=None if is_plain else wrapper)
+        self.generator = Generator(model, workload.facts, lora, is_exact=compute == "fp32")
+        self._cost, self._strength = self.generator.measure_cache(), 1.0
+
+    def workload(self, num_rows: int, longest: int, usual_prompt: int, answer_tokens: int) -> Workload:
+        """Return the work of answering so many rows. `Demand` explains the arguments."""
+        matrices = (weight for name, weight in self._model.module.named_parameters() if ".lora_" in name)
+        size = sum(weight.numel() * weight.element_size() for weight in matrices)
+        return replace(self._workload, demand=Demand(num_rows, longest, usual_prompt, answer_tokens, self._cost, size))
+
+    def arrange(self, layout: Layout) -> None:
+        assert layout.batch
+        if layout != self._layout:
+            self._layout = None
+            self.generator.arrange(layout.batch)
+            self._model.arrange(layout)
+            self._layout = layout
+
+    @contextlib.contextmanager
+    def before_each_layer(self, action: Callable[[], None]) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            for layer in self._model.layers:
+                hooks.enter_context(layer.register_forward_pre_hook(lambda *_: action()))
+            yield
+
+    @property
+    def is_streamed(self) -> bool:
+        return not self._layout or any(home != self.device.home for home in self._layout.homes)
+
+    def set_strength(self, adapter: str, strength: float) -> None:
+        if strength != 1 and not self._has_strength:
+            raise InputError("PEFT cannot run this kind of adapter at another strength. Export it at that strength.")
+        if strength != self._strength:
+            compat.set_strength(self._model.module, adapter, strength)
+            self.generator.clear_cache()
+            self._strength = strength
+
+    def _attach(self, adapters: Mapping[str, Trained]) -> Any:
+        """Attach the adapters in the model's compute type, and return PEFT's wrapper."""
+        module = wrapper = self._model.module
+        # All adapters are matched to the model's names before any is attached, since PEFT renames what it wraps.
+        for name, adapter in {name: for_chat(module, each) for name, each in adapters.items()}.items():
+            tensors = {key: files.read(span) for key, span in adapter.tensors.items()}
+            wrapper = attach(wrapper, config_of(adapter), tensors, name)
+        for name, part in module.named_modules():
+            if name.endswith((".lora_A", ".lora_B")):
+                part.to(self._model.dtype)
+        return wrapper

@@ -1,0 +1,40 @@
+"""The plain path: stock `generate`, for the families and the rows that the batch cannot take."""
+
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from lowmem_ui.worker.generate.rows import OnTokens, Row, Sampling
+
+
+def stock_options(max_tokens: int, **options: bool) -> dict[str, Any]:
+    """Return options for `generate` that leave the logits alone, whatever the model's own settings are."""
+    config = GenerationConfig(max_new_tokens=max_tokens, do_sample=False, eos_token_id=[], pad_token_id=0, **options)
+    return {"generation_config": config}
+
+
+def answer_plainly(
+    module: Any, rows: list[Row], device: torch.device, sampling: Sampling, on_tokens: OnTokens, *, use_cache: bool
+) -> None:
+    """Answer rows that are equally long, since not every family can ignore padding."""
+
+    def choose(input_ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        chosen, going = sampling.choose(logits, input_ids.tolist), [row for row in rows if not row.is_done]
+        for row, token in zip(rows, chosen, strict=True):
+            if not row.is_done:
+                sampling.add(row, token)
+        on_tokens(going)
+        return torch.zeros_like(logits).scatter_(1, torch.tensor(chosen).to(device)[:, None], 1)
+
+    def are_done(*_: object, **__: object) -> torch.Tensor:
+        return torch.tensor([all(row.is_done for row in rows)] * len(rows)).to(device)
+
+    inputs = torch.tensor([row.tokens for row in rows]).to(device)
+    module.generate(
+        input_ids=inputs,
+        attention_mask=torch.ones_like(inputs),
+        logits_processor=[choose],
+        stopping_criteria=[are_done],
+        **stock_options(max(row.max_tokens - len(row.answer) for row in rows), use_cache=use_cache),
+    )

@@ -1,0 +1,57 @@
+"""The Chat tab in a real browser, under both Gradios."""
+
+import csv
+import json
+from pathlib import Path
+
+import pytest
+
+from lowmem_ui import folders
+from tests.support.pages import MARKUP, fill, press, unfold
+from tests.support.runs import copy_run, work
+
+expect = pytest.importorskip("playwright.sync_api").expect
+pytestmark = pytest.mark.slow
+
+
+def test_a_turn_is_repeated_changed_and_corrected_and_a_file_is_answered(app, page, run_template, home, tmp_path):
+    work(copy_run(run_template, folders.runs() / "mine"))
+    (prompts := tmp_path / "asked.txt").write_text("\n".join([f"=1{MARKUP}", *"abcdefghijk", "x" * 300]), "utf-8")
+    transcript, table = page.locator("#lowmem-transcript"), page.locator("#lowmem-answers")
+    with app() as visit:
+        visit()
+        press(page, "Chat", "tab")
+        expect(page.get_by_label("Chat with", exact=True)).to_have_value("mine")
+        fill(page, "Your message", "Say 2.")
+        press(page, "Send")
+        press(page, "Answer again")
+        expect(transcript).to_contain_text("Tuned, varied")
+        expect(transcript.locator(".lowmem-asked")).to_have_count(1)
+        press(page, "Change my message")
+        expect(page.get_by_label("Your message")).to_have_value("Say 2.")
+        expect(transcript.locator(".lowmem-asked")).to_have_count(0)
+        fill(page, "Your message", "Say 3.")
+        press(page, "Send")
+        press(page, "Correct the answer")
+        expect(page.get_by_label("What it should have answered")).to_be_visible()
+        fill(page, "What it should have answered", "Three.")
+        press(page, "Save as a training example")
+        expect(transcript).to_contain_text("Your correctionThree.")
+        saved = json.loads((folders.corrections() / "mine.jsonl").read_bytes())
+        assert [message["content"] for message in saved["messages"]] == ["Say 3.", "Three."]
+
+        unfold(page, "Answer a whole file")
+        page.locator("#lowmem-prompts-drop input[type=file]").set_input_files(prompts)
+        expect(page.get_by_label("File of prompts")).not_to_have_value("")
+        press(page, "Answer the file")
+        expect(page.locator("#lowmem-answerings")).to_contain_text("Finished.")
+        press(page, "Read the answers of mine on asked.txt")
+        expect(table).to_contain_text(f"=1{MARKUP}Tuned")
+        press(page, "Later answers")
+        expect(table).to_contain_text("Prompts 11 to 13 of 13")
+        expect(table).to_contain_text("The prompt is too long")
+        with page.expect_download() as download:
+            page.get_by_role("link", name="CSV").click()
+    with Path(download.value.path()).open(encoding="utf-8-sig", newline="") as file:
+        first, *others = csv.DictReader(file)
+    assert (first["prompt"], len(others), list(first)) == (f"'=1{MARKUP}", 12, ["prompt", "answer", "base", "error"])
