@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import os
 import shutil
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any, TypedDict
 
 import filelock
 
-from lowmem_ui import folders, system
+from lowmem_ui import drives, folders, system
 from lowmem_ui.api import chatting
 from lowmem_ui.data.requests import PROMPTS as READ_PROMPTS
 from lowmem_ui.data.requests import DataRequest
@@ -24,7 +25,19 @@ from lowmem_ui.hardware.libraries import require_quantiser
 from lowmem_ui.models.base import Base, find_base
 from lowmem_ui.models.formats import stored_quantisation
 from lowmem_ui.runs import other_runs, supervisor
-from lowmem_ui.runs.answers import ADAPTER, KIND, PROMPTS, AnswerRequest, Format, Journal, json_line
+from lowmem_ui.runs.answers import (
+    ADAPTER,
+    JOURNAL,
+    KIND,
+    PROMPTS,
+    TABLES,
+    AnswerRequest,
+    Format,
+    Journal,
+    checksum_of,
+    json_line,
+    may_replace,
+)
 from lowmem_ui.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from lowmem_ui.runs.events import State
 from lowmem_ui.runs.folder import RunFolder, all_runs, is_run
@@ -146,9 +159,7 @@ def start_answering(
                 warnings=found.warnings + [each.text for each in notices],
             )
             chatting.loaded.release()
-            files = [path for path in (scratch / PROMPTS, scratch / ADAPTER) if path.exists()]
-            earlier = _taken_up(request, budget, overwrite=overwrite)
-            return str(earlier or other_runs.start(KIND, request, budget, files=files).path)
+            return str(_run_for(request, budget, scratch, overwrite=overwrite).path)
 
 
 def _answerer(source: PathLike, base: str | None) -> tuple[Base, Trained | None]:
@@ -168,6 +179,10 @@ def _target(out: PathLike, data_files: list[Path]) -> Path:
         raise InputError(f"{path} cannot take the answers. Name a file that ends in .jsonl or .csv.", setting="out")
     if path.exists() and any(map(path.samefile, data_files)):
         raise InputError(f"{path} holds the prompts, and is never replaced. Name another file.", setting="out")
+    try:
+        tempfile.TemporaryFile(dir=drives.nearest_existing(path.parent)).close()
+    except OSError as error:
+        raise InputError(f"{path} cannot be written ({error.strerror}). Name another file.", setting="out") from None
     return path.resolve()
 
 
@@ -192,26 +207,37 @@ def _copy_adapter(trained: Trained, folder: Path) -> list[Path]:
     return sorted(copies)
 
 
-def _taken_up(request: AnswerRequest, budget: Budget, *, overwrite: bool) -> Path | None:
-    """Go on with the last run that wrote to the same file, if it is the same work. Otherwise clear the way."""
-    run, earlier = next(((run, each) for run, each in _requests() if each.out == request.out), (None, None))
-    status = _status(run) if run else None
-    if run and earlier and status and earlier.identity == request.identity:
-        if status["state"] != "finished" and (status["is_live"] or not overwrite):
-            run.write_budget(budget)
-            if not status["is_live"]:
-                supervisor.launch(run)
-            return run.path
-        if request.out.exists() and not overwrite:
-            return run.path
-    if status and status["is_live"]:
-        raise InputError(f"Other answers are being written to {request.out}. Wait for them, or name another file.")
-    if request.out.exists() and not overwrite:
-        remedy = "Name another file, or replace it with --overwrite."
-        raise NeedsConsent(f"{request.out} already exists.", remedy, "overwrite")
-    if run:
-        system.remove_folder(run.path)
-    return None
+def _run_for(request: AnswerRequest, budget: Budget, files: Path, *, overwrite: bool) -> RunFolder:
+    """Return the run that is doing this work or has done it, or else start one with the contents of `files`.
+
+    A new run takes over the answers of one that left the same work unfinished, and then takes its place.
+    """
+    runs = {run: (each, _status(run)) for run, each in _requests()}
+    same_work = [run for run, (each, _) in runs.items() if each.identity == request.identity]
+    same_file = next((run for run, (each, _) in runs.items() if each.out == request.out), None)
+    unfinished = [run for run in same_work if runs[run][1]["state"] != "finished" and not runs[run][1]["is_live"]]
+    if same_file and runs[same_file][1]["is_live"]:
+        if same_file not in same_work:
+            raise InputError(f"Other answers are being written to {request.out}. Wait for them, or name another file.")
+        same_file.write_budget(budget)
+        return same_file
+    present, is_repeat = checksum_of(request.out), same_file in same_work and not overwrite
+    if same_file and is_repeat and present and same_file not in unfinished:
+        if not Journal(same_file).num_errors or budget == same_file.read_budget():
+            return same_file
+        unfinished.insert(0, same_file)  # The prompts that it refused may fit another budget.
+    if present and not overwrite and not (same_file and is_repeat and may_replace(same_file, present)):
+        remedy = "Move it away, name another file, or begin anew and replace it with --overwrite."
+        raise NeedsConsent(f"{request.out} already exists, and holds something else.", remedy, "overwrite")
+
+    system.write_file(files / TABLES, present.encode())
+    taken_over = [] if overwrite else unfinished[:1]
+    for earlier in taken_over:
+        Journal(earlier).copy_answers(files / JOURNAL)
+    run = other_runs.start(KIND, request, budget, files=list(files.iterdir()))
+    for earlier in filter(None, {same_file, *taken_over}):
+        system.remove_folder(earlier.path)
+    return run
 
 
 def _requests() -> Iterator[tuple[RunFolder, AnswerRequest]]:

@@ -19,7 +19,7 @@ _LEAST_PASS_TOKENS = 16
 class CacheCost:
     token_bytes: int
     state_bytes: int  # What the recurrent layers remember of each row.
-    is_plain: bool = False  # Whether stock `generate` does the work, which reads a whole prompt in one pass.
+    is_plain: bool = False  # Whether stock `generate` does the work, a row at a time and its prompt in one pass.
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,14 @@ class Demand:
     answer_tokens: int
     cost: CacheCost
     adapter_bytes: int = 0
+    repeated: int = 0  # The shared beginning is cached again for each further adapter, in this many tokens.
 
     def candidates(self, device: DeviceKind) -> Iterator[BatchLimits]:
         """Yield the limits to choose from, the roomiest first."""
-        most_rows = min(self.num_rows, device.most_generated_rows)
+        most_rows = 1 if self.cost.is_plain else min(self.num_rows, device.most_generated_rows)
         counts = dict.fromkeys(math.ceil(most_rows * 0.85**power) for power in range(48))
         for rows, share in itertools.product(counts, (1, 4, 16, 64)):
-            cached = max(self.longest + (rows - 1) * (self.usual_prompt + self.answer_tokens), 1)
+            cached = self.longest + (rows - 1) * (self.usual_prompt + self.answer_tokens) + (rows > 1) * self.repeated
             least = max(rows, self.longest if self.cost.is_plain else _LEAST_PASS_TOKENS)
             yield BatchLimits(rows, cached, max(min(device.largest_micro_batch // share, cached), least))
 

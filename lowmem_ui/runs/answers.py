@@ -6,6 +6,7 @@ answers is always made anew from these, so no kill can repeat a row or drop one.
 
 import contextlib
 import csv
+import hashlib
 import io
 import itertools
 import json
@@ -18,6 +19,7 @@ from pydantic import BaseModel
 
 from lowmem_ui import system
 from lowmem_ui.data.shapes.prompts import Prompt
+from lowmem_ui.errors import JobError
 from lowmem_ui.models.base import Base
 from lowmem_ui.runs import other_runs
 from lowmem_ui.runs.folder import RunFolder
@@ -26,8 +28,12 @@ from lowmem_ui.settings.schema import ChatSettings
 
 KIND = "answer"
 PROMPTS, JOURNAL, ADAPTER = "prompts.jsonl", "journal.jsonl", "adapter-copy"
+TABLES = (
+    "tables.sha256"  # The checksums of the files that the run may replace: its last tables, or one that it was told to.
+)
 Format = Literal["jsonl", "csv"]
 
+_GO_ON = "and start the same again: the answers so far are kept."
 _COLUMNS = ("prompt", "answer", "base", "expected", "reasoning", "error")
 # What a spreadsheet would take for a formula. A plain negative number is none.
 _FORMULA = re.compile(r"(?!-[\d.,]+$)(\s*[=+\-@]|[\t\r])")
@@ -88,15 +94,21 @@ class Journal:
 
     def add(self, entries: list[Entry]) -> None:
         lines = list(map(json_line, entries))
-        with (self._run.path / JOURNAL).open("ab") as file:
+        with _writing(path := self._run.path / JOURNAL), path.open("ab") as file:
             file.truncate(self._size)
             file.writelines(lines)
         for entry, line in zip(entries, lines, strict=True):
             self._count(entry, len(line))
 
     def sync(self) -> None:
-        with (self._run.path / JOURNAL).open("ab") as file:
+        with _writing(path := self._run.path / JOURNAL), path.open("ab") as file:
             system.sync_file(file)
+
+    def copy_answers(self, target: Path) -> None:
+        """Begin another journal with the answers of this one. Prompts that were refused are tried again."""
+        if self._offsets:
+            with (self._run.path / JOURNAL).open("rb") as file, system.replacing(target) as copy:
+                copy.writelines(line for line in itertools.islice(file, len(self)) if "error" not in json.loads(line))
 
     def rows(self, start: int = 0) -> Iterator[dict[str, str]]:
         """Yield the table's rows in the order of the prompts, up to the first that has no answer yet."""
@@ -122,9 +134,17 @@ class Journal:
             yield line.getvalue().encode(errors="backslashreplace")
 
     def write_table(self, out: Path) -> None:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with system.replacing(out) as file:
-            file.writelines(self.table("csv" if out.suffix.lower() == ".csv" else "jsonl"))
+        """Write the rows so far to `out`, unless what is there has been written or changed by someone else."""
+        with _writing(out):
+            if not may_replace(self._run, present := checksum_of(out)):
+                raise JobError(f"{out} has been changed, so it is not replaced. Move it away, {_GO_ON}")
+            out.parent.mkdir(parents=True, exist_ok=True)
+            with system.replacing(out) as file:
+                digest = hashlib.sha256()
+                for line in self.table("csv" if out.suffix.lower() == ".csv" else "jsonl"):
+                    file.write(line)
+                    digest.update(line)
+                system.write_file(self._run.path / TABLES, f"{present} {digest.hexdigest()}".encode())
 
     def _count(self, entry: Entry, num_bytes: int) -> None:
         self._offsets[entry["number"]], self._size = self._size, self._size + num_bytes
@@ -132,6 +152,26 @@ class Journal:
         self.num_errors += "error" in entry
         self.num_cut += entry["is_cut"]
         self.seconds = entry["seconds"]
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        remedy = f"Close any program that has it open, or free some space, {_GO_ON}"
+        raise JobError(f"{path} cannot be written ({error.strerror}). {remedy}") from None
+
+
+def checksum_of(out: Path) -> str:
+    """Return a table's SHA-256, or an empty string if there is no such file."""
+    with contextlib.suppress(FileNotFoundError), out.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+    return ""
+
+
+def may_replace(run: RunFolder, checksum: str) -> bool:
+    return not checksum or checksum in (run.path / TABLES).read_text("ascii").split()
 
 
 def prompts_of(run: RunFolder) -> Iterator[Prompt]:

@@ -20,7 +20,7 @@ from lowmem_ui.runs.trained import find_trained
 from lowmem_ui.settings.schema import Budget
 from lowmem_ui.worker.device import DTYPES, Device, open_device
 from lowmem_ui.worker.generate.loading import LoadedModel
-from lowmem_ui.worker.generate.rows import Row, Sampling
+from lowmem_ui.worker.generate.rows import Row, Sampling, shared_prefix
 from scripts.benchmark.cases import GENERATING, Generating
 from scripts.benchmark.sides import peak_bytes, since
 
@@ -42,7 +42,7 @@ def _ours(case: Generating, request: dict[str, Any], device: Device) -> tuple[in
     adapters = {"tuned": find_trained(request["adapter"], request["folder"])}
     loaded = LoadedModel(base, case.quant, adapters, device, None, lambda done, total: None)
     names = ["tuned", None] if options.get("with_base") else ["tuned"]
-    lengths, shared = list(map(len, prompts)), len(os.path.commonprefix(prompts)) * (len(prompts) > 1)  # noqa: RUF071
+    lengths, shared = list(map(len, prompts)), len(shared_prefix(*prompts)) * (len(prompts) > 1)
     usual = sum(lengths) // len(lengths) - shared
     work = loaded.workload(len(prompts) * len(names), max(lengths) + case.max_tokens, usual, case.max_tokens)
     budget = Budget(ram=options.get("ram"))

@@ -1,5 +1,6 @@
 """A file of prompts is answered in order, once each, whatever befalls the run."""
 
+import contextlib
 import csv
 import json
 import time
@@ -15,6 +16,7 @@ from lowmem_ui.data.findings import Findings
 from lowmem_ui.data.shapes.prompts import Prompts
 from lowmem_ui.runs import supervisor
 from lowmem_ui.runs.answers import JOURNAL, Journal
+from lowmem_ui.runs.event_log import EventLog
 from lowmem_ui.runs.folder import RunFolder
 from lowmem_ui.runs.worker_process import WorkerContext
 from lowmem_ui.settings.schema import Recipe
@@ -45,7 +47,7 @@ def unstarted(monkeypatch):
 
     def start(*arguments, **options):
         with monkeypatch.context() as patch:
-            patch.setattr(supervisor, "launch", lambda *_: None)
+            patch.setattr(supervisor, "launch", lambda run, _: run.events.touch())
             return RunFolder(Path(answering.start_answering(*arguments, **{"max_tokens": 6, **options})))
 
     return start
@@ -53,7 +55,8 @@ def unstarted(monkeypatch):
 
 def work(run, device=None):
     events = []
-    work_on(WorkerContext(run, events.append), device or Device())
+    with contextlib.closing(EventLog(run.events)) as log:
+        work_on(WorkerContext(run, lambda event: events.append(event) or log.report(event)), device or Device())
     return events
 
 
@@ -130,11 +133,10 @@ def test_the_same_call_goes_on_from_a_torn_journal_though_the_adapter_is_gone(re
     run = unstarted(adapter, data, out := tmp_path / "a.jsonl")
     entry = {"number": 1, "answer": "Kept", "num_tokens": 1, "is_cut": False, "seconds": 1}
     (run.path / JOURNAL).write_bytes(json.dumps(entry).encode() + b"\n" + remains)
-    run.events.touch()
-    assert unstarted(adapter, data, out, ram="3GB") == run
-    assert run.read_budget().ram == 3 * 10**9
+    again = unstarted(adapter, data, out := tmp_path / "elsewhere.jsonl", ram="3GB")
+    assert (again.read_budget().ram, run.path.exists()) == (3 * 10**9, False)
     system.remove_folder(adapter)
-    work(run)
+    work(again)
     assert [line["answer"] for line in lines_of(out)] == [expected[0], "Kept", *expected[2:]]
 
 
@@ -158,6 +160,19 @@ def test_a_prompt_beyond_the_budget_is_reported_in_its_row(adapter, unstarted, t
     monkeypatch.setattr(loop, "layout_for", lambda work, *rest: real(work, *rest) if work.demand.longest < 99 else None)
     work(unstarted(adapter, written(tmp_path / "p.txt", f"Hi\n{'x' * 150}\nBye"), out := tmp_path / "a.jsonl"))
     assert ["too long for the memory" in line.get("error", "") for line in lines_of(out)] == [False, True, False]
+    monkeypatch.setattr(loop, "layout_for", real)
+    work(unstarted(adapter, tmp_path / "p.txt", out, ram="9GB"))
+    assert [line.keys() for line in lines_of(out)] == [{"prompt", "answer"}] * 3
+
+
+def test_a_table_that_the_user_has_changed_is_never_replaced(adapter, unstarted, tmp_path):
+    run = unstarted(adapter, data := written(tmp_path / "p.txt", "Hi"), out := tmp_path / "a.csv")
+    written(out, "My notes")
+    assert "has been changed" in work(run)[-1].text
+    with pytest.raises(api.InputError, match="Move it away"):
+        unstarted(adapter, data, out)
+    assert out.read_text(encoding="utf-8") == "My notes"
+    assert work(unstarted(adapter, data, out, overwrite=True))[-1].state == "finished"
 
 
 def test_a_budget_that_holds_nothing_says_what_is_needed(adapter, unstarted, tmp_path):
@@ -195,6 +210,7 @@ def test_answering_waits_for_its_turn_and_can_be_stopped(adapter, new_run, tmp_p
         ({"out": "p.jsonl", "overwrite": True}, "holds the prompts"),
         ({"out": "a.xlsx"}, r"\.jsonl or \.csv"),
         ({"out": "mine.csv"}, "already exists"),
+        ({"out": "mine.csv/a.csv"}, "cannot be written"),
         ({"lr": 0.1}, "setting of training"),
         ({"max_tokens": 0}, "max_tokens cannot be 0"),
     ],

@@ -46,7 +46,7 @@ def test_a_turn_is_repeated_changed_and_corrected_and_a_file_is_answered(app, pa
         press(page, "Answer the file")
         expect(page.locator("#lowmem-answerings")).to_contain_text("Finished.")
         press(page, "Read the answers of mine on asked.txt")
-        expect(table).to_contain_text(f"=1{MARKUP}Tuned")
+        expect(table).to_contain_text(f"=1{MARKUP}Answer")
         press(page, "Later answers")
         expect(table).to_contain_text("Prompts 11 to 13 of 13")
         expect(table).to_contain_text("The prompt is too long")

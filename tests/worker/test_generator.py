@@ -1,13 +1,14 @@
 """The generator gives the tokens of stock `generate`, whatever the batch and the budget, and computes nothing twice."""
 
 import collections
+from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lowmem_ui.plan.estimate import peak
+from lowmem_ui.plan.estimate import Footprint, peak
 from lowmem_ui.plan.layout import BatchLimits
 from lowmem_ui.plan.split import choose, leanest
 from lowmem_ui.worker.generate import generator, proof
@@ -56,10 +57,13 @@ def test_rows_with_different_adapters_get_stock_answers_in_any_batch(family, tin
         assert answers(loaded, asked, END_TOKENS, 12) == expected
 
 
-@pytest.mark.parametrize("options", [{"use_dora": True}, {"target_modules": ["embed_tokens", "lm_head", "v_proj"]}])
+@pytest.mark.parametrize(
+    "options", [{"target_modules": ["lm_head", "v_proj"]}, {"use_dora": True}, {"target_modules": ["embed_tokens"]}]
+)
 @pytest.mark.sampled
 def test_other_kinds_of_adapter_answer_as_in_peft(options, tiny_model, tmp_path):
     models = {"it": foreign_adapter(tiny_model(), tmp_path, **options), None: stock.load_base(tiny_model())}
+    models["it"].save_pretrained(tmp_path, save_embedding_layers=False)
     asked = [(prompt, name) for prompt in PROMPTS for name in models]
     expected = [stock_answer(models[name], prompt) for prompt, name in asked]
     assert answers(load(tiny_model(), {"it": tmp_path}), asked) == expected
@@ -104,6 +108,22 @@ def test_a_shared_prefix_is_computed_once_and_a_finished_row_makes_room(tiny_mod
     assert {len(counts) for counts in passes[: last_joined + 1]} == {4}
 
 
+def test_a_long_shared_prefix_leaves_the_planned_batch_whole_beside_the_base(tiny_model, tmp_path, passes):
+    loaded = load(tiny_model(), {"tuned": our_adapter(tiny_model(), tmp_path / "adapter")})
+    loaded.arrange(choose(loaded.workload(16, 209, 3, 6, repeated=200), Footprint(10**10, 0)))
+    passes.clear()
+    answers(loaded, [(each, name) for each in random_prompts(VOCAB_SIZE, [203] * 8, 200) for name in ("tuned", None)])
+    assert max(map(len, passes)) == 16
+    assert sum(map(sum, passes)) <= 2 * 200 + 16 * 9
+
+
+def test_rows_beyond_longropes_threshold_are_planned_for_the_plain_path(tiny_model):
+    loaded = load(tiny_model(), {})
+    loaded._workload = replace(loaded._workload, facts=replace(loaded._workload.facts, rope_threshold=64))
+    short, long = (choose(loaded.workload(8, length, 20, 10), Footprint(10**10, 0)).batch for length in (64, 200))
+    assert (short.rows, long.rows, long.pass_tokens) == (8, 1, 200)
+
+
 def test_guessing_takes_fewer_passes_to_the_same_answer(tiny_model, passes):
     loaded, model = load(tiny_model(), {}), stock.load_base(tiny_model())
     loaded.generator.may_guess = True
@@ -135,7 +155,7 @@ def test_on_a_card_the_plan_holds_the_batch_and_its_cache(share, simulated_card,
     loaded = load(base, {"tuned": our_adapter(base, tmp_path / "adapter")}, simulated_card, limits=BatchLimits(1, 1, 1))
     work = loaded.workload(24, 70, 60, 10)
     least = peak(work, leanest(work, "vram"))
-    layout = choose(work, type(least)(10**10, least.vram_bytes + round(share * 20e6)))
+    layout = choose(work, Footprint(10**10, least.vram_bytes + round(share * 20e6)))
     loaded.arrange(layout)
     simulated_card.peak_bytes, prompts = 0, random_prompts(VOCAB_SIZE, [60] * 24)
     found = answers(loaded, [(prompt, "tuned") for prompt in prompts], max_tokens=10 if share else 2)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _STATES = {"finished": "Finished.", "stopped": "Stopped.", "interrupted": "Interrupted. The answers so far are kept."}
 _FORMATS: dict[Format, str] = {"csv": "CSV", "jsonl": "JSON Lines"}
-_COLUMNS = {"answer": "Tuned", "base": "Base", "expected": "Expected"}
+_COLUMNS = {"answer": "Answer", "base": "The base's answer", "expected": "Expected"}
 
 
 def answer_of(turn: Mapping[str, Any], side: str) -> str:

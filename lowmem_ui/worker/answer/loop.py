@@ -10,7 +10,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from lowmem_ui.data.findings import Unusable
-from lowmem_ui.errors import InputError
+from lowmem_ui.errors import InputError, JobError
 from lowmem_ui.exports.prompting import Prompter
 from lowmem_ui.hardware.readings import Memory, read_ram
 from lowmem_ui.models.facts import context_length
@@ -23,7 +23,7 @@ from lowmem_ui.runs.events import ActivityChanged, Saved
 from lowmem_ui.runs.worker_process import WorkerContext
 from lowmem_ui.settings.schema import Budget
 from lowmem_ui.worker.generate.loading import LoadedModel
-from lowmem_ui.worker.generate.rows import Row, Sampling
+from lowmem_ui.worker.generate.rows import Row, Sampling, shared_prefix
 from lowmem_ui.worker.memory import MemoryController
 from lowmem_ui.worker.weights.watch import WeightWatch
 
@@ -85,6 +85,9 @@ class Answering:
                 while memory.attempt(self._advance):
                     memory.made_progress()
                     self._report(num_before)
+        except (OSError, RuntimeError, InputError):
+            self._weights.require_unchanged()  # A weight file that was cut or removed causes such errors.
+            raise
         finally:
             self._table_due = 0
             self._report(num_before)
@@ -106,7 +109,7 @@ class Answering:
                 self._refuse(number, f"The prompt is too long: it has {len(tokens):,} tokens, and {most}. Shorten it.")
                 continue
             lengths[number] = len(tokens)
-            self._shared = list(os.path.commonprefix([tokens, tokens if self._shared is None else self._shared]))  # noqa: RUF071
+            self._shared = tokens if self._shared is None else shared_prefix(tokens, self._shared)
         return lengths
 
     def _fitting(self, lengths: dict[int, int]) -> dict[int, int]:
@@ -126,8 +129,9 @@ class Answering:
     def _workload(self, lengths: list[int]) -> Workload:
         max_tokens = min(self._request.settings.max_tokens, self._context_length - min(lengths))
         longest = min(max(lengths) + max_tokens, self._context_length)
-        usual = max(round(fmean(lengths)) - len(self._shared or []), 1)
-        return self._loaded.workload(len(lengths) * len(self._adapters), longest, usual, max_tokens)
+        shared, num_sides = min(len(self._shared or []), min(lengths) - 1), len(self._adapters)
+        usual = round(fmean(lengths)) - shared
+        return self._loaded.workload(len(lengths) * num_sides, longest, usual, max_tokens, (num_sides - 1) * shared)
 
     def _rows(self) -> Iterator[Row]:
         for number, prompt in enumerate(prompts_of(self._context.run)):
@@ -184,7 +188,7 @@ class Answering:
             Progressed(_TITLE, done, total, seconds_each * (total - done) if done > num_before else None)
         )
         if done > num_before and began >= self._table_due:
-            with contextlib.suppress(OSError):  # A spreadsheet may have the table open. Only the last write must work.
+            with contextlib.suppress(JobError):  # A spreadsheet may have the table open. Only the last write must work.
                 self._journal.sync()
                 self._context.report(Saved(done))
                 self._journal.write_table(self._request.out)

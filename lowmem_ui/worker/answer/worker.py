@@ -1,7 +1,6 @@
 """The worker that answers a file, from start to end: it opens the device, loads the model and picks an exit code."""
 
 from lowmem_ui import system
-from lowmem_ui.errors import JobError
 from lowmem_ui.exports.prompting import Prompter
 from lowmem_ui.models.tokenizer import load_tokenizer
 from lowmem_ui.protocol import Notice
@@ -36,15 +35,9 @@ def work_on(context: WorkerContext, device: Device) -> int:
 
 def _answer(context: WorkerContext, device: Device) -> None:
     request, journal = AnswerRequest.of(context.run), Journal(context.run)
-    try:
-        if len(journal) < request.num_prompts:
-            _load(context, request, journal, device).run()
-        journal.write_table(request.out)
-    except OSError as error:
-        raise JobError(
-            f"{error.filename2 or error.filename or request.out} cannot be used ({error.strerror}). Close any program "
-            "that has it open, or free some space, and start again: the answers so far are kept."
-        ) from None
+    if len(journal) < request.num_prompts:
+        _load(context, request, journal, device).run()
+    journal.write_table(request.out)
     system.remove_folder(context.run.path / ADAPTER)
 
 

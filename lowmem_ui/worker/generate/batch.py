@@ -13,7 +13,7 @@ from lowmem_ui.worker.generate.attention import Feed
 from lowmem_ui.worker.generate.cache import Cache
 from lowmem_ui.worker.generate.guessing import guessed
 from lowmem_ui.worker.generate.passes import Passes
-from lowmem_ui.worker.generate.rows import Row, Sampling
+from lowmem_ui.worker.generate.rows import Row, Sampling, shared_prefix
 
 _ANSWERS_REMEMBERED = 64
 
@@ -22,6 +22,7 @@ _ANSWERS_REMEMBERED = 64
 class _Member:
     row: Row
     state: Any
+    num_shared: int  # How many of its first tokens an earlier member has too, and so need no slots of their own.
     slots: list[int] = field(default_factory=list)  # One for each of the row's tokens that has been computed.
 
 
@@ -62,15 +63,16 @@ class Batch:
         """Let waiting rows in while the cache is likely to hold every member to its end."""
         if not self.waiting:
             return
-        room = self.cache.slots.num_free - sum(
-            self._likely_length(each.row) - len(each.slots) for each in self._members
-        )
+        needs = (self._likely_length(each.row) - max(len(each.slots), each.num_shared) for each in self._members)
+        room = self.cache.slots.num_free - sum(needs)
         while self.waiting and len(self._members) < self.limits.rows:
             row = self.waiting[0]
-            room -= self._likely_length(row)
+            alike = next((each.row.prompt for each in reversed(self._members) if each.row.adapter == row.adapter), [])
+            num_shared = len(shared_prefix(alike, row.prompt))
+            room -= self._likely_length(row) - num_shared
             if self._members and (room < 0 or not self._may_join(row)):
                 return
-            self._members.append(_Member(self.waiting.popleft(), self._passes.new_state()))
+            self._members.append(_Member(self.waiting.popleft(), self._passes.new_state(), num_shared))
 
     def _may_join(self, row: Row) -> bool:
         return self._passes.adapters.can_mix or row.adapter == self._members[0].row.adapter

@@ -37,10 +37,14 @@ class Generator:
         self._sampling = Sampling([])
         self.may_guess = False  # It suits a few rows on streamed layers, where more tokens in a pass cost little.
 
+    @property
+    def plain_cost(self) -> CacheCost:
+        return CacheCost(self._facts.cached_width * self._model.dtype.itemsize, 0, is_plain=True)
+
     def measure_cache(self) -> CacheCost:
         """Pass one token through the model to see what it caches, which no config says for every family."""
         if not self.can_batch:
-            return CacheCost(self._facts.cached_width * self._model.dtype.itemsize, 0, is_plain=True)
+            return self.plain_cost
         batch = Batch(self._passes, _ONE_TOKEN, self._cache_type)
         batch.waiting.append(Row([0], 1, reusable=1))
         with self.working():
@@ -71,7 +75,7 @@ class Generator:
             yield
 
     def advance(self, on_tokens: OnTokens) -> bool:
-        """Make one pass, or take some rows down the plain path. Return False once every row is done.
+        """Make one pass, or take a row down the plain path. Return False once every row is done.
 
         After any error, such as a lack of memory, it can be called again and goes on from the answers so far.
         """
@@ -106,10 +110,7 @@ class Generator:
 
     def _advance_plainly(self, on_tokens: OnTokens) -> None:
         self.clear_cache()  # Stock `generate` needs its room.
-        first, capacity = self._plain[0], self._batch.limits.cached_tokens
-        shape = (first.adapter, len(first.tokens), first.most_tokens)
-        alike = [row for row in self._plain if (row.adapter, len(row.tokens), row.most_tokens) == shape]
-        rows = alike[: max(min(capacity // first.most_tokens, self._batch.limits.pass_tokens // shape[1]), 1)]
-        with self._adapters.only(first.adapter):
-            place, use_cache = self._model.device.torch_device, first.most_tokens <= capacity
-            answer_plainly(self._model.module, rows, place, self._sampling, on_tokens, use_cache=use_cache)
+        row, place = self._plain[0], self._model.device.torch_device
+        with self._adapters.only(row.adapter):
+            use_cache = row.most_tokens <= self._batch.limits.cached_tokens
+            answer_plainly(self._model.module, row, place, self._sampling, on_tokens, use_cache=use_cache)

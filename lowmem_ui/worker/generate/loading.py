@@ -65,15 +65,20 @@ class LoadedModel:
             each.offset or each.replacement or each.is_embedding for each in changes
         )
         wrapper = self._attach(adapters)
+        is_plain &= set(compat.lora_modules(model.module)) == set(compat.lora_modules(model.layers))
         lora = Adapters(model.module, by_peft=None if is_plain else wrapper)
         self.generator = Generator(model, workload.facts, lora, is_exact=compute == "fp32")
         self._cost, self._strength = self.generator.measure_cache(), 1.0
 
-    def workload(self, num_rows: int, longest: int, usual_prompt: int, answer_tokens: int) -> Workload:
+    def workload(
+        self, num_rows: int, longest: int, usual_prompt: int, answer_tokens: int, repeated: int = 0
+    ) -> Workload:
         """Return the work of answering so many rows. `Demand` explains the arguments."""
         matrices = (weight for name, weight in self._model.module.named_parameters() if ".lora_" in name)
         size = sum(weight.numel() * weight.element_size() for weight in matrices)
-        return replace(self._workload, demand=Demand(num_rows, longest, usual_prompt, answer_tokens, self._cost, size))
+        cost = self.generator.plain_cost if longest > (self._workload.facts.rope_threshold or longest) else self._cost
+        demand = Demand(num_rows, longest, usual_prompt, answer_tokens, cost, size, repeated)
+        return replace(self._workload, demand=demand)
 
     def arrange(self, layout: Layout) -> None:
         assert layout.batch

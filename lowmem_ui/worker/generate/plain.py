@@ -15,26 +15,22 @@ def stock_options(max_tokens: int, **options: bool) -> dict[str, Any]:
 
 
 def answer_plainly(
-    module: Any, rows: list[Row], device: torch.device, sampling: Sampling, on_tokens: OnTokens, *, use_cache: bool
+    module: Any, row: Row, device: torch.device, sampling: Sampling, on_tokens: OnTokens, *, use_cache: bool
 ) -> None:
-    """Answer rows that are equally long, since not every family can ignore padding."""
+    """Answer a single row, since not every family can ignore padding."""
 
     def choose(input_ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        chosen, going = sampling.choose(logits, input_ids.tolist), [row for row in rows if not row.is_done]
-        for row, token in zip(rows, chosen, strict=True):
-            if not row.is_done:
-                sampling.add(row, token)
-        on_tokens(going)
-        return torch.zeros_like(logits).scatter_(1, torch.tensor(chosen).to(device)[:, None], 1)
+        (token,) = sampling.choose(logits, input_ids.tolist)
+        if not row.is_done:
+            sampling.add(row, token)
+            on_tokens([row])
+        return torch.zeros_like(logits).scatter_(1, torch.tensor([[token]]).to(device), 1)
 
-    def are_done(*_: object, **__: object) -> torch.Tensor:
-        return torch.tensor([all(row.is_done for row in rows)] * len(rows)).to(device)
-
-    inputs = torch.tensor([row.tokens for row in rows]).to(device)
+    inputs = torch.tensor([row.tokens]).to(device)
     module.generate(
         input_ids=inputs,
         attention_mask=torch.ones_like(inputs),
         logits_processor=[choose],
-        stopping_criteria=[are_done],
-        **stock_options(max(row.max_tokens - len(row.answer) for row in rows), use_cache=use_cache),
+        stopping_criteria=[lambda *_, **__: torch.tensor([row.is_done]).to(device)],
+        **stock_options(row.max_tokens - len(row.answer), use_cache=use_cache),
     )

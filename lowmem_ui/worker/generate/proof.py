@@ -6,6 +6,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,26 +28,29 @@ _TOLERANCE = 2e-3
 _NUM_NEW = 3
 # Long prompts take two passes, and the last row joins when the others have begun.
 _LIMITS = BatchLimits(rows=2, cached_tokens=8 * WINDOW, pass_tokens=WINDOW + 3)
+_failed: set[Path] = set()  # A failure may have a passing cause, so only this process remembers it.
 
 
 def can_batch(config: Any, stack_name: str, *, is_eager: bool) -> bool:
     """Whether this model may take the batch. The verdict is kept until the config or a library changes."""
     subject = (config.to_json_string(use_diff=False), is_eager, VERSION, transformers.__version__, torch.__version__)
     kept = folders.cache() / "generation" / hashlib.sha256(repr(subject).encode()).hexdigest()[:32]
-    if kept.exists():
-        return True
+    if kept in _failed or kept.exists():
+        return kept not in _failed
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
             is_exact = error_of(random_model(tiny_config(config)), stack_name, is_eager=is_eager) < _TOLERANCE
     except Exception as error:  # A family's own code may raise anything.
         if lacking_memory(error):
             raise
+        is_exact = False
+    if not is_exact:
+        _failed.add(kept)
         return False
     with contextlib.suppress(OSError):
-        if is_exact:
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            kept.touch()
-    return is_exact
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        kept.touch()
+    return True
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A prompt that is being answered, and the choice of its next token."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -36,6 +37,10 @@ class Row:
     @property
     def most_tokens(self) -> int:
         return len(self.prompt) + self.max_tokens
+
+
+def shared_prefix(*prompts: list[int]) -> list[int]:
+    return list(os.path.commonprefix(prompts))  # noqa: RUF071 (these are no paths)
 
 
 OnTokens = Callable[[list[Row]], None]  # It is given the rows that have just grown or ended.

@@ -108,7 +108,7 @@ def random_model(config: Any) -> Any:
 
     Noise is added to every weight, since one left at one or zero could be ignored without changing the result.
     """
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
     model = model_loader(config).from_config(config, dtype=torch.float32, **options).eval()
     with torch.no_grad():
