@@ -150,12 +150,15 @@ def _errors(folder: Path, batching: Batching) -> dict[str, float]:
 def _answer_errors(folder: Path, tuned: Any) -> dict[str, float]:
     """The share of greedy answers that differ from stock `generate`'s, in a tight batch of tuned and base rows."""
     prompts = generating.random_prompts(VOCAB_SIZE)
+    asked = [(model, prompt) for model in (tuned, _load(folder)) for prompt in prompts]
     try:
-        expected = [generating.stock_answer(model, prompt) for model in (tuned, _load(folder)) for prompt in prompts]
+        expected = [generating.stock_answer(model, prompt) for model, prompt in asked]
     except Exception:  # transformers cannot generate with this copy, so there is nothing to compare with.
         return {}
     loaded = generating.load(folder, {"tuned": folder.with_name("adapter")}, limits=generating.TIGHT)
     found = generating.answers(loaded, [(prompt, name) for name in ("tuned", None) for prompt in prompts])
+    if found != expected:  # It may be transformers' own cache that is wrong, as in phi4_multimodal.
+        expected = [generating.stock_answer(model, prompt, use_cache=False) for model, prompt in asked]
     share = sum(ours != theirs for ours, theirs in zip(found, expected, strict=True)) / len(found)
     return {"answers" if loaded.generator.can_batch else "plain answers": share}
 
@@ -172,14 +175,12 @@ def _table(verdicts: dict[str, Verdict]) -> str:
         lines.append(f"| {kind} | {len(families)} | {', '.join(families)} |")
     exact = {family: verdict.detail for family, verdict in verdicts.items() if verdict.kind == "exact"}
     plain = [family for family, detail in exact.items() if "plain answers" in detail]
-    unjudged = [family for family, detail in exact.items() if "answers" not in detail]
     lines += [
         "",
         f"Of the exact ones, {len(plain)} [generate by the plain path](answers.md#the-generator): {', '.join(plain)}.",
     ]
-    lines += [f"Stock `generate` fails on the copies of {', '.join(unjudged)}, so their answers are unchecked."] * bool(
-        unjudged
-    )
+    if unjudged := ", ".join(family for family, detail in exact.items() if "answers" not in detail):
+        lines.append(f"Stock `generate` fails on the copies of {unjudged}, so their answers are unchecked.")
     return "\n".join(lines) + "\n"
 
 

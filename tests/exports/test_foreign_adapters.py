@@ -40,7 +40,7 @@ def answers(adapter):
     request = {"messages": hello, "max_tokens": 8, "temperature": 0, "with_base": True, "strength": 1}
     chat = Chat(find_trained(adapter), Device(), Budget(), replies.append)
     chat.answer(Question(**request), replies.append)
-    return chat._tuned, replies[-1].value["texts"]
+    return chat._loaded._model.module, replies[-1].value["texts"]
 
 
 @pytest.mark.parametrize("to", ["adapter", "merged"])

@@ -186,6 +186,17 @@ def test_the_quickest_arithmetic_gives_nearly_the_exact_logits(quant, device, ti
     assert stock.distance(logits[None][0], logits["fp32"][0]) < 0.05
 
 
+@pytest.mark.parametrize("names", [["tuned"], ["tuned", None]])
+def test_resident_bf16_weights_give_nearly_the_exact_logits_of_each_adapter(names, tiny_model, tmp_path, monkeypatch):
+    base, logits, real = tiny_model(dtype=torch.bfloat16), [], Sampling.choose
+    adapters = {"tuned": our_adapter(base, tmp_path / "adapter")}
+    models = [load(base, adapters, compute=compute, home="ram") for compute in ("fp32", None)]
+    monkeypatch.setattr(Sampling, "choose", lambda *given: logits.append(given[1]) or real(*given))
+    for loaded in models:
+        answers(loaded, [([7], name) for name in names], max_tokens=1)
+    assert 0 < stock.distance(*logits) < 0.03
+
+
 def test_a_models_own_settings_sample_as_transformers_does(tiny_model):
     settings = {"do_sample": True, "temperature": 0.6, "top_k": 5, "top_p": 0.8, "repetition_penalty": 1.3}
     model, inputs = stock.load_base(tiny_model()), torch.tensor([PROMPTS[0]])

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from lowmem_ui.worker import compat
+from lowmem_ui.worker.model.as_stored import MOST_VECTOR_ROWS
 from lowmem_ui.worker.model.frozen import FrozenWeight, Matrix
 
 Span = tuple[str, slice | None]  # An adapter, and the tokens of the pass that it acts on. None is all of them.
@@ -30,11 +31,15 @@ class Adapters:
     def in_place(self) -> Iterator[None]:
         """Replace the forward methods of the linear and LoRA modules within this context."""
         with contextlib.ExitStack() as stack:
+            unbiased: dict[nn.Module, Matrix] = {}
             for linear in (each for each in self._module.modules() if type(each) is nn.Linear):
                 if isinstance(weight := linear.weight, FrozenWeight) and not weight.transposed:
                     stack.enter_context(forward_replaced(linear, partial(_linear, weight.matrix, linear.bias)))
+                    unbiased |= {linear: weight.matrix} if linear.bias is None else {}
             for lora in compat.lora_modules(self._module) if self.can_mix else []:
-                stack.enter_context(forward_replaced(lora, partial(self._lora, *compat.lora_adapters(lora))))
+                frozen, pairs, scales = compat.lora_adapters(lora)
+                forward = partial(self._lora, frozen, unbiased.get(frozen), pairs, scales)
+                stack.enter_context(forward_replaced(lora, forward))
             yield
 
     @contextlib.contextmanager
@@ -49,19 +54,34 @@ class Adapters:
         finally:
             self.spans = before
 
-    def _lora(self, frozen: Any, matrices: dict[str, Any], scales: dict[str, float], inputs: torch.Tensor) -> Any:
-        flat = inputs.reshape(-1, inputs.shape[-1])
+    def _lora(
+        self, frozen: Any, matrix: Matrix | None, pairs: dict[str, Any], scales: dict[str, float], inputs: torch.Tensor
+    ) -> Any:
+        shape = inputs.shape
+        # A lone token of a small model spends more time on calls than on arithmetic, so it takes the fewest.
+        if matrix and shape[:-1] == (1, 1) and (weight := matrix.resident_bf16()) is not None:
+            vector = inputs.ravel()
+            output = torch.mv(weight, vector.bfloat16()).to(vector.dtype)
+            for name, _ in self.spans:
+                if name in pairs:
+                    a, b = pairs[name]
+                    output.addmv_(b.weight, torch.mv(a.weight, vector), alpha=scales[name])
+            return output.view(1, 1, -1)
+        flat = inputs.reshape(-1, shape[-1])
         output = frozen.forward(flat)
         for name, tokens in self.spans:
-            if name in matrices:
-                a, b = matrices[name]
+            if name in pairs:
+                a, b = pairs[name]
                 source, target = (flat, output) if tokens is None else (flat[tokens], output[tokens])
                 target.addmm_(nn.functional.linear(source, a.weight), b.weight.T, alpha=scales[name])
-        return output.view(*inputs.shape[:-1], -1)
+        return output.view(*shape[:-1], -1)
 
 
 def _linear(matrix: Matrix, bias: torch.Tensor | None, inputs: torch.Tensor) -> torch.Tensor:
-    output = matrix.product(inputs, transposed=True)
+    if (weight := matrix.resident_bf16()) is not None and inputs.numel() <= MOST_VECTOR_ROWS * inputs.shape[-1]:
+        output = nn.functional.linear(inputs.bfloat16(), weight).to(inputs.dtype)
+    else:
+        output = matrix.product(inputs, transposed=True)
     return output if bias is None else output.add_(bias)
 
 

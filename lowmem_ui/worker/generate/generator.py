@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 
@@ -23,9 +24,14 @@ _ONE_TOKEN = BatchLimits(rows=1, cached_tokens=1, pass_tokens=1)
 
 
 class Generator:
-    def __init__(self, model: StreamedModel, facts: ModelFacts, adapters: Adapters, *, is_exact: bool) -> None:
+    def __init__(
+        self, model: StreamedModel, facts: ModelFacts, adapters: Adapters, *, is_exact: bool, is_training: bool = False
+    ) -> None:
         """Unless `is_exact`, weights are multiplied as they are stored, and a 16-bit model's cache has 16 bits."""
         self._model, self._facts, self._adapters, self._is_exact = model, facts, adapters, is_exact
+        # Inference mode makes each call on a CPU quicker, but training could not use what is allocated in it.
+        is_inference = model.device.kind.is_cpu and not is_training
+        self._without_gradients: Callable[[], Any] = torch.inference_mode if is_inference else torch.no_grad
         is_narrowed = not is_exact and model.device.kind.is_cpu and facts.float_type != "fp32"
         self._cache_type = torch.bfloat16 if is_narrowed and model.dtype == torch.float32 else model.dtype
         is_eager = compat.has_eager_attention(model.module.config.get_text_config())
@@ -47,7 +53,7 @@ class Generator:
             return self.plain_cost
         batch = Batch(self._passes, _ONE_TOKEN, self._cache_type)
         batch.waiting.append(Row([0], 1, reusable=1))
-        with self.working():
+        with self.working(), self._without_gradients():
             self._model.expect_pass(backward=False)
             batch.advance(Sampling([]))
         return CacheCost(batch.cache.token_bytes, compat.state_bytes(batch.cache.slots.last_state([0])[1]))
@@ -71,7 +77,7 @@ class Generator:
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         """Make the model fit for `advance` within this context. Outside it, the model can be trained."""
-        with torch.no_grad(), self._adapters.in_place(), self._model.generating(is_exact=self._is_exact):
+        with self._adapters.in_place(), self._model.generating(is_exact=self._is_exact):
             yield
 
     def advance(self, on_tokens: OnTokens) -> bool:
@@ -87,7 +93,7 @@ class Generator:
         if not self._batch.rows:
             return False
         try:
-            with self._passes.in_place():
+            with self._passes.in_place(), self._without_gradients():
                 grown = self._batch.advance(self._sampling, may_guess=self.may_guess)
         except BaseException:
             self.clear_cache()  # Some of its slots were never written.
@@ -111,6 +117,6 @@ class Generator:
     def _advance_plainly(self, on_tokens: OnTokens) -> None:
         self.clear_cache()  # Stock `generate` needs its room.
         row, place = self._plain[0], self._model.device.torch_device
-        with self._adapters.only(row.adapter):
+        with self._adapters.only(row.adapter), self._without_gradients():
             use_cache = row.most_tokens <= self._batch.limits.cached_tokens
             answer_plainly(self._model.module, row, place, self._sampling, on_tokens, use_cache=use_cache)

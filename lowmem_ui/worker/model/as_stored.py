@@ -7,7 +7,7 @@ import torch
 from lowmem_ui.models.formats.weight_format import Parts
 from lowmem_ui.worker.weights.stored import Encoded
 
-_MOST_VECTOR_ROWS = 6  # Beyond this, converting the weights once is quicker than a product for each row.
+MOST_VECTOR_ROWS = 6  # Beyond this, converting the weights once is quicker than a product for each row.
 _MOST_KERNEL_ROWS = 8
 _KERNEL_TOLERANCE = 0.05
 _kernel_verdicts: dict[tuple[object, ...], bool] = {}
@@ -20,8 +20,14 @@ def has_bf16_arithmetic() -> bool:
     return torch.backends.mkldnn.is_available() and any(map(capabilities.get, ("avx512_bf16", "amx_bf16")))
 
 
+@cache
+def has_quick_bf16_for_few_rows() -> bool:
+    """Whether torch multiplies a few bf16 rows at once by a quick kernel, and not by the emulation of oneDNN."""
+    return has_bf16_arithmetic() or torch.backends.cpu.get_cpu_capability() != "AVX512"
+
+
 def suits_cpu(num_rows: int, stored_type: torch.dtype) -> bool:
-    is_few = num_rows <= _MOST_VECTOR_ROWS
+    is_few = num_rows <= MOST_VECTOR_ROWS
     return (is_few or has_bf16_arithmetic()) if stored_type == torch.bfloat16 else is_few
 
 
@@ -38,6 +44,8 @@ def _times(rows: torch.Tensor, block: torch.Tensor) -> torch.Tensor:
         return torch.mv(block, rows[0])[None]
     if block.dtype == torch.float32 or (block.dtype == torch.bfloat16 and has_bf16_arithmetic()):
         return torch.mm(block, rows.T).T
+    if block.dtype == torch.bfloat16 and has_quick_bf16_for_few_rows():
+        return torch.nn.functional.linear(rows, block)
     return torch.stack([torch.mv(block, row) for row in rows])
 
 

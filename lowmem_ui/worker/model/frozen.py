@@ -108,6 +108,18 @@ class Matrix:
                 out.addmm_(flat[:, rows], block, beta=1 if start else 0)
         return result
 
+    def resident_bf16(self) -> torch.Tensor | None:
+        """Return the matrix itself, if it lies in the CPU's memory in bf16 and is best multiplied as it is."""
+        parts = self._plain_bundle and self.context.multiplies_as_stored and self._plain_bundle.views.get(self.stored)  # type: ignore[call-overload]
+        return parts["weight"] if parts else None
+
+    @cached_property
+    def _plain_bundle(self) -> Bundle | None:
+        stored, is_quick = self.stored, self.context.device.type == "cpu" and as_stored.has_quick_bf16_for_few_rows()
+        if is_quick and isinstance(stored, Plain) and stored.spans["weight"].dtype == "BF16":
+            return self.context.bundles.get(stored)
+        return None
+
     def _product_as_stored(self, flat: torch.Tensor) -> torch.Tensor | None:
         """Return `flat` times this matrix's transpose, or None if it is better to convert the weights first."""
         context, products = self.context, []

@@ -105,7 +105,7 @@ class Sampler:
         max_tokens = min(_ANSWER_TOKENS, (context_length(record.base.config) or 2**31) - longest)
         rows = [Row(prompt, max_tokens, "default" if side == "tuned" else None) for prompt in prompts]
         model, is_exact = stepper.model, record.recipe.compute == "fp32"
-        generator = Generator(model, self._workload.facts, Adapters(model.module), is_exact=is_exact)
+        generator = Generator(model, self._workload.facts, Adapters(model.module), is_exact=is_exact, is_training=True)
         with _adapter_bound_by_layer(stepper):
             self._cost = self._cost or generator.measure_cache()
             demand = Demand(len(rows), longest + max_tokens, longest, max_tokens, self._cost)
