@@ -22,8 +22,9 @@ import psutil
 IS_WINDOWS = sys.platform == "win32"
 LEAN_HEAP_BYTES = 2**23
 # torch's threads otherwise spin while they wait for each other. With one core taken by another program, the spinning
-# keeps the thread that is waited for from running, and work is tens of times slower.
-THREAD_SETTINGS = {"OMP_WAIT_POLICY": "PASSIVE"}
+# keeps the thread that is waited for from running, and work is tens of times slower. On Linux they still spin for a
+# few microseconds first, since waking a thread takes longer than a small model's product with one token.
+THREAD_SETTINGS = {} if "OMP_WAIT_POLICY" in os.environ else {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "800"}
 _READ_AHEAD_BYTES = 2**17
 _SCANNER_PAUSES_SECONDS = (0.05, 0.2, 1.0, 3.0)
 

@@ -165,11 +165,13 @@ def test_on_a_card_the_plan_holds_the_batch_and_its_cache(share, simulated_card,
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("num_rows", [1, 3])
+@pytest.mark.parametrize("num_rows", [1, 2, 3])
 def test_a_product_with_stored_weights_is_close_even_beyond_the_range_of_fp16(dtype, num_rows):
     torch.manual_seed(0)
     rows, block = torch.randn(num_rows, 64) * 1e6, torch.randn(48, 64).to(dtype)
-    assert stock.distance(as_stored.on_cpu(rows, block), rows @ block.float().T) < 1e-2
+    with as_stored.quickest_kernels(num_rows):
+        assert stock.distance(as_stored.on_cpu(rows, block), rows @ block.float().T) < 1e-2
+    assert torch.backends.mkldnn.enabled  # Training needs it back.
 
 
 @pytest.mark.parametrize("quant", ["none", "nf4", "int8"])

@@ -15,6 +15,7 @@ from lowmem_ui.worker import compat
 from lowmem_ui.worker.generate.adapters import Adapters, Span, forward_replaced
 from lowmem_ui.worker.generate.attention import Attention, Feed
 from lowmem_ui.worker.generate.cache import Cache
+from lowmem_ui.worker.model.as_stored import quickest_kernels
 
 _CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
 
@@ -52,7 +53,8 @@ class Passes:
         tokens = [token for feed in feeds for token in feed.tokens]
         positions = [at for feed in feeds for at in range(len(feed.slots) - len(feed.tokens), len(feed.slots))]
         attention = Attention(feeds, cache, self._windows, self._device, is_eager=self._is_eager)
-        with compat.attending_by(attention, self._config), self.adapters.only(feeds[0].adapter):
+        kernels = quickest_kernels(len(tokens))
+        with kernels, compat.attending_by(attention, self._config), self.adapters.only(feeds[0].adapter):
             if feeds[0].adapter != feeds[-1].adapter:
                 self.adapters.spans = list(_spans(feeds))
             logits: torch.Tensor = self._module(

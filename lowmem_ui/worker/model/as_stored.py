@@ -1,5 +1,7 @@
 """Products with frozen weights as they are stored. With few rows, converting a weight costs more than using it."""
 
+import contextlib
+from collections.abc import Iterator
 from functools import cache
 
 import torch
@@ -26,6 +28,17 @@ def has_quick_bf16_for_few_rows() -> bool:
     return has_bf16_arithmetic() or torch.backends.cpu.get_cpu_capability() != "AVX512"
 
 
+@contextlib.contextmanager
+def quickest_kernels(num_rows: int) -> Iterator[None]:
+    """Within this context, leave one or two rows to torch's own bf16 kernel. oneDNN takes up to twice as long."""
+    was_enabled = torch.backends.mkldnn.enabled
+    torch.backends.mkldnn.enabled = was_enabled and num_rows > 2  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.enabled = was_enabled
+
+
 def suits_cpu(num_rows: int, stored_type: torch.dtype) -> bool:
     is_few = num_rows <= MOST_VECTOR_ROWS
     return (is_few or has_bf16_arithmetic()) if stored_type == torch.bfloat16 else is_few
@@ -42,7 +55,8 @@ def on_cpu(rows: torch.Tensor, block: torch.Tensor) -> torch.Tensor:
 def _times(rows: torch.Tensor, block: torch.Tensor) -> torch.Tensor:
     if len(rows) == 1:
         return torch.mv(block, rows[0])[None]
-    if block.dtype == torch.float32 or (block.dtype == torch.bfloat16 and has_bf16_arithmetic()):
+    is_by_onednn = block.dtype == torch.bfloat16 and has_bf16_arithmetic() and torch.backends.mkldnn.enabled
+    if block.dtype == torch.float32 or is_by_onednn:
         return torch.mm(block, rows.T).T
     if block.dtype == torch.bfloat16 and has_quick_bf16_for_few_rows():
         return torch.nn.functional.linear(rows, block)
