@@ -234,6 +234,7 @@ _ASKED, _SAID = {"role": "user", "content": "Why?"}, {"role": "assistant", "cont
         ("a.txt", "Why?\n\n  How, then?  \n", {}, [("Why?", None), ("How, then?", None)]),
         ("a.csv", "PROMPT\nWhy?\n\nHow?", {}, [("Why?", None), ("How?", None)]),
         ("a.csv", "Prompt\nWhy, then?\nHow?", {}, [("Why, then?", None), ("How?", None)]),
+        ("a.csv", "sep=,\nPrompt\nWhy?\nHow?", {}, [("Why?", None), ("How?", None)]),
         ("a.csv", "My prompts\n\nid;Question\n1;Why?\n2;\n3;How?", {}, [("Why?", None), ("How?", None)]),
         ("a.csv", "id,Frage an dich\n1,Why?", {"prompt_column": "frage an dich"}, [("Why?", None)]),
         ("a.csv", "Why?\nHow?", {"prompt_column": "1"}, [("Why?", None), ("How?", None)]),

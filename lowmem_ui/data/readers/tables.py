@@ -86,7 +86,7 @@ def header_index(rows: list[Cells], named: Named, set_apart: Collection[int] = (
     if named and (with_name := [index for index in full if _has_all(rows[index], named)]):
         return with_name[0]
     for index in full:
-        is_title = any(_OF_A_TITLE.search(cell[:200]) for cell in rows[index])
+        is_title = rows[index][0].startswith("sep=") or any(_OF_A_TITLE.search(cell[:200]) for cell in rows[index])
         is_title |= sum(cell.rstrip().endswith(":") for cell in rows[index]) in range(1, widths[index])
         is_title |= index in set_apart and index + 1 not in set_apart and not known[index]
         if not is_title:
