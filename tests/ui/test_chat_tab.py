@@ -52,6 +52,7 @@ def test_a_turn_is_repeated_changed_and_corrected_and_a_file_is_answered(app, pa
         expect(table).to_contain_text("The prompt is too long")
         with page.expect_download() as download:
             page.get_by_role("link", name="CSV").click()
-    with Path(download.value.path()).open(encoding="utf-8-sig", newline="") as file:
+        saved_table = Path(download.value.path())  # It waits for the download, which needs the server.
+    with saved_table.open(encoding="utf-8-sig", newline="") as file:
         first, *others = csv.DictReader(file)
     assert (first["prompt"], len(others), list(first)) == (f"'=1{MARKUP}", 12, ["prompt", "answer", "base", "error"])

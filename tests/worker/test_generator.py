@@ -199,6 +199,14 @@ def test_resident_bf16_weights_give_nearly_the_exact_logits_of_each_adapter(name
     assert 0 < stock.distance(*logits) < 0.03
 
 
+@pytest.mark.parametrize("index", [(3, slice(None)), slice(2, 5)])
+def test_a_model_can_take_part_of_a_frozen_matrix_while_it_generates(index, tiny_model):
+    frozen = load(tiny_model(), {})._model.module.get_input_embeddings().weight
+    with torch.inference_mode():
+        part = frozen[index]
+    assert torch.equal(part, stock.load_base(tiny_model()).get_input_embeddings().weight[index])
+
+
 def test_a_models_own_settings_sample_as_transformers_does(tiny_model):
     settings = {"do_sample": True, "temperature": 0.6, "top_k": 5, "top_p": 0.8, "repetition_penalty": 1.3}
     model, inputs = stock.load_base(tiny_model()), torch.tensor([PROMPTS[0]])

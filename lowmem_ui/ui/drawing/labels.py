@@ -17,10 +17,11 @@ _SPECIAL = {
     "start_from": "Adapter to start from",
     "base": "Its base model",
     "public": "Let anyone see it",
+    "with_base": "Show the base model's answers too",
 }
 _FLAG = re.compile(
     r"(?<= )--(\w+-column|base|encoding|eval-data|gguf-type|importance|keep-free|max-length|merge-into|method|public|"
-    r"quant|ram|rank|read-as|sheet|speaker|thinking|to|vram)\b"
+    r"quant|ram|rank|read-as|sheet|speaker|thinking|to|vram|with-base)\b"
     r"(?: (\d[\d.]*[GM]B|\d+|on|off|nf4|int8|sft|text|adapter|merged|gguf|[qf]\d\w+)\b)?"
 )
 _BUTTONS = {

@@ -138,9 +138,9 @@ class TrainTab:
         for name, box in self._inputs.own.items():
             if name not in (*OPTIONS, *OF_THE_FILES):
                 updates[box] = hinted(self._fields[name], drawing.hint(used["settings"][name]["otherwise"]))
-        updates = only_new(updates, shown.drawn)
         if not earlier or form.model != earlier.model:
             updates |= self._model.draw(form)
+        updates = only_new(updates, shown.drawn)  # Sending a list's value again could undo a choice made meanwhile.
         if earlier and ("start_from" in form.own) != ("start_from" in earlier.own):
             updates[self._inputs.goal] = gr.update(choices=self._goal.choices(form), value=form.goal)
         yield {**updates, self._used: drawing.used(form.own, used["settings"], {})}

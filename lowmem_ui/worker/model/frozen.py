@@ -182,7 +182,8 @@ class FrozenWeight(torch.Tensor):
         """Run any operation that is not intercepted on a full copy of the weight, which is costly but correct."""
 
         def copy(weight: FrozenWeight) -> torch.Tensor:
-            return weight.matrix.whole().T if weight.transposed else weight.matrix.whole()
+            with torch.inference_mode(False):  # torch refuses an inference tensor as the view of an ordinary one.
+                return weight.matrix.whole().T if weight.transposed else weight.matrix.whole()
 
         args, kwargs = tree_map_only(cls, copy, (args, kwargs or {}))
         return func(*args, **kwargs)
@@ -232,6 +233,8 @@ def _bmm(left: torch.Tensor, weight: torch.Tensor) -> Any:
 
 
 def _item(weight: torch.Tensor, index: Any) -> Any:
+    if isinstance(index, tuple) and len(index) == 2 and isinstance(index[1], slice) and index[1] == slice(None):
+        index = index[0]  # Gemma 4 takes its padding's embedding so in every pass.
     is_number = isinstance(index, int) or (isinstance(index, torch.Tensor) and index.dim() == 0)
     if not isinstance(weight, FrozenWeight) or not is_number or weight.transposed:
         return NotImplemented
