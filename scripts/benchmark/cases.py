@@ -56,18 +56,24 @@ class Generating:
     peers: tuple[str, ...] = ("PEFT",)
     ours: dict[str, dict[str, Any]] = field(default_factory=lambda: {"Ours": {}})
     may_end: bool = False  # Otherwise every answer takes all its tokens.
+    question: str | None = None  # It takes the place of the data's questions.
     quant: Quant = "none"
     on_card: bool = False
 
 
 _STREAMED = {"ram": "1.5GB"}
+_GUESSING: dict[str, dict[str, Any]] = {"Ours": {**_STREAMED, "may_guess": True}, "Ours, no guesses": _STREAMED}
+_PROOFREADING = (
+    "Correct the spelling, and reply with the corrected text only: We left the harbour early on Saturday, with enough "
+    "food for three days. The wether was calm until noon, when a strong wind rose from the west and drove us towards "
+    "the islands. We ankored in a small bay and waited there for the morning."
+)
 GENERATING = {
     "chat": Generating(SMALL, 1, 128),
     "chat-1.7b": Generating(LARGE, 1, 48),
     "chat-with-base": Generating(SMALL, 1, 128, (), {"Ours": {"with_base": True}, "Ours, the tune alone": {}}),
-    "chat-streamed": Generating(
-        LARGE, 1, 48, (), {"Ours": {**_STREAMED, "may_guess": True}, "Ours, no guesses": _STREAMED}
-    ),
+    "chat-streamed": Generating(LARGE, 1, 48, (), _GUESSING),
+    "proofread-streamed": Generating(LARGE, 1, 48, (), _GUESSING, question=_PROOFREADING),
     "file": Generating(SMALL, 200, 128, may_end=True),
     "file-streamed": Generating(
         LARGE, 64, 100, (), {"Ours": _STREAMED, "Ours, resident": {**_STREAMED, "is_resident": True}}
@@ -84,6 +90,7 @@ def prompts_of(case: Generating, data: str) -> dict[str, Any]:
 
     tokenizer = AutoTokenizer.from_pretrained(find_base(case.model).folder)
     questions, prompts = [each["messages"][-2]["content"] for each in api.examples(data)], []
+    questions = [case.question] if case.question else questions
     for number in range(case.num_prompts):
         text = f"{number}. " * (number >= len(questions)) + questions[number % len(questions)]
         chat = [{"role": "user", "content": text}]
