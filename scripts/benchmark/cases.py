@@ -89,8 +89,8 @@ def prompts_of(case: Generating, data: str) -> dict[str, Any]:
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(find_base(case.model).folder)
-    questions, prompts = [each["messages"][-2]["content"] for each in api.examples(data)], []
-    questions = [case.question] if case.question else questions
+    questions = [case.question] if case.question else [each["messages"][-2]["content"] for each in api.examples(data)]
+    prompts = []
     for number in range(case.num_prompts):
         text = f"{number}. " * (number >= len(questions)) + questions[number % len(questions)]
         chat = [{"role": "user", "content": text}]

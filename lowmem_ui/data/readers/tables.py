@@ -86,12 +86,17 @@ def header_index(rows: list[Cells], named: Named, set_apart: Collection[int] = (
     if named and (with_name := [index for index in full if _has_all(rows[index], named)]):
         return with_name[0]
     for index in full:
-        is_title = rows[index][0].startswith("sep=") or any(_OF_A_TITLE.search(cell[:200]) for cell in rows[index])
+        is_title = _declares_separator(rows[index]) or any(_OF_A_TITLE.search(cell[:200]) for cell in rows[index])
         is_title |= sum(cell.rstrip().endswith(":") for cell in rows[index]) in range(1, widths[index])
         is_title |= index in set_apart and index + 1 not in set_apart and not known[index]
         if not is_title:
             return index if _could_be_names(rows[index]) else full[0]
     return full[0]
+
+
+def _declares_separator(row: Cells) -> bool:
+    """Whether this is the line, such as "sep=;", that tells Excel the separator."""
+    return row[0].startswith("sep=")
 
 
 def _count_parts(row: Cells, named: Named) -> int:
@@ -143,7 +148,7 @@ def table_rows(name: str, cells: Iterable[tuple[int, Cells]], unit: str, named: 
         names, header = [str(number + 1) for number in range(width)], []
     else:
         names, start = _column_names(header + [""] * (width - len(header))), start + 1
-    if title := [row for row in rows[: start - bool(header)] if not row[0].startswith("sep=")]:
+    if title := [row for row in rows[: start - bool(header)] if not _declares_separator(row)]:
         findings.remark(f'{name}: the {unit}s above the table, from "{" ".join(title[0]).strip()[:40]}", are not read.')
     for number, row in chain(sample[start:], numbered):
         if unit == "row":  # A sheet has no separator to misread, so a cell beyond the header is in an unnamed column.

@@ -11,6 +11,7 @@ from lowmem_ui.errors import InputError
 from lowmem_ui.ui.chat.file_panel import FilePanel
 from lowmem_ui.ui.drawing.answers import answer_of, transcript
 from lowmem_ui.ui.drawing.html import message
+from lowmem_ui.ui.drawing.labels import label_of
 from lowmem_ui.ui.export.tab import ExportTab
 from lowmem_ui.ui.source_picker import SourcePicker, adapter_choices
 from lowmem_ui.ui.wiring import Page, Values, visible_if
@@ -45,7 +46,7 @@ class ChatTab:
                 self._clear = gr.Button("New chat", min_width=100)
                 self._export = gr.Button("Export at this strength", min_width=250)
             with gr.Accordion("Chat settings", open=False):
-                self._with_base = gr.Checkbox(True, label="Show the base model's answers too")
+                self._with_base = gr.Checkbox(True, label=label_of("with_base"))
                 self._as_advised = gr.Checkbox(True, label="Choose words as the model's makers advise")
                 about = "Your own, in place of theirs. 0 is the likeliest answer."
                 self._temperature = gr.Slider(0, 1.5, 0, step=0.05, label="Temperature", info=about)
